@@ -1,0 +1,70 @@
+"""Every error that arrayflow raises on purpose. All of them pickle."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class ArrayflowError(Exception):
+    """The base of all arrayflow errors."""
+
+
+class ConfigError(ArrayflowError, ValueError):
+    """An argument or a job file is wrong, or an optional package is missing."""
+
+
+class PlanError(ConfigError):
+    """A plan cannot work as it was asked for."""
+
+
+class NotFoundError(ArrayflowError):
+    """An array, file or chunk is not there."""
+
+
+class ExistsError(ArrayflowError):
+    """Something is already stored where an array was to be created."""
+
+
+class ConflictError(ArrayflowError):
+    """Another writer changed an object first."""
+
+
+class CorruptDataError(ArrayflowError):
+    """Stored bytes do not decode."""
+
+
+class StoreError(ArrayflowError):
+    """A store failed or refused a request."""
+
+
+class TaskError(ArrayflowError):
+    """Tasks failed. The message lists their boxes, and `__cause__` is the first one's exception."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Exceptions lose their cause when pickled, and this one travels from workers to the caller.
+        return type(self), self.args, {**vars(self), "__cause__": self.__cause__}
+
+
+class TargetExistsError(ExistsError, PlanError):
+    """A plan's target holds other data. Callers catch it as either parent."""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{purpose} needs the package {module}; install the extra arrayflow[{extra}] from the checkout, "
+            f"wheel or git URL that you installed arrayflow from, for example: pip install '.[{extra}]'"
+        ) from error
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    names = list(choices)
+    nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"

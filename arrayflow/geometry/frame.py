@@ -1,0 +1,51 @@
+"""What an array's axes are called, and where its elements lie in physical space."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from arrayflow.geometry.box import Index
+
+Dims = tuple[str | None, ...]
+
+_TIME = {"t", "time"}
+_CHANNEL = {"c", "ch", "channel", "channels", "band"}
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """The element at absolute index `i` has its centre at `translation + i * voxel_size`."""
+
+    dims: Dims
+    voxel_size: tuple[float, ...]
+    units: tuple[str | None, ...]
+    translation: tuple[float, ...]
+
+    @classmethod
+    def plain(cls, ndim: int) -> Frame:
+        return cls((None,) * ndim, (1.0,) * ndim, (None,) * ndim, (0.0,) * ndim)
+
+    def take(self, axes: Iterable[int | None]) -> Frame:
+        """The frame of those axes, where None stands for a new, plain axis."""
+        axes = tuple(axes)
+        return Frame(
+            tuple(None if a is None else self.dims[a] for a in axes),
+            tuple(1.0 if a is None else self.voxel_size[a] for a in axes),
+            tuple(None if a is None else self.units[a] for a in axes),
+            tuple(0.0 if a is None else self.translation[a] for a in axes),
+        )
+
+    def resample(self, steps: Index, offsets: Iterable[float]) -> Frame:
+        """The frame in which index `i` is this frame's `offset + i * step`."""
+        moved = zip(self.translation, offsets, self.voxel_size, strict=True)
+        return replace(
+            self,
+            voxel_size=tuple(size * step for size, step in zip(self.voxel_size, steps, strict=True)),
+            translation=tuple(shift + offset * size for shift, offset, size in moved),
+        )
+
+    def role(self, axis: int) -> str:
+        """Whether an axis is "time", "channel" or "space", going by its name."""
+        name = (self.dims[axis] or "").lower()
+        return "time" if name in _TIME else "channel" if name in _CHANNEL else "space"

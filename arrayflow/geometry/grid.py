@@ -1,0 +1,96 @@
+"""Regular tilings, counted and indexed without being listed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from arrayflow.geometry.box import Box, Index
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """The cells of shape `cell`, one of which starts at `anchor`, cut to `bounds`."""
+
+    bounds: Box
+    cell: Index
+    anchor: Index
+
+    @classmethod
+    def over(cls, bounds: Box, cell: Index) -> Grid:
+        """The grid whose first cell starts where `bounds` does."""
+        return cls(bounds, cell, bounds.start)
+
+    @property
+    def cells(self) -> Box:
+        """The positions of the cells. The cell at `anchor` is at zero."""
+        return self.bounds.shift(-a for a in self.anchor).coarsen(self.cell)
+
+    @property
+    def count(self) -> int:
+        return self.cells.size
+
+    def restrict(self, box: Box) -> Grid:
+        return Grid(self.bounds.intersect(box), self.cell, self.anchor)
+
+    def position(self, index: int) -> Index:
+        """The position of the `index`-th cell, in C order."""
+        cells = self.cells
+        if not 0 <= index < cells.size:
+            raise IndexError(f"cell {index} is outside a grid of {cells.size}")
+        position = []
+        for first, count in zip(reversed(cells.start), reversed(cells.shape), strict=True):
+            index, rest = divmod(index, count)
+            position.append(first + rest)
+        return tuple(reversed(position))
+
+    def positions(self) -> Iterator[Index]:
+        cells = self.cells
+        return itertools.product(*map(range, cells.start, cells.stop))
+
+    def box(self, position: Index) -> Box:
+        start = tuple(a + p * c for a, p, c in zip(self.anchor, position, self.cell, strict=True))
+        return Box.of(self.cell, start).intersect(self.bounds)
+
+    def __getitem__(self, index: int) -> Box:
+        return self.box(self.position(index))
+
+    def __iter__(self) -> Iterator[Box]:
+        return map(self.box, self.positions())
+
+    def touched_by(self, blocks: Grid, halo: Index | None = None) -> int:
+        """About how many cells the cells of `blocks` touch in all, each grown by `halo`."""
+        total, cells = 1.0, blocks.cells
+        for axis, count in enumerate(cells.shape):
+            size, anchor, margin = self.cell[axis], self.anchor[axis], halo[axis] if halo else 0
+            # The pattern repeats, so the first blocks of a long axis stand for the rest.
+            sample, found = min(count, 32), 0
+            for number in range(cells.start[axis], cells.start[axis] + sample):
+                first = blocks.anchor[axis] + number * blocks.cell[axis]
+                start = max(max(first, blocks.bounds.start[axis]) - margin, self.bounds.start[axis])
+                stop = min(min(first + blocks.cell[axis], blocks.bounds.stop[axis]) + margin, self.bounds.stop[axis])
+                found += max((stop - 1 - anchor) // size - (start - anchor) // size + 1, 0)
+            total *= found * count / max(sample, 1)
+        return math.ceil(total)
+
+
+def round_up(shape: Index, unit: Index) -> Index:
+    """The smallest multiple of `unit`, one at least, that holds `shape`."""
+    return tuple(max(1, -(-n // u)) * u for n, u in zip(shape, unit, strict=True))
+
+
+def split_range(indices: range, cell: int) -> list[tuple[int, range, slice]]:
+    """Cut ascending `indices` at multiples of `cell`.
+
+    Each piece is its cell's number, its indices inside the cell, and its place in `indices`.
+    """
+    pieces = []
+    done, count, step = 0, len(indices), indices.step
+    while done < count:
+        number, first = divmod(indices[done], cell)
+        taken = min(count - done, -(-(cell - first) // step))
+        pieces.append((number, range(first, first + (taken - 1) * step + 1, step), slice(done, done + taken)))
+        done += taken
+    return pieces

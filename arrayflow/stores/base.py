@@ -1,0 +1,99 @@
+"""The contract that every store keeps."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+Buffer = bytes | bytearray | memoryview
+
+Version = str
+"""Opaque, and changed by every write."""
+
+ABSENT: Version = ""
+"""The version of a key that holds nothing."""
+
+
+class Entry(NamedTuple):
+    """One state of one object. All of its fields belong to that same state."""
+
+    version: Version
+    size: int
+    tag: str | None = None
+    data: bytes = b""
+
+
+NOTHING = Entry(ABSENT, 0)
+
+
+class Store(ABC):
+    """A folder of objects. Keys are relative paths with "/"; the key "" is the path of the store itself."""
+
+    url: str
+    """Absolute, and free of credentials."""
+
+    durable: bool = True
+
+    read_lanes: int = 1
+    write_lanes: int = 1
+    """How many requests in flight at once are worth having, beyond one for each core."""
+
+    @abstractmethod
+    def get(self, key: str, span: slice | None = None) -> Entry:
+        """The object, or the slice `span` of its bytes; NOTHING if it is absent. A failed read raises."""
+
+    @abstractmethod
+    def head(self, key: str) -> Entry:
+        """Like `get`, without the bytes."""
+
+    @abstractmethod
+    def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
+        """Replace `key` atomically, bytes and tag, or raise ConflictError if it is no longer at `expect`."""
+
+    @abstractmethod
+    def delete(self, key: str, *, expect: Version) -> None:
+        """Remove `key`, or raise ConflictError if it is no longer at `expect`."""
+
+    @abstractmethod
+    def walk(self, folder: str = "") -> Iterator[tuple[str, Version]]:
+        """Every object at or under `folder`, in any order."""
+
+    @abstractmethod
+    def names(self, folder: str = "") -> list[str]:
+        """The sorted names of the objects and folders directly in `folder`."""
+
+    @abstractmethod
+    def clear(self, folder: str = "") -> None:
+        """Remove everything at or under `folder`, whatever its version."""
+
+    @abstractmethod
+    def child(self, path: str, *, durable: bool | None = None) -> Store:
+        """The store of a folder inside this one."""
+
+    @abstractmethod
+    def parent(self) -> Store | None:
+        """The store of the folder that holds this one."""
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
+        return {key: self.head(key).version for key in keys}
+
+    @contextmanager
+    def batch(self) -> Iterator[Store]:
+        """A store whose writes are sure to be durable only once the block ends, which can be much cheaper."""
+        yield self
+
+    def locate(self, key: str) -> str:
+        return f"{self.url}/{key}" if key else self.url
+
+    def holds(self, other: Store) -> bool:
+        """Whether `other` is this folder or lies inside it."""
+        return f"{other.url}/".startswith(f"{self.url.rstrip('/')}/")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
