@@ -1,0 +1,1 @@
+"""The array handle: views, reads and the commit loop."""

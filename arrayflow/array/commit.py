@@ -1,0 +1,124 @@
+"""The one commit loop: read, merge, write if the version is unchanged, else try again.
+
+An update with a token takes effect once. Its write carries the token as the object's tag, and whoever replaces
+a tagged object first leaves a marker for that tag. So at any moment an update that has landed shows either as
+the tag or as a marker, and no ledger is shared between objects.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from arrayflow.array.digest import checksum
+from arrayflow.array.trace import Stamp, Trace
+from arrayflow.errors import ConflictError
+from arrayflow.formats.documents import Document, dump_document, parse_document
+from arrayflow.formats.layout import PRIVATE
+from arrayflow.stores import ABSENT, NOTHING, Buffer, Entry, Store, retry
+
+NEUTRAL = "-"
+
+Content = Buffer | None
+"""An object's bytes, or None for an object that need not be stored."""
+
+
+class OvertakenError(ConflictError):
+    """An object changed after a task took its version, so the task has to start over."""
+
+
+def commit(
+    store: Store,
+    key: str,
+    content: Content | Callable[[bytes | None], Content],
+    trace: Trace,
+    *,
+    blank: Callable[[], Buffer] = bytes,
+    pinned: Stamp | None = None,
+    token: str | None = None,
+) -> Stamp:
+    """Store `content`, or what it makes of the object's present bytes. Unchanged bytes are not rewritten.
+
+    `blank` gives the bytes to store in place of None where the object has to exist to carry a tag.
+    With `pinned`, an object that has moved on to other content raises OvertakenError.
+    """
+    for attempt in retry.attempts():
+        trace.check()
+        if pinned and pinned.version == ABSENT and not attempt:
+            found = NOTHING
+        else:
+            found = store.get(key) if callable(content) else store.head(key)
+            trace.count("bytes_read", len(found.data))
+        # After the read: a marker is written before the tag that it stands for goes away.
+        if token and (found.tag == token or store.head(_marker(key, token)).version):
+            return Stamp(found.version)
+
+        data = content(found.data if found.version else None) if callable(content) else content
+        tag = token or (found.tag and NEUTRAL)
+        if data is None and tag:
+            data = blank()
+        stamp = Stamp(found.version, None if data is None else checksum(data))
+        # A lost reply makes our own write look like a rival's, so compare content before calling it a conflict.
+        if not token and ((stamp == pinned and data is not None) or _holds(store, key, found, data, trace)):
+            return stamp
+        if pinned and found.version != pinned.version:
+            trace.count("conflicts")
+            raise OvertakenError(f"{store.locate(key)} was changed by another writer")
+
+        if found.tag and found.tag != NEUTRAL:
+            _mark(store, key, found.tag)
+        trace.check()
+        try:
+            if data is None:
+                store.delete(key, expect=found.version)
+                return Stamp(ABSENT)
+            version = store.put(key, data, expect=found.version, tag=tag)
+        except ConflictError:
+            trace.count("conflicts")
+            continue
+        trace.count("objects_written")
+        trace.count("bytes_written", len(data))
+        if token:
+            _mark(store, key, token)
+        return stamp._replace(version=version)
+    raise ConflictError(
+        f"other writers kept changing {store.locate(key)} for {retry.POLICY.deadline:g} s; "
+        "give each writer whole chunks or shards, or use fewer writers"
+    )
+
+
+def edit_document(store: Store, key: str, edit: Callable[[Document], object]) -> Document:
+    """Commit a change to a JSON document. `edit` changes it in place, and may be called more than once."""
+    document: Document = {}
+
+    def merge(old: bytes | None) -> Content:
+        nonlocal document
+        document = {} if old is None else parse_document(old, store.locate(key))
+        before = dump_document(document)
+        edit(document)
+        after = dump_document(document)
+        return old if after == before else after
+
+    commit(store, key, merge, Trace(threads=1))
+    return document
+
+
+def _holds(store: Store, key: str, found: Entry, data: Content, trace: Trace) -> bool:
+    if data is None or not found.version:
+        return data is None and not found.version
+    if found.size != len(data):
+        return False
+    if len(found.data) != found.size:
+        whole = store.get(key)
+        trace.count("bytes_read", len(whole.data))
+        return whole.version == found.version and whole.data == bytes(data)
+    return found.data == bytes(data)
+
+
+def _marker(key: str, token: str) -> str:
+    return f"{PRIVATE}/applied/{key}/{token}"
+
+
+def _mark(store: Store, key: str, token: str) -> None:
+    with suppress(ConflictError):
+        store.put(_marker(key, token), b"", expect=ABSENT)

@@ -1,0 +1,47 @@
+"""Reads a block with its halo."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.trace import Trace
+from arrayflow.array.view import View
+from arrayflow.geometry import Box
+from arrayflow.geometry.boundary import Padding, pad_axis
+
+
+def read_padded(view: View, box: Box, modes: tuple[str, ...], constant: Any, trace: Trace) -> NDArray[Any]:
+    """The values in `box`, a block grown by its halo. Where it leaves the view, `modes` says what is there."""
+    if view.box.contains(box):
+        return view.read(box, trace)
+    out = np.empty(box.shape, view.dtype)
+    paddings = _paddings(view.box, box, modes)
+    for reads in itertools.product(*(padding.reads for padding in paddings)):
+        part = Box((r.start for _, r in reads), (r.stop for _, r in reads)).shift(view.box.start)
+        view.read(part, trace, out[tuple(slice(at, at + len(r)) for at, r in reads)])
+    for axis, padding in enumerate(paddings):
+        if padding.sources is not None:
+            along = np.moveaxis(out, axis, 0)
+            along[padding.missing] = along[padding.sources]
+    for axis, padding in enumerate(paddings):
+        if padding.sources is None:
+            np.moveaxis(out, axis, 0)[padding.missing] = constant
+    return out
+
+
+def padded_reach(bounds: Box, box: Box, modes: tuple[str, ...]) -> Box:
+    """The smallest box that holds everything that `read_padded` reads."""
+    reach = box.intersect(bounds)
+    for axis, mode in enumerate(modes):
+        if mode == "wrap" and (box.start[axis] < bounds.start[axis] or box.stop[axis] > bounds.stop[axis]):
+            reach = reach.with_axis(axis, bounds.start[axis], bounds.stop[axis])
+    return reach
+
+
+def _paddings(bounds: Box, box: Box, modes: tuple[str, ...]) -> list[Padding]:
+    relative = box.shift(-first for first in bounds.start)
+    return list(map(pad_axis, relative.start, relative.stop, bounds.shape, modes))

@@ -1,0 +1,62 @@
+"""The record of one read, write or task: what it saw, what it stored, and how much it may have in flight."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from arrayflow.stores import Version
+from arrayflow.stores.lanes import cores
+
+CHANGED: Version = "changed while it was read"
+
+
+class Stamp(NamedTuple):
+    """An object's version, and the checksum of its bytes at that version if it is known."""
+
+    version: Version
+    checksum: str | None = None
+
+
+class Cancelled(Exception):
+    """The run was interrupted."""
+
+
+class Trace:
+    """The tables are by volume identity, then by key."""
+
+    def __init__(self, *, threads: int | None = None, spare: int = 2**28, stop: threading.Event | None = None) -> None:
+        self.seen: defaultdict[str, dict[str, Version]] = defaultdict(dict)
+        self.stored: defaultdict[str, dict[str, Stamp]] = defaultdict(dict)
+        self.pinned: dict[str, dict[str, Stamp]] = {}  # A write to one of these fails if it has moved on.
+        self.counts: Counter[str] = Counter()
+        self._threads = threads or cores()
+        self._spare = spare
+        self._stop = stop
+        self._lock = threading.Lock()
+
+    def lanes(self, wanted: int, items: int, item_bytes: int) -> int:
+        """How many items to have in flight. Beyond the first, they must fit in the spare memory."""
+        # Threads that only pass the GIL around are slower than one.
+        threads = self._threads if item_bytes >= 2**15 else 1
+        return min(max(wanted, threads), items, 1 + self._spare // max(item_bytes, 1))
+
+    def saw(self, volume: str, versions: Mapping[str, Version]) -> None:
+        with self._lock:
+            seen = self.seen[volume]
+            for key, version in versions.items():
+                seen[key] = version if seen.get(key, version) == version else CHANGED
+
+    def wrote(self, volume: str, key: str, stamp: Stamp) -> None:
+        with self._lock:
+            self.stored[volume][key] = stamp
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self.counts[name] += amount
+
+    def check(self) -> None:
+        if self._stop is not None and self._stop.is_set():
+            raise Cancelled

@@ -1,0 +1,1 @@
+"""Metadata, keys and chunk encodings."""

@@ -1,0 +1,98 @@
+"""TIFF stacks, through tifffile. A read decodes only the strips or tiles that it touches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.errors import require
+from arrayflow.formats.files.reader import FileReader, RawReader
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Dims, Frame, Ranges
+from arrayflow.geometry.grid import split_range
+
+
+def open_tiff(path: str) -> FileReader:
+    with require("tifffile", "files", "Reading TIFF").TiffFile(path) as tiff:
+        if not tiff.series:
+            raise ValueError("it holds no image")
+        series = tiff.series[0]
+        # tifffile logs a broken chain of pages and goes on with the pages before the break.
+        tiff.filehandle.seek(tiff.pages.next_page_offset)
+        if not series.is_truncated and any(tiff.filehandle.read(tiff.tiff.offsetsize)):
+            raise ValueError("its list of pages is cut off")
+        shape = tuple(map(int, series.shape))
+        frame = replace(Frame.plain(len(shape)), dims=_dims(series.axes))
+        if series.dataoffset is None:
+            return SegmentReader(series, tiff, frame)
+        if series.dataoffset + series.nbytes > tiff.filehandle.size:
+            raise ValueError("it is shorter than its images")
+        return RawReader.of("tiff", shape, series.dtype.newbyteorder(tiff.byteorder), frame, series.dataoffset, "C")
+
+
+class SegmentReader:
+    """The series' axes are those that count pages, then those of one page."""
+
+    def __init__(self, series: Any, tiff: Any, frame: Frame) -> None:
+        first = series.keyframe
+        pages = list(series)
+        if any(page is None or page.parent is not tiff for page in pages):
+            raise ValueError("some of its pages are missing or in other files")
+        shape = tuple(map(int, series.shape))
+        # A page is (separate samples, depth, length, width, contiguous samples), less the axes of size 1.
+        tile = (first.tiledepth, first.tilelength, first.tilewidth)
+        segment = (1, *(tile if first.is_tiled else (1, first.rowsperstrip, first.imagewidth)), first.shaped[4])
+        inside = [min(size, n) for size, n in zip(segment, first.shaped, strict=True) if n > 1]
+        long = [axis for axis, n in enumerate(shape) if n > 1]
+        in_page = long[len(long) - len(inside) :]
+        if [shape[a] for a in in_page] != [n for n in first.shaped if n > 1] or (
+            math.prod(shape) != len(pages) * first.size
+        ):
+            raise ValueError(f"its {len(pages)} pages of {first.shape} do not make up its shape {shape}")
+        sizes = dict(zip(in_page, inside, strict=True))
+        chunks = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
+        self.spec = Spec.plain("tiff", shape, series.dtype, chunks, frame)
+        self._offsets = np.concatenate([page.dataoffsets for page in pages])
+        self._lengths = np.concatenate([page.databytecounts for page in pages])
+        self._counts = tuple(-(-n // chunk) for n, chunk in zip(shape, chunks, strict=True))
+        if len(self._offsets) != math.prod(self._counts):
+            raise ValueError("its pages have the wrong number of strips or tiles")
+        self._per_page = len(self._offsets) // len(pages)
+        self._page_shape, self._in_page = first.shaped, in_page
+        self._decode, self._tables, self._nodata = first.decode, first.jpegtables, first.nodata
+
+    def read(self, fd: int, ranges: Ranges, out: NDArray[Any]) -> int:
+        total = 0
+        for piece in itertools.product(*map(split_range, ranges, self.spec.chunks)):
+            cell, inner, places = zip(*piece, strict=True)
+            number = int(np.ravel_multi_index(cell, self._counts))
+            offset, length = int(self._offsets[number]), int(self._lengths[number])
+            data = os.pread(fd, length, offset)
+            if len(data) < length:
+                raise ValueError("it is shorter than its images")
+            out[places] = (
+                self._segment(data, number)[tuple(slice(r.start, r.stop, r.step) for r in inner)]
+                if data
+                else self._nodata
+            )
+            total += length
+        return total
+
+    def _segment(self, data: bytes, number: int) -> NDArray[Any]:
+        decoded = self._decode(data, number % self._per_page, jpegtables=self._tables)[0]
+        kept: NDArray[Any] = decoded[None][tuple(slice(None) if n > 1 else 0 for n in self._page_shape)]
+        return np.expand_dims(kept, [a for a in range(len(self.spec.shape)) if a not in self._in_page])
+
+
+def _dims(axes: str) -> Dims:
+    names = {"T": "t", "Z": "z", "Y": "y", "X": "x", "C": "c", "S": "sample" if "C" in axes else "c"}
+    unknown = [letter for letter in axes if letter not in names]
+    if len(unknown) == 1 and "Z" not in axes:
+        names[unknown[0]] = "z"  # a plain stack of pages
+    return tuple(names.get(letter) if axes.count(letter) == 1 else None for letter in axes)

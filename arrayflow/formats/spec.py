@@ -1,0 +1,84 @@
+"""What describes an array in any format."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.formats.compression import Compression
+from arrayflow.geometry import Box, Frame, Index
+
+WRITABLE_FORMATS = ("zarr3", "zarr2")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Spec:
+    format: str
+    shape: Index
+    dtype: np.dtype[Any]
+    chunks: Index
+    shards: Index | None
+    fill_value: Any
+    compression: Compression | None
+    origin: Index
+    frame: Frame
+    kind: str = "image"
+
+    @classmethod
+    def plain(cls, format: str, shape: Index, dtype: np.dtype[Any], chunks: Index, frame: Frame) -> Spec:
+        """The spec of a source whose format has no shards, fill value or origin."""
+        fill = np.zeros((), dtype)[()]
+        chunks = tuple(max(n, 1) for n in chunks)
+        dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+        return cls(format, shape, dtype, chunks, None, fill, None, (0,) * len(shape), frame)
+
+    @property
+    def box(self) -> Box:
+        return Box.of(self.shape, self.origin)
+
+    @property
+    def object_shape(self) -> Index:
+        """The shape of a stored object: a shard, or a chunk if there are none."""
+        return self.chunks if self.shards is None else self.shards
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
+    def object_bytes(self) -> int:
+        return math.prod(self.object_shape) * self.dtype.itemsize
+
+    def filled(self, shape: Index) -> NDArray[Any]:
+        return np.full(shape, self.fill_value, self.dtype)
+
+    def is_fill(self, data: NDArray[Any]) -> bool:
+        """Whether `data`, which is contiguous, holds only the fill value."""
+        flat, fill = data.reshape(-1), self.filled((1,))
+        if self.dtype.kind not in "OT":
+            # By bits, so that NaN is equal to itself and -0.0 is not equal to 0.0.
+            size = self.dtype.itemsize
+            bits = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+            flat, fill = flat.view(bits), fill.view(bits)
+        return bool(flat[0] == fill[0] and flat[-1] == fill[0] and (flat == fill).all())
+
+    def facts(self) -> dict[str, str]:
+        """Everything but the shape, as text that compares and reads well."""
+        return {
+            "format": self.format,
+            "dtype": str(self.dtype),
+            "chunks": str(self.chunks),
+            "shards": str(self.shards),
+            "fill_value": str(self.fill_value),
+            "compression": str(self.compression),
+            "origin": str(self.origin),
+            "dims": str(self.frame.dims),
+            "voxel_size": str(self.frame.voxel_size),
+            "units": str(self.frame.units),
+            "translation": str(self.frame.translation),
+            "kind": self.kind,
+        }

@@ -1,0 +1,105 @@
+"""Reads a Zarr array's metadata."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from arrayflow.errors import ArrayflowError, CorruptDataError
+from arrayflow.formats.compression import Compression
+from arrayflow.formats.documents import Document
+from arrayflow.formats.layout import Layout
+from arrayflow.formats.spec import Spec
+from arrayflow.formats.zarr import general
+from arrayflow.formats.zarr.attributes import read_placement
+from arrayflow.formats.zarr.fast import blosc_shuffle, fast_v2, fast_v3, split_codec
+from arrayflow.formats.zarr.shards import ZarrSharding
+from arrayflow.geometry import Index
+
+
+class ZarrLayout(Layout):
+    def __init__(self, document: Document, attributes: Document, url: str) -> None:
+        try:
+            self._parse(_modernised(document), attributes)
+        except ArrayflowError as error:
+            raise CorruptDataError(f"cannot read the metadata of {url}: {error}") from error
+        except Exception as error:
+            raise CorruptDataError(
+                f"cannot read the metadata of {url}: {type(error).__name__}: {error}. If that names a codec or "
+                "data type, install the package that gives it to zarr; if not, restore the metadata from a copy"
+            ) from error
+
+    def key(self, cell: Index) -> str:
+        return self._separator.join([*self._prefix, *map(str, cell)]) or "0"
+
+    def _parse(self, document: Document, attributes: Document) -> None:
+        array = general.open_document(document)
+        shape = tuple(array.shape)
+        dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+        self.keeps_fill = document.get("fill_value") is None
+        fill = np.zeros((), dtype) if self.keeps_fill and dtype.kind != "O" else array.fill_value
+        self.sharding, shards = None, None
+
+        if document["zarr_format"] == 3:
+            self.metadata_key = "zarr.json"
+            keys, settings = split_codec(document["chunk_key_encoding"])
+            self._prefix = ["c"] if keys == "default" else []
+            self._separator: str = settings.get("separator", "/" if keys == "default" else ".")
+            chunks = tuple(document["chunk_grid"]["configuration"]["chunk_shape"])
+            codecs = document["codecs"]
+            name, settings = split_codec(codecs[0])
+            if len(codecs) == 1 and name == "sharding_indexed":
+                self.sharding = ZarrSharding.parse(settings, chunks)
+            if self.sharding:
+                shards, chunks, codecs = chunks, tuple(settings["chunk_shape"]), settings["codecs"]
+            self.codec = fast_v3(codecs, chunks, dtype) or general.GeneralCodec(document, chunks, codecs)
+            memory_order = ""
+        else:
+            self.metadata_key = ".zarray"
+            self._prefix, self._separator = [], document.get("dimension_separator") or "."
+            chunks = tuple(document["chunks"])
+            codecs = [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
+            self.codec = fast_v2(document, chunks, array.dtype) or general.GeneralCodec(document, chunks, None)
+            memory_order = f"{array.dtype.str}{document.get('order')}"
+        if len(chunks) != len(shape) or min(chunks, default=1) < 1:
+            raise ValueError(f"chunks {chunks} do not tile the shape {shape}")
+
+        origin, frame, kind = read_placement(document, attributes, len(shape))
+        fill = np.full((), fill, dtype)[()]
+        compression = _compression(codecs, dtype.itemsize)
+        format = f"zarr{document['zarr_format']}"
+        self.spec = Spec(format, shape, dtype, chunks, shards, fill, compression, origin, frame, kind)
+        chain = [_meaning(*split_codec(codec), dtype.itemsize) for codec in codecs]
+        index = self.sharding and self.sharding.index_span
+        self.encoding = f"{dtype} {memory_order} {chunks} {shards} {fill} {self.key((0, 0))} {chain} {index}"
+
+
+def _modernised(value: Any) -> Any:
+    """The document as today's zarr wants it: early writers said "endian" for "bytes", and [] for no filters."""
+    if isinstance(value, list):
+        return [_modernised(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    changed = {key: _modernised(item) for key, item in value.items() if key != "attributes"}
+    if changed.get("name") == "endian":
+        changed["name"] = "bytes"
+    if changed.get("filters") == []:
+        changed["filters"] = None
+    return changed
+
+
+def _meaning(name: str, settings: Document, itemsize: int) -> str:
+    """What a decoder needs to know of a codec. Levels are left out: any level decodes alike."""
+    big = itemsize > 1 and settings.get("endian") == "big"
+    return f"{name}{settings.get('order', '')}{'>' if big else ''}"
+
+
+def _compression(codecs: list[Any], itemsize: int) -> Compression | None:
+    for name, settings in map(split_codec, reversed(codecs)):
+        if name == "blosc":
+            shuffle = blosc_shuffle(settings, itemsize)
+            return Compression(name, settings.get("clevel", 5), settings.get("cname", "lz4"), shuffle)
+        if name not in ("bytes", "transpose", "crc32c") and not name.startswith("vlen-"):
+            return Compression(name, settings.get("level", 0))
+    return None

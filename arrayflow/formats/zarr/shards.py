@@ -1,0 +1,61 @@
+"""Zarr v3 shards: encoded chunks, and an index of (offset, length) pairs at the start or the end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from arrayflow.formats.bytecodecs import Crc32c
+from arrayflow.formats.documents import Document
+from arrayflow.formats.zarr.fast import FastCodec, fast_v3
+from arrayflow.geometry import Index
+from arrayflow.stores import Buffer
+
+INDEX_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+_EMPTY = 2**64 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class ZarrSharding:
+    counts: Index
+    index_codec: FastCodec
+    index_first: bool
+
+    @classmethod
+    def parse(cls, settings: Document, shards: Index) -> ZarrSharding | None:
+        """None if the index has an encoding that only zarr reads."""
+        counts = tuple(n // chunk for n, chunk in zip(shards, settings["chunk_shape"], strict=True))
+        codec = fast_v3(settings.get("index_codecs", INDEX_CODECS), (*counts, 2), np.dtype("u8"))
+        if codec is None or not all(isinstance(step, Crc32c) for step in codec.steps):
+            return None
+        return cls(counts, codec, settings.get("index_location") == "start")
+
+    @property
+    def index_size(self) -> int:
+        return 16 * math.prod(self.counts) + 4 * len(self.index_codec.steps)
+
+    @property
+    def index_span(self) -> slice:
+        return slice(self.index_size) if self.index_first else slice(-self.index_size, None)
+
+    def spans(self, index: Buffer, size: int) -> dict[int, slice]:
+        spans = {}
+        for number, (offset, length) in enumerate(self.index_codec.decode(index).reshape(-1, 2).tolist()):
+            if offset + length <= size:
+                spans[number] = slice(offset, offset + length)
+            elif offset != _EMPTY or length != _EMPTY:
+                raise ValueError("its shard index points outside the file")
+        return spans
+
+    def pack(self, chunks: Mapping[int, Buffer]) -> bytes:
+        numbers = sorted(chunks)
+        body = [chunks[number] for number in numbers]
+        lengths = np.array([len(part) for part in body], np.uint64)
+        table = np.full((math.prod(self.counts), 2), _EMPTY, np.uint64)
+        table[numbers, 0] = np.cumsum(lengths) - lengths + (self.index_size if self.index_first else 0)
+        table[numbers, 1] = lengths
+        index = self.index_codec.encode(table.reshape(*self.counts, 2))
+        return b"".join([index, *body] if self.index_first else [*body, index])
