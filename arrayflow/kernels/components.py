@@ -1,0 +1,176 @@
+"""Connected components of one block, found on runs: stretches of one object along the last axis."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.geometry import Box, Index
+from arrayflow.kernels.compiling import inline, kernel
+
+Ints = NDArray[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Components:
+    """Components are numbered from 0, in the order of their first elements."""
+
+    shape: Index
+    rows: Ints  # where each row's runs begin, and one more entry for the end
+    starts: Ints
+    stops: Ints
+    labels: Ints  # the component of each run
+    first: Ints  # the flat index of each component's first element
+    sizes: Ints
+
+    def paint(self, ids: Ints, box: Box | None = None) -> Ints:
+        """The block, or the part `box` of it, with `ids[c]` on component `c` and 0 elsewhere."""
+        box = box or Box.of(self.shape)
+        rows = np.zeros(1, np.int64)
+        for start, stop, size in zip(box.start[:-1], box.stop[:-1], self.shape[:-1], strict=True):
+            rows = (rows[:, None] * size + np.arange(start, stop)).reshape(-1)
+        out = np.zeros((len(rows), box.shape[-1]), ids.dtype)
+        bits = f"u{ids.dtype.itemsize}"
+        _paint(self.rows, self.starts, self.stops, self.labels, rows, box.start[-1], ids.view(bits), out.view(bits))
+        return out.reshape(box.shape)
+
+
+def neighbours(joined: tuple[bool, ...], connectivity: int) -> list[Index]:
+    """The offsets to an element's neighbours, which differ from it on up to `connectivity` joined axes."""
+    offsets = itertools.product(*((-1, 0, 1) if free else (0,) for free in joined))
+    return [offset for offset in offsets if 0 < sum(map(abs, offset)) <= connectivity]
+
+
+def label(values: NDArray[Any], joined: tuple[bool, ...], connectivity: int) -> Components:
+    """Join neighbours with equal non-zero values, which are booleans or integers. The block has under 2**31."""
+    flat = np.ascontiguousarray(values).view(f"u{values.dtype.itemsize}").reshape(-1, values.shape[-1])
+    rows, starts, stops = _find_runs(flat, joined[-1])
+    # Each earlier row that touches a row, and whether its runs also touch diagonally.
+    earlier: dict[Index, int] = {}
+    for *across, along in neighbours(joined, connectivity):
+        if tuple(across) < (0,) * len(across):
+            earlier[tuple(across)] = max(earlier.get(tuple(across), 0), along)
+    offsets = np.array(list(earlier), np.int64).reshape(len(earlier), values.ndim - 1)
+    reach, shape = np.array(list(earlier.values()), np.int32), np.array(values.shape[:-1], np.int64)
+    labels = _join_runs(flat, values.dtype.kind != "b", rows, starts, stops, shape, offsets, reach)
+    first, sizes = _number(labels, rows, starts, stops, values.shape[-1])
+    return Components(values.shape, rows, starts, stops, labels, first, sizes)
+
+
+@inline
+def _root(parents: Ints, item: Any) -> Any:
+    while parents[item] != item:
+        parents[item] = parents[parents[item]]
+        item = parents[item]
+    return item
+
+
+@inline
+def _unite(parents: Ints, a: Any, b: Any) -> None:
+    """The smaller root wins, so a set's root is its first item."""
+    a, b = _root(parents, a), _root(parents, b)
+    parents[max(a, b)] = min(a, b)
+
+
+@kernel
+def roots(count: int, left: Ints, right: Ints) -> Ints:
+    """For each of `count` items, the smallest that a chain of (left, right) pairs joins it to."""
+    parents = np.arange(count)
+    for k in range(len(left)):
+        _unite(parents, left[k], right[k])
+    for item in range(count):
+        parents[item] = parents[parents[item]]
+    return parents
+
+
+@kernel
+def _find_runs(flat: Ints, joined: bool) -> tuple[Ints, Ints, Ints]:
+    height, width = flat.shape
+    rows = np.zeros(height + 1, np.int32)
+    for y in range(height):
+        row, after = flat[y], flat[y, 1:]
+        count = np.int64(row[0] != 0)
+        for x in range(width - 1):
+            count += (after[x] != 0) & ((after[x] != row[x]) | (not joined))
+        rows[y + 1] = rows[y] + count
+    # One entry more than there are runs, since the loop below writes before it knows whether to keep.
+    starts, stops = np.empty(rows[height] + 1, np.int32), np.empty(rows[height] + 1, np.int32)
+    for y in range(height):
+        if rows[y] == rows[y + 1]:
+            continue
+        row, after = flat[y], flat[y, 1:]
+        starts[rows[y]] = 0
+        opened, closed = np.uint64(rows[y]) + np.uint64(row[0] != 0), np.uint64(rows[y])
+        for x in range(width - 1):
+            edge = (after[x] != row[x]) | (not joined)
+            starts[opened], stops[closed] = x + 1, x + 1
+            opened += np.uint64(edge & (after[x] != 0))
+            closed += np.uint64(edge & (row[x] != 0))
+        stops[closed] = width
+    return rows, starts[:-1], stops[:-1]
+
+
+@kernel
+def _join_runs(
+    flat: Ints, compare: bool, rows: Ints, starts: Ints, stops: Ints, shape: Ints, offsets: Ints, reach: Ints
+) -> Ints:
+    parents = np.arange(len(starts), dtype=np.int32)
+    position = np.zeros(len(shape), np.int64)
+    for y in range(len(rows) - 1):
+        for k in range(len(offsets) if rows[y] < rows[y + 1] else 0):
+            other = 0
+            for axis in range(len(shape)):
+                index = position[axis] + offsets[k, axis]
+                if index < 0 or index >= shape[axis]:
+                    break
+                other = other * shape[axis] + index
+            else:
+                theirs, end = rows[other], rows[other + 1]
+                for mine in range(rows[y], rows[y + 1]):
+                    while theirs < end and stops[theirs] + reach[k] <= starts[mine]:
+                        theirs += 1
+                    touching = theirs
+                    while touching < end and starts[touching] < stops[mine] + reach[k]:
+                        if not compare or flat[y, starts[mine]] == flat[other, starts[touching]]:
+                            _unite(parents, mine, touching)
+                        touching += 1
+        for axis in range(len(shape) - 1, -1, -1):
+            position[axis] += 1
+            if position[axis] < shape[axis]:
+                break
+            position[axis] = 0
+    return parents
+
+
+@kernel
+def _number(parents: Ints, rows: Ints, starts: Ints, stops: Ints, width: int) -> tuple[Ints, Ints]:
+    """Turn each run's parent, which comes before it, into its component's number."""
+    count = 0
+    for run in range(len(parents)):
+        count += parents[run] == run
+    first, sizes = np.empty(count, np.int64), np.zeros(count, np.int64)
+    count = 0
+    for y in range(len(rows) - 1):
+        for run in range(rows[y], rows[y + 1]):
+            if parents[run] == run:
+                first[count] = y * width + starts[run]
+                parents[run] = count
+                count += 1
+            else:
+                parents[run] = parents[parents[run]]
+            sizes[parents[run]] += stops[run] - starts[run]
+    return first, sizes
+
+
+@kernel
+def _paint(rows: Ints, starts: Ints, stops: Ints, labels: Ints, chosen: Ints, left: int, ids: Ints, out: Ints) -> None:
+    for y in range(len(chosen)):
+        row = out[y]
+        for run in range(rows[chosen[y]], rows[chosen[y] + 1]):
+            value = ids[labels[run]]
+            for x in range(max(starts[run] - left, 0), min(stops[run] - left, len(row))):
+                row[np.uint64(x)] = value

@@ -1,0 +1,82 @@
+"""Downsampling for any rank and numeric dtype.
+
+The kernels see an array as rows along its last axis. A table says which rows make up each row of the result,
+so the rank never reaches compiled code, and each kernel compiles once for each dtype.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.geometry import Box, Index
+from arrayflow.kernels import halving, windows
+
+
+def downsample(
+    data: NDArray[Any], factors: Index, method: str, origin: Index | None = None, nodata: Any = None
+) -> NDArray[Any]:
+    """Reduce each window of `factors`. Windows start at absolute multiples of it, and `data` at `origin`.
+
+    A window at an edge reduces what it has, and one with nothing but `nodata` gives `nodata`.
+    """
+    box = Box.of(data.shape, origin)
+    if method == "stride":
+        index: tuple[Any, ...] = tuple(slice(-first % f, None, f) for first, f in zip(box.start, factors, strict=True))
+        return data[(*index, ...)].copy()
+    shape = box.coarsen(factors).shape
+    if shape == data.shape or not data.size:
+        return data.copy() if data.size else np.empty(shape, data.dtype)
+    if data.dtype.kind == "c":
+        return _complex(data, factors, method, box.start, nodata)
+    if data.dtype == np.float16:
+        return downsample(data.astype(np.float32), factors, method, origin, nodata).astype(np.float16)
+
+    axes = [axis for axis, n in enumerate(data.shape) if n > 1]
+    box, factors = box.take(axes), tuple(factors[axis] for axis in axes)
+    rows = (
+        np.ascontiguousarray(data).view(np.uint8 if data.dtype.kind == "b" else data.dtype).reshape(-1, box.shape[-1])
+    )
+    halves = nodata is None and factors[-1] == 2 and max(factors) == 2 and halving.handles(rows.dtype, method)
+    halves = halves and factors.count(2) <= 3
+    table = _row_table(box, factors, repeat=halves)
+    out = np.empty((len(table), box.coarsen(factors).shape[-1]), rows.dtype)
+    if halves:
+        halving.halve(rows, table, box.start[-1] % 2, method, out)
+    else:
+        windows.reduce(rows, table, factors[-1], box.start[-1] % factors[-1], method, nodata, out)
+    return out.view(data.dtype).reshape(shape)
+
+
+def _row_table(box: Box, factors: Index, repeat: bool) -> NDArray[np.int64]:
+    """For each row of the result, the rows of its windows: -1 where one is outside, or with `repeat` the nearest."""
+    table = np.zeros((1, 1), np.int64)
+    coarse = box.coarsen(factors)
+    for axis, size in enumerate(box.shape[:-1]):
+        starts = np.arange(coarse.shape[axis]) * factors[axis] - box.start[axis] % factors[axis]
+        stops = np.minimum(starts + factors[axis], size)[:, None]
+        index = np.maximum(starts, 0)[:, None] + np.arange(min(factors[axis], size))
+        index = np.where(index < stops, index, stops - 1 if repeat else -1)[None, :, None, :]
+        before = table[:, None, :, None]
+        table = np.where((before < 0) | (index < 0), -1, before * size + index)
+        table = table.reshape(table.shape[0] * table.shape[1], -1)
+    return table
+
+
+def _complex(data: NDArray[Any], factors: Index, method: str, origin: Index, nodata: Any) -> NDArray[Any]:
+    absent = np.zeros(data.shape, bool) if nodata is None else np.isnan(data) if np.isnan(nodata) else data == nodata
+    if method == "mean":
+        total = np.where(absent, 0, data)
+        real, imaginary, share = (
+            downsample(part.astype(np.float64), factors, method, origin) for part in (total.real, total.imag, ~absent)
+        )
+        empty = share == 0
+        out = (real + 1j * imaginary) / np.where(empty, 1, share)
+    else:
+        # The other methods pick a value by NumPy's order of complex numbers, so they can work on its rank.
+        values, ranks = np.unique(data, return_inverse=True)
+        picked = downsample(np.where(absent, -1, ranks.reshape(data.shape)), factors, method, origin, -1)
+        out, empty = values[picked], picked < 0
+    return np.where(empty, nodata or 0, out).astype(data.dtype)
