@@ -1,0 +1,110 @@
+"""Runs a schedule as a Dask graph. A key is a batch of tasks, so the graph stays small for any array."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import re
+import uuid
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, cast
+
+import distributed
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from arrayflow.errors import ConfigError
+from arrayflow.runtime.plan import Placement
+from arrayflow.runtime.resources import dask_resources
+from arrayflow.runtime.schedule import Schedule
+from arrayflow.runtime.tally import Tally, total
+
+_MOST_BATCHES = 50_000
+_FAN_IN = 64
+
+
+def to_delayed(schedule: Schedule[Any], last: Callable[[Schedule[Any], Tally], Any] = Schedule.conclude) -> Delayed:
+    # Random names: equal ones would let Dask take one run, or one target, for another.
+    token = uuid.uuid4().hex
+    plan, state = f"plan-{token}", f"start-{token}"
+    layers = {plan: MaterializedLayer({plan: schedule}), state: MaterializedLayer({state: (Tally,)})}
+    needs: dict[str, set[str]] = {plan: set(), state: set()}
+    most = max(_MOST_BATCHES // max(sum(phase.count > 1 for phase in schedule.phases), 1), 1)
+    for number, phase in enumerate(schedule.phases):
+        # Dask's dashboard groups keys by the letters before the first other sign.
+        stem = re.sub(r"\W+", "_", phase.name)
+        name, barrier = f"{stem}-{number}{token}", f"{stem}_done-{number}{token}"
+        count = min(phase.count, most)
+        batches = {(name, i): (_run_batch, plan, number, range(i, phase.count, count), state) for i in range(count)}
+        resources = dask_resources(phase.resources)
+        layers[name] = MaterializedLayer(batches, annotations={"resources": resources} if resources else None)
+        layers[barrier] = MaterializedLayer(_sum_tree(barrier, [state, *batches]))
+        needs[name], needs[barrier] = {plan, state}, {name, state}
+        state = barrier
+    report = f"report-{token}"
+    layers[report], needs[report] = MaterializedLayer({report: (last, plan, state)}), {plan, state}
+    return Delayed(report, HighLevelGraph(layers, needs))
+
+
+def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
+    wanted = {name: n for phase in schedule.phases for name, n in dask_resources(phase.resources).items()}
+    with ExitStack() as stack:
+        client = _connect(placement, wanted, stack)
+        graph = to_delayed(schedule, _unconcluded)
+        if client is None:
+            return cast(Tally, graph.compute())
+        pickle.dumps(schedule)  # Our error for a function that cannot travel is clearer than Dask's.
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        for name, amount in wanted.items():
+            if not any(worker["resources"].get(name, 0) >= amount for worker in workers):
+                warnings.warn(f"no Dask worker offers {amount} {name}; the run waits until one joins", stacklevel=4)
+        future = client.compute(graph)
+        stack.callback(future.cancel)
+        return cast(Tally, future.result())
+
+
+def _connect(placement: Placement, resources: dict[str, float], stack: ExitStack) -> Any:
+    """The client that was given, or a temporary cluster if `workers` was, or the current client, or None."""
+    if placement.client is not None and placement.workers is not None:
+        raise ConfigError("workers= starts a temporary cluster, so it cannot go with client=; leave one out")
+    if isinstance(placement.client, str):
+        try:
+            return stack.enter_context(distributed.Client(placement.client, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"cannot reach a Dask scheduler at {placement.client}; check the address ({error})"
+            ) from error
+    if placement.workers is not None:
+        cluster = distributed.LocalCluster(
+            n_workers=placement.workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            silence_logs=logging.ERROR,
+            resources=resources,
+        )
+        return stack.enter_context(distributed.Client(stack.enter_context(cluster), set_as_default=False))
+    try:
+        return placement.client or distributed.default_client()
+    except ValueError:
+        return None
+
+
+def _run_batch(schedule: Schedule[Any], number: int, indices: range, state: Tally) -> Tally:
+    return schedule.phases[number].run(indices, state)
+
+
+def _unconcluded(schedule: Schedule[Any], tally: Tally) -> Tally:
+    return tally
+
+
+def _sum_tree(name: str, keys: list[Any]) -> dict[Any, Any]:
+    tree: dict[Any, Any] = {}
+    while len(keys) > _FAN_IN:
+        groups = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
+        keys = [(name, len(tree) + i) for i in range(len(groups))]
+        tree.update((key, (total, group)) for key, group in zip(keys, groups, strict=True))
+    tree[name] = (total, keys)
+    return tree

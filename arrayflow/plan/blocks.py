@@ -1,0 +1,105 @@
+"""Chooses block shapes from geometry and budget alone, so that every engine and run has the same tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from arrayflow.errors import PlanError
+from arrayflow.geometry import Box, Grid, Index
+from arrayflow.geometry.grid import round_up
+from arrayflow.geometry.sizes import format_bytes
+from arrayflow.runtime.claims import stored_tiling
+from arrayflow.runtime.operation import Cost, Operation, Stage, Task
+
+BLOCK_BYTES = 32 * 2**20
+FEWEST_TASKS = 64
+MOST_CHUNKS = 4096
+_RECORD_BYTES = 400  # what a task keeps for each object, for its receipt
+
+
+@dataclass(frozen=True, slots=True)
+class Sizing:
+    unit: Grid  # the smallest blocks there can be
+    source: Grid  # the chunks that blocks read, in the same coordinates
+    itemsize: int
+    memory: Callable[[Index], int]  # the peak of a task whose block, cut to the array, has this shape
+    halo: Index | None = None
+
+    def grid(self, block: Index) -> Grid:
+        return replace(self.unit, cell=block)
+
+    def cut(self, block: Index) -> Index:
+        return tuple(map(min, block, self.unit.bounds.shape))
+
+    def peak(self, block: Index) -> int:
+        objects = math.prod(-(-n // unit) for n, unit in zip(self.cut(block), self.unit.cell, strict=True))
+        return self.memory(self.cut(block)) + _RECORD_BYTES * objects
+
+    def rereads(self, block: Index) -> float:
+        """How often the average source chunk is read, halos aside."""
+        return self.source.touched_by(self.grid(block)) / max(self.source.count, 1)
+
+    def choose(self, budget: int, given: Index | None = None) -> Index:
+        block = self.unit.cell if given is None else round_up(given, self.unit.cell)
+        if self.peak(block) > budget:
+            smaller = "smaller chunks or shards" if block == self.unit.cell else "a smaller block="
+            raise PlanError(
+                f"a task needs {format_bytes(self.peak(block))} for a block of {block}, but its budget is "
+                f"{format_bytes(budget)}; pass memory='{format_bytes(self.peak(block))}' or more, or use {smaller}"
+            )
+        if given is not None:
+            return block
+
+        def cost(shape: Index) -> tuple[int, int]:
+            return self.source.touched_by(self.grid(shape), self.halo), max(shape, default=0)
+
+        # First cover whole source chunks, whatever the size. Then grow to a size that is worth a task.
+        while self.rereads(block) > 1.5:
+            better = [shape for shape in self._larger(block, budget) if self.rereads(shape) < self.rereads(block)]
+            if not better:
+                break
+            block = min(better, key=self.rereads)
+        # Halos make small blocks costly, so there fewer tasks will do.
+        fewest = FEWEST_TASKS // 8 if any(self.halo or ()) else FEWEST_TASKS
+        while larger := [
+            shape
+            for shape in self._larger(block, budget)
+            if math.prod(self.cut(shape)) * self.itemsize <= BLOCK_BYTES and self.grid(shape).count >= fewest
+        ]:
+            block = min(larger, key=cost)
+        return block
+
+    def _larger(self, block: Index, budget: int) -> list[Index]:
+        """The blocks within the budget that are twice as long on one axis, the last axis first."""
+        found = []
+        for axis in reversed(range(len(block))):
+            unit, size = self.unit.cell[axis], block[axis]
+            whole = -(-(self.unit.bounds.stop[axis] - self.unit.anchor[axis]) // unit) * unit
+            shape = (*block[:axis], min(2 * size, whole), *block[axis + 1 :])
+            few = math.prod(shape) <= MOST_CHUNKS * math.prod(self.unit.cell)
+            if size < whole and few and self.peak(shape) <= budget:
+                found.append(shape)
+        return found
+
+
+def keep_or_choose(operation: Operation, sizing: Sizing, given: Index | None, name: str = "block") -> Index:
+    """Set one of the operation's block shapes: the one that its target already has, while that fits the budget."""
+    kept = (stored_tiling(operation) or {}).get(name) if given is None else None
+    usable = kept and round_up(kept, sizing.unit.cell) == kept and sizing.peak(kept) <= operation.budget
+    block = operation.tiling[name] = kept if kept and usable else sizing.choose(operation.budget, given)
+    return block
+
+
+def grid_stage(name: str, blocks: Grid, region: Box, task: Callable[[Box], Task], cost: Cost) -> Stage:
+    """The stage with one task for each block that `region` touches."""
+    cut = blocks.restrict(region)
+
+    def task_at(index: int) -> Task:
+        position = cut.position(index)
+        box, whole = cut.box(position), blocks.box(position)
+        return task(box) if box == whole else replace(task(box), whole=partial(task, whole))
+
+    return Stage(name, cut.count, task_at, cost)

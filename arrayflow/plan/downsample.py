@@ -1,0 +1,72 @@
+"""One coarser array."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from arrayflow.errors import ConfigError
+from arrayflow.geometry import Box
+from arrayflow.geometry.axes import PerAxis
+from arrayflow.plan.blocks import keep_or_choose
+from arrayflow.plan.cascade import Cascade
+from arrayflow.plan.reduction import Method, Reduction, checked_factors
+from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.runtime.operation import Operation, Part, Stage
+from arrayflow.runtime.plan import Plan
+
+
+def downsample(
+    source: Source,
+    target: Destination,
+    *,
+    factors: PerAxis[int] | None = None,
+    method: Method | None = None,
+    nodata: Any = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """Reduce each window of `factors` to one element. Windows follow absolute coordinates, and sizes round up.
+
+    Args:
+        factors: by default, those that even out the voxels. A single number leaves time and channel alone.
+        method: "mode" for labels and "mean" for images by default. Integer means round halves to even, the
+            mode takes the smallest of tied values, and the median the lower middle.
+        nodata: a value to leave out of every window; NaN is allowed.
+    """
+    with Request(downsample, options) as request:
+        view = request.source(source)
+        spec, dims = view.spec, view.frame.dims
+        reduction = Reduction.of(method, nodata, spec, options.get("kind") or "", request.rounding)
+        others = [axis for axis in range(len(dims)) if view.frame.role(axis) != "space"]
+        window = checked_factors(factors, spec, request.per(dims), others if len(others) < len(dims) else ())
+        natural = reduction.coarser(spec, window)
+        out = request.target(target, natural, carry=view)
+        try:
+            mask = request.mask(natural.box, natural.frame)
+        except ConfigError:
+            finer = request.mask(view.box, view.frame)
+            mask = finer and finer.coarsened(window)
+        operation = Downsample(
+            **request.common(),
+            sources=(view, mask.view) if mask else (view,),
+            targets=(out,),
+            region=request.region(out, dims),
+            parameters=(window, reduction, mask and mask.parameters),
+            cascade=Cascade(view, None, (out.view,), (window,), reduction, result_mask=mask),
+        )
+        request.check(operation.sources, [out])
+        block = request.block(out.view, dims)
+        keep_or_choose(operation, operation.cascade.sizing(), block and Box.of(block).scale(window).shape)
+        return request.plan(operation)
+
+
+@dataclass(eq=False, kw_only=True)
+class Downsample(Operation):
+    cascade: Cascade
+
+    def needs(self, region: Box) -> list[Part]:
+        mask = self.cascade.result_mask
+        return [(self.cascade.source, self.cascade.reads([region])), *([mask.needs(region)] if mask else [])]
+
+    def stages(self, region: Box) -> list[Stage]:
+        return [self.cascade.stage("reduce", self.tiling["block"], [region], self.budget)]

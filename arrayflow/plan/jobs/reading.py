@@ -1,0 +1,87 @@
+"""Reads the YAML of a job file the way its author meant it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import yaml
+
+from arrayflow.errors import ConfigError
+
+MOST_BYTES = 2**20
+MOST_VALUES = 100_000
+MOST_DEPTH = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """Scalars follow YAML 1.2. In 1.1, 1e3 is text, 010 is eight, 10:20 is 620, and `no` is false."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > MOST_DEPTH:
+            raise ConfigError(f"it is nested more than {MOST_DEPTH} deep")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9]+(_[0-9]+)*",
+    "float": r"[-+]?((\.[0-9]+|[0-9]+\.?[0-9]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
+
+
+def read_yaml(path: str) -> Any:
+    """Raises ConfigError with a message that goes after the file's name."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the job file: {error.strerror}; check the path") from None
+    if len(data) > MOST_BYTES:
+        raise ConfigError("it is over the limit of 1 MiB for a job file")
+    try:
+        loader = _Loader(data)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _check(root)
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        raise ConfigError(
+            f"{place}this is not valid YAML: {' '.join(filter(None, [error.context, error.problem]))}"
+        ) from None
+    except yaml.YAMLError:
+        raise ConfigError("it is not text; save the job as UTF-8") from None
+    except ConfigError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ConfigError(f"a value does not fit its YAML type: {error}") from None
+
+
+def _check(root: yaml.Node) -> None:
+    """Refuse duplicate keys, and aliases that expand without bound."""
+    pending = [(root, 0)]
+    for count, (node, depth) in enumerate(pending):
+        if count > MOST_VALUES or len(pending) > MOST_VALUES or depth > MOST_DEPTH:
+            raise ConfigError(f"with its aliases expanded it has over {MOST_VALUES:,} values or {MOST_DEPTH} levels")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                    raise ConfigError(f"line {key.start_mark.line + 1}: the key {key.value!r} is given twice; keep one")
+                seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+                pending += [(key, depth + 1), (value, depth + 1)]

@@ -1,0 +1,148 @@
+"""The keys of a job file and their types. Their values are checked by the builders."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from arrayflow.errors import ConfigError, suggest
+from arrayflow.plan.reduction import Method
+
+T = TypeVar("T")
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Real = Annotated[float, BeforeValidator(_not_boolean)]
+Number = Annotated[int | float, BeforeValidator(_not_boolean)]
+PerAxis: TypeAlias = T | list[T] | dict[str | int, T]
+Axes = str | Whole | list[str | Whole]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Step(_Model):
+    op: str
+    source: str
+    target: str
+
+    region: list[Any] | dict[str | int, Any] | str | None = None
+    mask: str | None = None
+    memory: Number | str | None = None
+    block: PerAxis[Whole] | None = None
+    scratch: str | None = None
+    per: Axes | None = None
+
+    dtype: str | None = None
+    chunks: PerAxis[Whole] | None = None
+    shards: PerAxis[Whole] | None = None
+    format: str | None = None
+    compression: str | dict[str, Any] | None = None
+    fill_value: Any = None
+    dims: list[str] | str | None = None
+    origin: PerAxis[Whole] | None = None
+    voxel_size: PerAxis[Real] | None = None
+    units: PerAxis[str | None] = None
+    translation: PerAxis[Real] | None = None
+    kind: Literal["image", "labels"] | None = None
+    like: str | None = None
+    attrs: dict[str, Any] | None = None
+    overwrite: bool = False
+    durable: bool = True
+    storage_options: dict[str, Any] | None = None
+
+
+class MapBlocksStep(Step):
+    function: str
+    source: str | list[str]  # type: ignore[assignment]
+    kwargs: dict[str, Any] | None = None
+    halo: PerAxis[Whole] = 0
+    boundary: PerAxis[str] = "reflect"
+    cval: Number = 0
+    trim: bool = True
+    new_axes: dict[str, Whole] | None = None
+    drop_axes: Axes | None = None
+    setup: str | None = None
+    depends_on: str | list[str] | None = None
+    resources: dict[str, Any] | None = None
+    version: str | Number | None = None
+
+
+class DownsampleStep(Step):
+    factors: PerAxis[Whole] | None = None
+    method: Method | None = None
+    nodata: Number | None = None
+
+
+class PyramidStep(Step):
+    target: str | None = None  # type: ignore[assignment]
+    levels: Whole | None = None
+    factors: PerAxis[Whole] | list[PerAxis[Whole]] | None = None
+    method: Method | None = None
+    nodata: Number | None = None
+
+
+class SegmentStep(Step):
+    threshold: Number | None = None
+    connectivity: Whole = 1
+    multilabel: bool = False
+    min_size: Whole = 0
+    ids: Literal["sequential", "stable"] = "sequential"
+
+
+STEPS: dict[str, type[Step]] = {
+    "copy": Step,
+    "map_blocks": MapBlocksStep,
+    "downsample": DownsampleStep,
+    "pyramid": PyramidStep,
+    "segment": SegmentStep,
+}
+
+
+class JobFile(_Model):
+    version: Literal[1] = 1
+    steps: dict[str | int, dict[str, Any]] = Field(min_length=1)
+
+
+def parse_steps(document: Any) -> dict[str, Step]:
+    if not isinstance(document, dict):
+        raise ConfigError("a job file starts with 'steps:', and has a step on each line under that")
+    steps = {}
+    for name, fields in _validated(JobFile, document, []).steps.items():
+        op = fields.get("op")
+        if not isinstance(op, str) or op not in STEPS:
+            problem = "is missing" if op is None else f"{op!r} is not an operation"
+            raise ConfigError(f"steps.{name}.op: {problem}; {suggest(op or '', STEPS)}")
+        steps[str(name)] = _validated(STEPS[op], fields, ["steps", str(name)])
+    return steps
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def _validated(model: type[M], fields: dict[str, Any], path: list[str]) -> M:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as failure:
+        # A misspelt key is also a missing one, and the misspelling is the news.
+        errors = sorted(failure.errors(), key=lambda error: error["type"] not in ("extra_forbidden", "invalid_key"))
+        key = errors[0]["loc"][0]
+        # Each member of a union complains. The one that got furthest is the one that was meant.
+        error = max((each for each in errors if each["loc"][0] == key), key=lambda each: len(each["loc"]))
+        where = [*path, *map(str, error["loc"][: 1 if path else 2])]
+        if error["type"] in ("extra_forbidden", "invalid_key"):
+            problem = f"unknown key; {suggest(key, model.model_fields)}"
+        elif error["type"] == "missing":
+            problem = "this key is missing; add it"
+        else:
+            text = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            problem = f"{repr(error['input'])[:80]} is wrong here: {text}"
+        raise ConfigError(f"{'.'.join(where)}: {problem}") from None

@@ -1,0 +1,103 @@
+"""A mask, at the resolution of the array that it masks or a coarser one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.trace import Trace
+from arrayflow.array.view import View
+from arrayflow.errors import ConfigError
+from arrayflow.geometry import Box, Frame, Index
+from arrayflow.runtime.operation import Part
+
+Keep = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """Element `i` on array axis `axes[m]` is under mask element `(i + shifts[m]) // factors[m]` on mask axis `m`.
+
+    The boxes that it is asked about may be `window` times coarser than the array, and then keep an element if
+    any part of it is kept.
+    """
+
+    view: View
+    axes: Index
+    factors: Index
+    shifts: Index
+    bounds: Box
+    window: Index
+
+    @classmethod
+    def over(cls, view: View, bounds: Box, frame: Frame) -> Mask:
+        """Fit a mask to an array. Its axes match by name if all have one there, or else the last ones."""
+        dims, ndim = view.frame.dims, view.box.ndim
+        by_name = all(dim is not None and dim in frame.dims for dim in dims)
+        axes = tuple(map(frame.dims.index, dims)) if by_name else tuple(range(bounds.ndim - ndim, bounds.ndim))
+        fits = [
+            _fit(bounds.take([axis]), view.box.take([m]), view.frame.voxel_size[m] / (frame.voxel_size[axis] or 1))
+            for m, axis in enumerate(axes)
+            if axis >= 0
+        ]
+        found = [fit for fit in fits if fit]
+        if len(found) < ndim:
+            raise ConfigError(
+                f"a mask of shape {view.box.shape} does not fit an array of shape {bounds.shape}; each axis must "
+                "be as long as the array's, or as long as that divided by a whole number and rounded up"
+            )
+        return cls(view, axes, tuple(f for f, _ in found), tuple(s for _, s in found), bounds, (1,) * bounds.ndim)
+
+    def coarsened(self, window: Index) -> Mask:
+        return replace(self, window=window)
+
+    @property
+    def parameters(self) -> object:
+        return self.axes, self.factors, self.shifts, self.window
+
+    def needs(self, box: Box) -> Part:
+        under = box.scale(self.window).intersect(self.bounds).take(self.axes)
+        return self.view, under.shift(self.shifts).coarsen(self.factors).intersect(self.view.box)
+
+    def memory(self, shape: Index) -> int:
+        return (self.view.dtype.itemsize + 3) * math.prod(shape) + self.view.volume.read_overhead
+
+    def keep(self, box: Box, trace: Trace) -> Keep | None:
+        """Which elements of `box` are kept, broadcast to its shape; None if there are none."""
+        cells = self.needs(box)[1]
+        kept: Keep = self.view.read(cells, trace) != 0
+        if not kept.any():
+            return None
+        under = box.scale(self.window).intersect(self.bounds)
+        for m, axis in enumerate(self.axes):
+            indices = np.arange(under.start[axis], under.stop[axis])
+            if self.factors[m] > 1:
+                kept = kept.take((indices + self.shifts[m]) // self.factors[m] - cells.start[m], m)
+            if self.window[axis] > 1:
+                starts = np.unique(indices // self.window[axis], return_index=True)[1]
+                kept = np.logical_or.reduceat(kept, starts, m)
+        others = [axis for axis in range(box.ndim) if axis not in self.axes]
+        return np.broadcast_to(np.expand_dims(kept.transpose(np.argsort(self.axes)), others), box.shape)
+
+
+def masked(data: NDArray[Any], keep: Keep, fill: Any) -> NDArray[Any]:
+    return data if keep.all() else np.where(keep, data, np.full((), fill, data.dtype))
+
+
+def _fit(array: Box, mask: Box, ratio: float) -> tuple[int, int] | None:
+    """The factor and shift on one axis. Several factors can give one length, so the likeliest is tried first."""
+    (n,), (m,) = array.shape, mask.shape
+    if not m or not n:
+        return (1, mask.start[0] - array.start[0]) if m == n else None
+    least = -(-n // m)
+    guesses = [round(ratio), n // m if n % m == 0 else 0, 1 << (least - 1).bit_length(), least, least + 1]
+    for factor in (guess for guess in guesses if guess > 0):
+        if array.coarsen((factor,)) == mask:
+            return factor, 0
+        if -(-n // factor) == m:
+            return factor, mask.start[0] * factor - array.start[0]
+    return None

@@ -1,0 +1,225 @@
+"""A multiscale image."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+from arrayflow.array.creating import missing_groups
+from arrayflow.array.specs import derive_spec
+from arrayflow.array.view import View
+from arrayflow.errors import ConfigError
+from arrayflow.formats import ome
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Box, Index
+from arrayflow.geometry.axes import PerAxis, find_region, is_sequence, whole_numbers
+from arrayflow.geometry.grid import round_up
+from arrayflow.plan.blocks import BLOCK_BYTES, FEWEST_TASKS, keep_or_choose
+from arrayflow.plan.cascade import Cascade
+from arrayflow.plan.image import Image, image_around
+from arrayflow.plan.mask import Mask
+from arrayflow.plan.reduction import Method, Reduction, checked_factors
+from arrayflow.plan.request import Options, Request, Source
+from arrayflow.runtime.claims import stored_tiling
+from arrayflow.runtime.operation import Operation, Part, Stage
+from arrayflow.runtime.plan import Plan
+from arrayflow.stores import Location
+
+MOST_LEVELS = 32
+
+
+def pyramid(
+    source: Source,
+    target: Location | None = None,
+    *,
+    levels: int | None = None,
+    factors: PerAxis[int] | Sequence[PerAxis[int]] | None = None,
+    method: Method | None = None,
+    nodata: Any = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """Write `source` and ever coarser levels of it to `target/0`, `target/1`, ... as OME-Zarr. It is read once.
+
+    Args:
+        target: None adds the levels to the image that `source` is level 0 of.
+        levels: how many, with level 0. By default, until a level fits in one chunk.
+        factors: from each level to the next, or a list with the factors of each step. By default, those that
+            even out the voxels. A single number leaves time and channel alone.
+        method, nodata: as for `downsample`.
+    """
+    with Request(pyramid, options) as request:
+        view = request.source(source)
+        view = replace(view, frame=replace(view.frame, dims=ome.image_dims(view.frame.dims)))
+        if target is None:
+            group, paths = image_around(view)
+            group = group.child("", durable=options.get("durable", True))
+            base = _existing_base(view, options)
+        elif isinstance(target, str | os.PathLike):
+            group, paths = request.store(target), []
+            base = request.spec(group, view.spec)
+            missing_groups(group, base.format)
+            # Windows follow the coordinates that level 0 will have.
+            view = replace(view.move_to(base.origin), frame=base.frame)
+        else:
+            raise ConfigError(f"a pyramid's target is the path or URL of a group, not {type(target).__name__}")
+        reduction = Reduction.of(method, nodata, view.spec, base.kind, request.rounding)
+        specs, steps = _levels(base, levels, factors, reduction, request.per(base.frame.dims))
+        paths = [*paths[: len(specs)], *map(str, range(len(paths), len(specs)))]
+        if len(set(paths)) < len(paths) or (target is None and not steps):
+            raise ConfigError(f"there is no level to add to {group.url}, or its name is taken; give pyramid a target")
+
+        targets = [
+            request.new_target(group.child(path), spec, spec.origin, view)
+            for path, spec in zip(paths, specs, strict=True)
+        ]
+        image = Image(
+            group,
+            tuple(paths),
+            (view.spec if target is None else base, *specs[1:]),
+            reduction.method,
+            None if target is None else targets[0],
+        )
+        mask = request.mask(view.box, view.frame)
+        operation = Pyramid(
+            **request.common(),
+            sources=(view, mask.view) if mask else (view,),
+            targets=tuple(targets[target is None :]),
+            region=find_region(options.get("region"), view.box, base.frame.dims),
+            parameters=(steps, reduction, mask and mask.parameters),
+            image=image,
+            steps=steps,
+            reduction=reduction,
+            mask=mask,
+        )
+        for each in operation.sources if image.base else ():
+            if each.volume.store is not None and group.holds(each.volume.store):
+                raise ConfigError(
+                    f"the target {group.url} holds the source {each.volume.url}; write to a different target, "
+                    "or leave it out to add levels to the source's own image"
+                )
+        if not image.check():
+            request.check(operation.sources, operation.targets)
+        operation.tile(request.block(targets[0].view, base.frame.dims))
+        return request.plan(operation)
+
+
+@dataclass(eq=False, kw_only=True)
+class Pyramid(Operation):
+    """Each stage makes as many levels as a block of a good size spans. The next starts from the last of them."""
+
+    image: Image
+    steps: tuple[Index, ...]
+    reduction: Reduction
+    mask: Mask | None
+
+    @property
+    def main(self) -> View:
+        return self.targets[0].view if self.image.base else self.sources[0]
+
+    @property
+    def output(self) -> View:
+        return super().output if self.image.base else replace(self.sources[0], producer=self)
+
+    def claimed(self, region: Box) -> Box:
+        return self.targets[0].view.stored_box(self._regions(region)[0 if self.image.base else 1])
+
+    def prepare(self) -> None:
+        self.image.prepare()
+        super().prepare()
+
+    def finish(self) -> None:
+        self.image.publish()
+
+    def needs(self, region: Box) -> list[Part]:
+        reads = self._cascade(0, len(self.steps)).reads(self._regions(region)[0 if self.image.base else 1 :])
+        return [(self.sources[0], reads), *([self.mask.needs(reads)] if self.mask else [])]
+
+    def stages(self, region: Box) -> list[Stage]:
+        regions, stages, done = self._regions(region), [], 0
+        for last in self.tiling["levels"]:
+            cascade = self._cascade(done, last)
+            first = last + 1 - len(cascade.outputs)
+            name = f"level-{last}" if first == last else f"levels-{first}-{last}"
+            stages.append(cascade.stage(name, self.tiling[f"from {done}"], regions[first : last + 1], self.budget))
+            done = last
+        return stages
+
+    def tile(self, given: Index | None) -> None:
+        kept = (stored_tiling(self) or {}).get("levels", ())
+        ends: list[int] = []
+        while not ends or ends[-1] < len(self.steps):
+            done = ends[-1] if ends else 0
+            last = min(done + 1, len(self.steps))
+            while last < len(self.steps) and self._spans(done, last + 1, given, kept):
+                last += 1
+            keep_or_choose(self, self._cascade(done, last).sizing(), given, f"from {done}")
+            ends.append(last)
+            given = None
+        self.tiling["levels"] = tuple(ends)
+
+    def _spans(self, done: int, last: int, given: Index | None, kept: Index) -> bool:
+        """Whether the stage that reads level `done` should go on to level `last`."""
+        sizing, shorter = self._cascade(done, last).sizing(), self._cascade(done, last - 1).sizing()
+        unit = sizing.unit
+        if sizing.peak(unit.cell) > self.budget:
+            return False
+        if kept:
+            return last - 1 not in kept
+        if given is not None:
+            block = round_up(given, self._cascade(done, done + 1).sizing().unit.cell)
+            return sizing.cut(round_up(block, unit.cell)) == sizing.cut(block)
+        enough = unit.count >= FEWEST_TASKS // 2 or (last - done <= 2 and unit.count > 1)
+        small = math.prod(sizing.cut(unit.cell)) * sizing.itemsize <= BLOCK_BYTES
+        return unit.count == shorter.unit.count or (small and (enough or done > 0))
+
+    def _cascade(self, done: int, last: int) -> Cascade:
+        views = [self.sources[0], *(target.view for target in self.targets[self.image.base is not None :])]
+        copy = self.targets[0].view if self.image.base and not done else None
+        mask = None if done else self.mask
+        return Cascade(
+            views[done], copy, tuple(views[done + 1 : last + 1]), self.steps[done:last], self.reduction, mask
+        )
+
+    def _regions(self, region: Box) -> list[Box]:
+        """What to write of each level. A reduced level gets all that the coarsest one is made from."""
+        boxes = [functools.reduce(Box.coarsen, self.steps, region)]
+        for step in reversed(self.steps):
+            boxes.insert(0, boxes[0].scale(step))
+        return [region, *(box.intersect(spec.box) for box, spec in zip(boxes[1:], self.image.specs[1:], strict=True))]
+
+
+def _existing_base(view: View, options: Mapping[str, Any]) -> Spec:
+    """The spec that added levels take after. They may be stored differently from level 0, but mean the same."""
+    for name in ("format", "dtype", "dims", "origin", "voxel_size", "units", "translation", "like"):
+        if options.get(name) is not None:
+            raise ConfigError(f"{name}= cannot change when levels are added to an image; give pyramid a target")
+    return derive_spec(view.spec, {**options, "format": view.spec.format})
+
+
+def _levels(
+    base: Spec, levels: int | None, factors: Any, reduction: Reduction, per: Index
+) -> tuple[list[Spec], tuple[Index, ...]]:
+    fixed = [axis for axis, role in enumerate(ome.axis_types(base.frame)) if role != "space"]
+    stepwise = is_sequence(factors) and any(is_sequence(each) or isinstance(each, Mapping) for each in factors)
+    if levels is not None and whole_numbers("levels", [levels], 1)[0] > MOST_LEVELS:
+        raise ConfigError(f"levels={levels} is over the limit of {MOST_LEVELS}; the count includes level 0")
+    if stepwise and levels not in (None, len(factors) + 1):
+        raise ConfigError(f"factors lists {len(factors)} steps, which make levels={len(factors) + 1}, not {levels}")
+    count = len(factors) + 1 if stepwise else levels
+    if count is not None and count > MOST_LEVELS:
+        raise ConfigError(f"factors lists {count - 1} steps, but a pyramid has at most {MOST_LEVELS} levels")
+    checked_factors(None if stepwise else factors, base, per, fixed)
+    specs, steps = [base], list[Index]()
+    while len(specs) < (count or MOST_LEVELS):
+        last = specs[-1]
+        step = checked_factors(factors[len(steps)] if stepwise else factors, last, per, fixed)
+        reducible = [a for a, f in enumerate(step) if f > 1 or (factors is None and a not in (*per, *fixed))]
+        if count is None and all(last.shape[a] <= max(last.chunks[a], 2) for a in reducible):
+            break
+        specs.append(reduction.coarser(last, step))
+        steps.append(step)
+    return specs, tuple(steps)

@@ -1,0 +1,76 @@
+"""What one step of downsampling does to values, sizes and coordinates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.casting import cast
+from arrayflow.errors import ConfigError, suggest
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Box, Index
+from arrayflow.geometry.axes import per_axis, whole_numbers
+
+Method = Literal["mean", "mode", "median", "min", "max", "stride"]
+
+_MOST_WINDOW = 2**31 - 1  # Exact 64-bit means count on it.
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    method: str
+    nodata: Any
+    rounding: bool
+
+    @classmethod
+    def of(cls, method: str | None, nodata: Any, source: Spec, kind: str, rounding: bool) -> Reduction:
+        method = method or ("mode" if "labels" in (source.kind, kind) else "mean")
+        if method not in get_args(Method):
+            raise ConfigError(f"method={method!r} is not known; {suggest(method, get_args(Method))}")
+        if not source.shape:
+            raise ConfigError("an array with no axes has nothing to downsample; use copy")
+        if source.dtype.kind not in "biufc" and method != "stride":
+            raise ConfigError(f"{source.dtype} values have no {method}; use method='stride'")
+        if nodata is not None:
+            given = np.asarray(float(nodata) if isinstance(nodata, str) and nodata.lower() == "nan" else nodata)
+            if given.ndim or given.dtype.kind not in "biufc":
+                raise ConfigError(f"nodata={nodata!r} must be one number")
+            nodata = cast(given, source.dtype, "nodata").item()
+        return cls(method, nodata, rounding)
+
+    def __call__(self, data: NDArray[Any], factors: Index, origin: Index) -> NDArray[Any]:
+        from arrayflow.kernels.downsample import downsample
+
+        return downsample(data, factors, self.method, origin, self.nodata)
+
+    def coarser(self, spec: Spec, factors: Index) -> Spec:
+        """The spec of the result. A window's value lies at its centre, but a stride's at its first element."""
+        box = spec.box.coarsen(factors)
+        offsets = [(factor - 1) / 2 for factor in factors]
+        if self.method == "stride":
+            box = Box((-(-start // factor) for start, factor in zip(spec.origin, factors, strict=True)), box.stop)
+            offsets = [0.0] * len(factors)
+        return replace(spec, shape=box.shape, origin=box.start, frame=spec.frame.resample(factors, offsets))
+
+
+def checked_factors(given: Any, spec: Spec, per: Index, fixed: Iterable[int]) -> Index:
+    """One step's factors. A single number, or None for the default, leaves the axes in `per` and `fixed` alone."""
+    ndim, alone = len(spec.shape), {*per, *fixed}
+    if given is None:
+        # Halve the axes with the smallest voxels, and any other whose voxels that would leave further behind.
+        free = [axis for axis in range(ndim) if axis not in alone and spec.shape[axis] > 1]
+        sizes = [abs(size) for size in spec.frame.voxel_size]
+        finest = min((sizes[axis] for axis in free), default=0)
+        return tuple(2 if axis in free and sizes[axis] <= finest * math.sqrt(2) else 1 for axis in range(ndim))
+    skip = tuple(alone) if np.ndim(given) == 0 else per
+    factors = whole_numbers("factors", per_axis("factors", given, spec.frame.dims, [1] * ndim, skip), 1)
+    if any(factors[axis] > 1 for axis in per):
+        raise ConfigError(f"factors={given!r} joins indices that per= keeps apart; give those axes a factor of 1")
+    if math.prod(map(min, factors, spec.shape)) > _MOST_WINDOW or max(factors) > _MOST_WINDOW:
+        raise ConfigError(f"factors={given!r} makes windows of over 2**31 elements; downsample in several steps")
+    return factors

@@ -1,0 +1,211 @@
+"""The keywords that every builder takes, and the checks that every builder makes."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.attributes import Attributes, checked_attributes, writable
+from arrayflow.array.creating import missing_groups, with_group_format
+from arrayflow.array.digest import digest
+from arrayflow.array.handle import Array, view_of
+from arrayflow.array.opening import open
+from arrayflow.array.specs import SpecOptions, check_keywords, checked_dims, checked_dtype, derive_spec
+from arrayflow.array.stored import StoredVolume
+from arrayflow.array.view import View
+from arrayflow.array.volume import HeldVolume
+from arrayflow.errors import ConfigError, PlanError
+from arrayflow.formats.documents import dump_document
+from arrayflow.formats.nodes import new_array
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Box, Dims, Frame, Index
+from arrayflow.geometry.axes import Axes, PerAxis, Region, cell_shape, find_axes, find_region
+from arrayflow.geometry.sizes import format_bytes, parse_bytes
+from arrayflow.plan.mask import Mask
+from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.ordering import overlap
+from arrayflow.runtime.plan import Plan
+from arrayflow.runtime.target import Target
+from arrayflow.stores import Location, Store, open_store
+
+Source = Location | Array | Plan | NDArray[Any]
+Destination = Location | Array
+
+_MANY_OBJECTS, _TINY_BYTES = 100_000, 16 * 1024
+
+
+class Options(SpecOptions, total=False):
+    """The keywords of every builder. Those of `af.create` apply to a target that is a URL."""
+
+    region: Region | None
+    mask: Source | None
+    memory: int | str | None
+    block: PerAxis[int] | None
+    scratch: Location | None
+    per: Axes | None
+    like: Array | Location | None
+    attrs: Mapping[str, Any] | None
+    overwrite: bool
+    durable: bool
+    storage_options: Mapping[str, Any] | None
+
+
+class Request:
+    """One call of a builder. As a context manager, it makes every refusal of an argument a PlanError."""
+
+    def __init__(self, builder: Callable[..., Plan], options: Mapping[str, Any]) -> None:
+        self.name, self.options = builder.__name__, options
+        with self:
+            own = [name for name in inspect.signature(builder).parameters if name != "options"]
+            check_keywords(self.name, options, [*own, *Options.__annotations__])
+            self.budget = parse_bytes("memory", "512MiB" if options.get("memory") is None else options["memory"])
+
+    def __enter__(self) -> Request:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, ConfigError) and not isinstance(error, PlanError):
+            raise PlanError(*error.args).with_traceback(trace) from error.__cause__
+
+    @property
+    def rounding(self) -> bool:
+        """Whether the user asked for a cast."""
+        return self.options.get("dtype") is not None
+
+    def view(self, value: Source, role: str = "source") -> View:
+        if isinstance(value, Plan):
+            value = value.output
+        elif isinstance(value, np.ndarray):
+            return View.of(HeldVolume(value))
+        elif isinstance(value, str | os.PathLike):
+            value = open(value)
+        if not isinstance(value, Array):
+            raise ConfigError(f"a {role} is a path, URL, Array, plan or NumPy array, not {type(value).__name__}")
+        return view_of(value)
+
+    def source(self, value: Source, rename: bool = True) -> View:
+        """The source's view. It takes the names in `dims=`, so that other keywords can use them."""
+        view = self.view(value)
+        if rename and self.options.get("dims") is not None:
+            return replace(view, frame=replace(view.frame, dims=checked_dims(self.options["dims"], view.box.ndim)))
+        return view
+
+    def per(self, dims: Dims) -> Index:
+        return find_axes("per", self.options.get("per"), dims)
+
+    def store(self, url: Location) -> Store:
+        return open_store(url, durable=self.options.get("durable", True), options=self.options.get("storage_options"))
+
+    def spec(self, store: Store, natural: Spec) -> Spec:
+        """The spec of a new target, where `natural` is what it inherits."""
+        if self.options.get("like") is not None:
+            like = self.view(self.options["like"], "like=").spec
+            if len(like.shape) != len(natural.shape):
+                raise ConfigError(f"like= has {len(like.shape)} axes, but the target has {len(natural.shape)}")
+            natural = replace(like, shape=natural.shape)
+        return derive_spec(natural, with_group_format(store, self.options))
+
+    def target(self, value: Destination, natural: Spec, carry: View | None = None) -> Target:
+        """The target for values in `natural.box`. A new one gets the attributes of `carry`."""
+        if isinstance(value, Array):
+            return self._opened(view_of(value), natural)
+        if not isinstance(value, str | os.PathLike):
+            raise ConfigError(f"a target is a path, a URL or a writable Array, not {type(value).__name__}")
+        store = self.store(value)
+        spec = self.spec(store, natural)
+        missing_groups(store, spec.format)
+        return self.new_target(store, spec, natural.origin, carry)
+
+    def new_target(self, store: Store, spec: Spec, origin: Index, carry: View | None = None) -> Target:
+        attributes = {**(_attributes(carry) if carry else {}), **checked_attributes(self.options.get("attrs") or {})}
+        attributes = json.loads(dump_document(attributes))
+        layout, documents = new_array(spec, attributes, store.url)
+        view = View.of(StoredVolume(store, layout, writable=True)).move_to(origin)
+        encoded = {key: dump_document(document) for key, document in documents.items()}
+        return Target(view, spec.origin, encoded, attributes, bool(self.options.get("overwrite")))
+
+    def region(self, target: Target, dims: Dims) -> Box:
+        """The region, in the operation's coordinates. `dims` names the axes that the target does not."""
+        own = Box.of(target.view.box.shape, target.origin)
+        found = find_region(self.options.get("region"), own, named(target.view, dims))
+        return found.shift(a - b for a, b in zip(target.view.box.start, own.start, strict=True))
+
+    def mask(self, bounds: Box, frame: Frame) -> Mask | None:
+        given = self.options.get("mask")
+        return None if given is None else Mask.over(self.view(given, "mask"), bounds, frame)
+
+    def block(self, view: View, dims: Dims) -> Index | None:
+        """The block that the user asked for. An axis that a dict leaves out is one stored object long."""
+        given = self.options.get("block")
+        if given is None:
+            return None
+        return cell_shape("block", given, named(view, dims), view.box.shape, view.objects.cell)
+
+    def common(self) -> dict[str, Any]:
+        """The fields that all operations fill alike."""
+        scratch = self.options.get("scratch")
+        return {
+            "name": self.name,
+            "budget": self.budget,
+            "tiling_key": digest(self.budget, self.options.get("block")),
+            "scratch": None if scratch is None else self.store(scratch),
+        }
+
+    def check(self, sources: Sequence[View], targets: Sequence[Target]) -> None:
+        """Refuse targets that would damage a source, or data that is not ours."""
+        for target in targets:
+            for source in sources:
+                # Creating a target may clear its folder, so then it must not share one with a source at all.
+                shared = target.documents is not None and target.store.url == source.volume.url
+                if shared or overlap((source, source.box), (target.view, target.view.box)):
+                    raise ConfigError(
+                        f"the target {target.store.url} overlaps the source {source.volume.url}, so tasks would "
+                        "overwrite what others read; write to a different target"
+                    )
+            target.check()
+
+    def plan(self, operation: Operation) -> Plan:
+        view = operation.targets[0].view
+        size = view.volume.spec.object_bytes
+        if view.objects.count >= _MANY_OBJECTS and size < _TINY_BYTES:
+            operation.notes.append(
+                f"{view.volume.url} will have {view.objects.count:,} tiny chunks or shards of {format_bytes(size)}, "
+                "each a file and a request; use larger chunks=, or shards="
+            )
+            warnings.warn(operation.notes[-1], stacklevel=3)
+        return Plan((operation,))
+
+    def _opened(self, view: View, natural: Spec) -> Target:
+        url = writable(view.volume).url
+        for name in (*SpecOptions.__annotations__, "like", "attrs"):
+            given = self.options.get(name)
+            if given is not None and name != "dims" and not (name == "dtype" and checked_dtype(given) == view.dtype):
+                raise ConfigError(f"{name}= describes a new target, but {url} exists; leave it out, or give a URL")
+        if view.box.shape != natural.shape:
+            raise ConfigError(
+                f"the target {url} has shape {view.box.shape}, but the result has shape {natural.shape}; "
+                "give a view of that shape, or a URL"
+            )
+        if view.casts or set(view.map.steps) - {1}:
+            raise ConfigError(f"a target cannot be a view of {url} with steps or astype(); apply them to the source")
+        return Target(replace(view.move_to(natural.origin), producer=None), view.box.start)
+
+
+def named(view: View, dims: Dims) -> Dims:
+    return tuple(own or other for own, other in zip(view.frame.dims, dims, strict=True))
+
+
+def _attributes(view: View) -> Mapping[str, Any]:
+    for target in view.producer.targets if view.producer else ():
+        if target.store.url == view.volume.url and target.documents is not None:
+            return dict(target.attributes)
+    return Attributes(view.volume)

@@ -1,0 +1,13 @@
+"""Several plans as one."""
+
+from __future__ import annotations
+
+from arrayflow.errors import PlanError
+from arrayflow.runtime.plan import Plan, operations_of
+
+
+def together(*plans: Plan) -> Plan:
+    """One plan that does all of these. A step that several of them read runs once."""
+    if not plans or not all(isinstance(plan, Plan) for plan in plans):
+        raise PlanError("together takes one or more plans, as in together(p1, p2); write together(*plans) for a list")
+    return Plan(tuple(dict.fromkeys(operation for plan in plans for operation in operations_of(plan))))

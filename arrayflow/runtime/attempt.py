@@ -1,0 +1,110 @@
+"""One try at one task: its pins, its reads and writes, and the receipt that they add up to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from arrayflow.array.commit import commit
+from arrayflow.array.digest import digest
+from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.view import View
+from arrayflow.errors import CorruptDataError, NotFoundError
+from arrayflow.geometry import Box
+from arrayflow.runtime import claims, receipts, scratch
+from arrayflow.runtime.claims import Claim
+from arrayflow.runtime.job import FILES, SCRATCH, Job
+from arrayflow.runtime.operation import Arrays, Part, Task
+from arrayflow.runtime.receipts import Receipt
+from arrayflow.stores import Version
+
+
+class MissingScratchError(NotFoundError):
+    pass
+
+
+class Attempt:
+    """The TaskIO that tasks get."""
+
+    def __init__(self, job: Job, claim: Claim, trace: Trace) -> None:
+        self.trace = trace
+        self.figures: dict[str, int] = {}
+        self._job, self._claim = job, claim
+
+    def run(self, task: Task, earlier: Receipt | None) -> Receipt:
+        """The order matters: a commit is conditional on a version from before the epoch check and the reads."""
+        job, trace = self._job, self.trace
+        if not job.operation.in_place:
+            for view, box in task.writes:
+                self._pin(view.volume.identity, view.volume.versions(view.keys(box)), earlier)
+            self._pin(SCRATCH, job.scratch.versions(task.saves), earlier)
+        claims.check(job.home, self._claim)
+        task.run(self)
+        return Receipt(
+            receipts.signature(job, task, self._claim.nonce),
+            self._claim.epoch,
+            {job.names[volume]: versions for volume, versions in trace.seen.items() if versions},
+            {job.names[volume]: stamps for volume, stamps in trace.stored.items()},
+            self.figures,
+        )
+
+    def write(self, view: View, box: Box, data: NDArray[Any]) -> None:
+        claims.check(self._job.home, self._claim)
+        view.write(box, data, self.trace)
+
+    def update(self, view: View, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]]) -> None:
+        view.update(box, change, digest(self._job.operation.fingerprint, self._claim.nonce), self.trace)
+
+    def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
+        carried: scratch.Carried | None = None
+        if carrying is not None:
+            carried = {}
+            for view, box in carrying:
+                seen = self.trace.seen[view.volume.identity]
+                table = carried.setdefault(self._job.names[view.volume.identity], {})
+                table.update((key, seen[key]) for key in view.keys(box) if key in seen)
+        own = Trace(threads=1)  # Scratch is no output, so it stays out of the report's figures.
+        self.trace.check()
+        stamp = commit(
+            self._job.scratch, name, scratch.pack(arrays, carried), own, pinned=self.trace.pinned[SCRATCH][name]
+        )
+        self.trace.wrote(SCRATCH, name, stamp)
+        self.trace.count("scratch_bytes", own.counts["bytes_written"])
+
+    def load(self, name: str) -> Arrays:
+        self.trace.check()
+        store = self._job.scratch
+        entry = store.get(name)
+        if not entry.version:
+            raise MissingScratchError(
+                f"the scratch {store.locate(name)} is missing; "
+                "run the plan again, with scratch= where all workers reach it"
+            )
+        try:
+            arrays = scratch.Unpacked(entry.data)
+        except ValueError as error:
+            store.delete(name, expect=entry.version)  # Its receipt then fails, and its task makes it again.
+            raise CorruptDataError(
+                f"the scratch {store.locate(name)} was damaged ({error}); run the plan again"
+            ) from error
+        if arrays.carried is None:
+            self.trace.saw(SCRATCH, {name: entry.version})
+        else:
+            for volume, known_as in self._job.names.items():
+                self.trace.saw(volume, arrays.carried.get(known_as, {}))
+        return arrays
+
+    def files(self) -> Mapping[str, str]:
+        versions = self._job.file_versions()
+        self.trace.saw(FILES, versions)
+        return versions
+
+    def _pin(self, volume: str, versions: Mapping[str, Version], earlier: Receipt | None) -> None:
+        # Where the last receipt still describes an object, its checksum spares us reading it to compare.
+        known = earlier.outputs.get(self._job.names[volume], {}) if earlier else {}
+        self.trace.pinned.setdefault(volume, {}).update(
+            (key, known[key] if key in known and known[key].version == version else Stamp(version))
+            for key, version in versions.items()
+        )

@@ -1,0 +1,122 @@
+"""The record of the runs that have claimed a target, by which stragglers know to stop."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import asdict, dataclass, replace
+
+from arrayflow.array.commit import edit_document
+from arrayflow.errors import ConflictError, CorruptDataError
+from arrayflow.formats.documents import Document, read_document
+from arrayflow.formats.layout import PRIVATE
+from arrayflow.geometry import Box, Index
+from arrayflow.runtime.operation import Operation
+from arrayflow.stores import Store
+
+VERSION = 1
+KEY = f"{PRIVATE}/claims.json"
+_KEPT = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    record: str  # random, and new whenever the target is replaced
+    epoch: int
+    fingerprint: str
+    start: Index
+    stop: Index
+    run: str
+    tiling_key: str
+    tiling: dict[str, Index]
+    trusted_after: int = 0  # the last epoch in which another operation had this box
+    resumed: bool = False  # whether this operation has had the target before
+    nonce: str | None = None  # in place: tells this application from earlier and later ones
+    finished: bool = False
+    seal: str | None = None  # the sum of all receipts when the operation last finished
+
+    @property
+    def box(self) -> Box:
+        return Box(self.start, self.stop)
+
+    def displaces(self, other: Claim) -> bool:
+        return self.epoch > other.epoch and self.fingerprint != other.fingerprint and self.box.overlaps(other.box)
+
+
+def claim(operation: Operation, region: Box, run: str, again: bool) -> Claim:
+    """Take the next epoch of the operation's target."""
+    store, box = operation.targets[0].store, operation.claimed(region)
+
+    def add(document: Document) -> None:
+        claims = _claims(document, store)
+        mine = [old for old in claims if old.fingerprint == operation.fingerprint]
+        new = Claim(
+            record=claims[0].record if claims else uuid.uuid4().hex,
+            epoch=max((old.epoch for old in claims), default=0) + 1,
+            fingerprint=operation.fingerprint,
+            start=box.start,
+            stop=box.stop,
+            run=run,
+            tiling_key=operation.tiling_key,
+            tiling=operation.tiling,
+            resumed=bool(mine),
+            seal=next((old.seal for old in reversed(mine) if old.box == box), None),
+        )
+        rivals = [old.epoch for old in claims if new.displaces(old)] + [old.trusted_after for old in mine]
+        new = replace(new, trusted_after=max(rivals, default=0))
+        if operation.in_place:
+            last = standing(claims, operation.fingerprint)
+            if last is None or (again and last.finished and last.run != run):
+                new = replace(new, nonce=run)
+            else:
+                new = replace(new, nonce=last.nonce, finished=last.finished)
+        others = [old for old in claims if not (old in mine and box.contains(old.box))]
+        # An in-place claim is the only proof that its work was done, so age does not remove it.
+        lasting = [old for old in others[:-_KEPT] if old.nonce and old == standing(claims, old.fingerprint)]
+        document.update(version=VERSION, claims=[asdict(kept) for kept in (*lasting, *others[-_KEPT:], new)])
+
+    return _claims(edit_document(store, KEY, add), store)[-1]
+
+
+def standing(claims: list[Claim], fingerprint: str) -> Claim | None:
+    """The in-place application that a new run continues: an unfinished one, or the last one finished there."""
+    last = next((old for old in reversed(claims) if old.fingerprint == fingerprint), None)
+    return None if last is None or (last.finished and any(other.displaces(last) for other in claims)) else last
+
+
+def check(store: Store, mine: Claim) -> list[Claim]:
+    """Stop a run whose target another operation has taken. Twins of one operation may both go on."""
+    claims = read_claims(store)
+    if not claims or claims[0].record != mine.record or any(other.displaces(mine) for other in claims):
+        raise ConflictError(f"a newer run has taken over {store.url}, so this one stops; let the newer one finish")
+    return claims
+
+
+def finish(store: Store, mine: Claim, seal: str | None) -> None:
+    def mark(document: Document) -> None:
+        for stored, old in zip(document.get("claims", []), _claims(document, store), strict=True):
+            if (old.fingerprint, old.box, old.nonce) == (mine.fingerprint, mine.box, mine.nonce):
+                stored.update(finished=True, seal=seal)
+
+    edit_document(store, KEY, mark)
+
+
+def read_claims(store: Store) -> list[Claim]:
+    return _claims(read_document(store, KEY) or {}, store)
+
+
+def stored_tiling(operation: Operation) -> dict[str, Index] | None:
+    """The block shapes that this operation last used on its target."""
+    target = operation.targets[0]
+    for old in reversed([] if target.obstacle() else read_claims(target.store)):
+        if (old.fingerprint, old.tiling_key) == (operation.fingerprint, operation.tiling_key):
+            return {name: tuple(shape) for name, shape in old.tiling.items()}
+    return None
+
+
+def _claims(document: Document, store: Store) -> list[Claim]:
+    if document.get("version", VERSION) != VERSION:
+        raise CorruptDataError(f"a newer arrayflow has written to {store.url}; upgrade arrayflow")
+    try:
+        return [Claim(**fields) for fields in document.get("claims", [])]
+    except TypeError as error:
+        raise CorruptDataError(f"{store.locate(KEY)} is damaged; restore it, or delete it") from error

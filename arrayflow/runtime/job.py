@@ -1,0 +1,79 @@
+"""An operation together with the region that one plan wants of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from arrayflow.array.digest import digest
+from arrayflow.formats.layout import PRIVATE
+from arrayflow.geometry import Box
+from arrayflow.runtime.operation import Operation, Stage
+from arrayflow.stores import Store, Version
+
+SCRATCH = "scratch"
+FILES = "files"
+
+Lookup = Callable[[Iterable[str]], dict[str, Version]]
+
+
+@dataclass(eq=False)
+class Job:
+    operation: Operation
+    region: Box
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return self.operation.stages(self.region)
+
+    @property
+    def task_count(self) -> int:
+        return sum(stage.count for stage in self.stages)
+
+    @property
+    def home(self) -> Store:
+        return self.operation.targets[0].store
+
+    @cached_property
+    def receipts(self) -> Store:
+        """Not synced: a receipt is written after the data that it vouches for, and a lost one costs a rerun."""
+        view = self.operation.targets[0].view
+        whole = view.map == view.map.identity(view.volume.spec.box).move_to(view.box.start)
+        # Two views of one array can have tasks with the same box.
+        return self.home.child(
+            f"{PRIVATE}/receipts" + ("" if whole else f"/{digest(view.placement)[:16]}"), durable=False
+        )
+
+    @cached_property
+    def scratch_area(self) -> Store:
+        """Holds the scratch of whichever operation writes this part of this target."""
+        operation = self.operation
+        view = operation.targets[0].view
+        part = None if operation.region == view.box else operation.region
+        root = operation.scratch or self.home.child(f"{PRIVATE}/scratch")
+        return root.child(digest(self.home.url, view.placement, part)[:16])
+
+    @cached_property
+    def scratch(self) -> Store:
+        return self.scratch_area.child(digest(self.operation.fingerprint, self.operation.tiling)[:16])
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """What receipts call each volume, by its identity. No URL reaches a receipt."""
+        names = {view.volume.identity: f"source{i}" for i, view in enumerate(self.operation.sources)}
+        names |= {target.volume.identity: f"target{i}" for i, target in enumerate(self.operation.targets)}
+        return names | {SCRATCH: SCRATCH, FILES: FILES}
+
+    @cached_property
+    def lookups(self) -> dict[str, Lookup]:
+        """How to get present versions, by the names in receipts."""
+        views = [*self.operation.sources, *(target.view for target in self.operation.targets)]
+        lookups: dict[str, Lookup] = {self.names[view.volume.identity]: view.volume.versions for view in views}
+        return lookups | {SCRATCH: self.scratch.versions, FILES: lambda _: self.file_versions()}
+
+    def file_versions(self) -> dict[str, Version]:
+        return {digest(file.url)[:16]: digest(sorted(file.walk())) for file in self.operation.files}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Job, (self.operation, self.region)

@@ -1,0 +1,153 @@
+"""What an operation has to say about itself. Receipts, retries, commits and counters are not its business."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+from numpy.typing import NDArray
+
+from arrayflow.array.digest import digest
+from arrayflow.array.stored import StoredVolume
+from arrayflow.array.trace import Trace
+from arrayflow.array.view import View
+from arrayflow.geometry import Box, Index
+from arrayflow.runtime.target import Target
+from arrayflow.stores import Store
+
+Part = tuple[View, Box]
+Arrays = Mapping[str, NDArray[Any]]
+
+
+class TaskIO(Protocol):
+    """A task's way to the stores. Views are read with `trace`, which is how reads reach the receipt."""
+
+    trace: Trace
+    figures: dict[str, int]  # summed over tasks into the report's result
+
+    def write(self, view: View, box: Box, data: NDArray[Any]) -> None: ...
+
+    def update(self, view: View, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]]) -> None:
+        """Change each stored object's part of `box` exactly once."""
+
+    def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
+        """Store scratch. Whoever loads it depends on the parts that it is `carrying`, or else on the scratch."""
+
+    def load(self, name: str) -> Arrays: ...
+
+    def files(self) -> Mapping[str, str]:
+        """The versions of the operation's `files`, which the task now depends on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    box: Box
+    """Names the task, in receipts and errors."""
+
+    run: Callable[[TaskIO], None]
+    writes: tuple[Part, ...] = ()
+    saves: tuple[str, ...] = ()
+
+    detail: object = None
+    """Any geometry beyond `box` that the result depends on, such as where the array's edge cuts a halo."""
+
+    whole: Callable[[], Task] | None = None
+    """For a task that a region cuts: the uncut task, whose receipt is good for this one too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """Estimates for `explain`. Sizes are before compression."""
+
+    block: Index
+    memory: int | None  # the peak of one task, or None if it depends on the data
+    read: int = 0
+    written: int = 0
+    requests: int = 0
+    scratch: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """Tasks that may run in any order, once the stage before has finished."""
+
+    name: str
+    count: int
+    task: Callable[[int], Task]
+    cost: Cost
+
+
+@dataclass(eq=False, kw_only=True)
+class Operation(ABC):
+    name: str
+    sources: tuple[View, ...]  # the mask too
+    targets: tuple[Target, ...]  # the first holds the receipts
+    region: Box
+    budget: int
+
+    parameters: object = None
+    """Whatever else decides the values. Its repr is the same in every process."""
+
+    tiling: dict[str, Index] = field(default_factory=dict)
+    """The block shapes. They decide no value, and a target keeps them as it grows."""
+
+    tiling_key: str = ""
+    """What the user said about blocks. A stored tiling is kept only if this has not changed."""
+
+    scratch: Store | None = None
+    scratch_use: Literal["temporary", "kept"] | None = None
+    """Temporary scratch carries its sources' versions and goes when a run ends. Kept scratch speeds up reruns."""
+
+    files: tuple[Store, ...] = ()
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    in_place: bool = False
+    step: str | None = None  # its name in a job file
+    notes: list[str] = field(default_factory=list)
+
+    @abstractmethod
+    def stages(self, region: Box) -> list[Stage]:
+        """The stages that write `region`, which lies inside the operation's own."""
+
+    @abstractmethod
+    def needs(self, region: Box) -> list[Part]:
+        """What writing `region` reads of each source."""
+
+    @property
+    def main(self) -> View:
+        """The output that regions refer to, in the operation's coordinates."""
+        return self.targets[0].view
+
+    @property
+    def output(self) -> View:
+        target = self.targets[0]
+        view = target.view.move_to(target.origin)
+        if target.documents is not None:
+            view = replace(view, volume=StoredVolume(target.store, target.volume.layout, writable=False))
+        return replace(view, producer=self)
+
+    @property
+    def label(self) -> str:
+        return self.step or self.name
+
+    def claimed(self, region: Box) -> Box:
+        """The stored indices of the first target that writing `region` may change."""
+        return self.targets[0].view.stored_box(region)
+
+    def prepare(self) -> None:
+        for target in self.targets:
+            target.prepare()
+
+    def finish(self) -> None:  # noqa: B027
+        """Called when every task is done."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two operations if they make the same values from the same objects."""
+        # The target's own URL is left out, so that moving it does not make an in-place plan a new one.
+        own = {target.volume.identity for target in self.targets}
+        views = [*self.sources, *(target.view for target in self.targets)]
+        arrays = [(v.volume.identity in own or v.volume.identity, v.volume.encoding, v.placement) for v in views]
+        return digest(self.name, self.parameters, arrays, self.in_place and self.region)

@@ -1,0 +1,97 @@
+"""From the operations that were asked for to jobs in the order to run them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from arrayflow.array.view import View
+from arrayflow.errors import PlanError
+from arrayflow.geometry import Box
+from arrayflow.runtime.job import Job
+from arrayflow.runtime.operation import Operation, Part
+
+MOST_STEPS = 200
+
+
+def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
+    """Every operation after those that it reads. A region travels upstream, grown by what each step needs."""
+    ordered: dict[object, Operation] = {}
+
+    def visit(operation: Operation) -> None:
+        if _identity(operation) not in ordered:
+            for producer in _producers(operation):
+                visit(producer)
+            ordered[_identity(operation)] = operation
+
+    for root in roots:
+        visit(root)
+    if len(ordered) > MOST_STEPS:
+        raise PlanError(f"a plan has at most {MOST_STEPS} steps, not {len(ordered)}; run them in several plans")
+
+    # None stands for a step's whole region, which is what it runs unless all its readers are cut down.
+    wanted: dict[object, Box | None] = {_identity(root): None for root in roots}
+    jobs = []
+    for identity, operation in reversed(ordered.items()):
+        demand = None if operation.in_place else wanted[identity]
+        region = operation.region if demand is None else operation.region.intersect(demand)
+        jobs.append(Job(operation, region))
+        for view, box in operation.needs(region):
+            if view.producer is not None:
+                key = _identity(view.producer)
+                need = view.producer.main.map.from_stored(view.stored_box(box))
+                before = wanted.get(key, need)
+                wanted[key] = None if before is None or region == operation.main.box else before.hull(need)
+    jobs.reverse()
+    _check_interference(jobs)
+    return jobs
+
+
+def overlap(first: Part, second: Part) -> bool:
+    """Whether two parts of arrays share elements, or one array's folder holds the other."""
+    (a, box_a), (b, box_b) = first, second
+    if a.volume.url == b.volume.url and a.volume.encoding == b.volume.encoding:
+        return a.stored_box(box_a).overlaps(b.stored_box(box_b))
+    one, other = a.volume.store, b.volume.store
+    return one is not None and other is not None and (one.holds(other) or other.holds(one))
+
+
+def _identity(operation: Operation) -> object:
+    """Equal for two operations that do the same thing, which then runs once."""
+    return operation.fingerprint, operation.targets[0].volume.identity, operation.region
+
+
+def _producers(operation: Operation) -> list[Operation]:
+    return [view.producer for view in operation.sources if view.producer is not None]
+
+
+def _written(job: Job) -> Iterable[Part]:
+    main = job.operation.main
+    return [(t.view, job.region if t.view is main else t.view.box) for t in job.operation.targets]
+
+
+def _check_interference(jobs: list[Job]) -> None:
+    written = [(job, part) for job in jobs for part in _written(job)]
+    for job in jobs:
+        reads = job.operation.needs(job.region)
+        for other, part in written:
+            if other is job:
+                continue
+            url = part[0].volume.url
+            if any(overlap(mine, part) for mine in _written(job)):
+                raise PlanError(
+                    f"{job.operation.label} and {other.operation.label} both write to {url}, so each would undo "
+                    "the other; give them different targets, or regions that do not overlap"
+                )
+            if any(overlap(read, part) and not _made_by(read[0], other.operation) for read in reads):
+                raise PlanError(
+                    f"{job.operation.label} reads {url}, which {other.operation.label} writes; pass that plan "
+                    "(in a job file, 'step:NAME') as the source, or write to a different target"
+                )
+
+
+def _made_by(view: View, operation: Operation) -> bool:
+    producer = view.producer
+    return producer is not None and (
+        _identity(producer) == _identity(operation)
+        or any(_made_by(source, operation) for source in producer.sources if source.volume.url == view.volume.url)
+    )

@@ -1,0 +1,143 @@
+"""The Plan that users hold."""
+
+from __future__ import annotations
+
+import importlib
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any, Literal, TypeVar
+
+from arrayflow.array.handle import Array
+from arrayflow.errors import ConfigError, PlanError, require, suggest
+from arrayflow.geometry.axes import whole_numbers
+from arrayflow.runtime.checking import StatusCheck, Verify
+from arrayflow.runtime.explain import explain
+from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.ordering import order_jobs
+from arrayflow.runtime.reports import Report, Status, Verification
+from arrayflow.runtime.runner import Settings
+from arrayflow.runtime.running import Run
+from arrayflow.runtime.schedule import Schedule
+
+R = TypeVar("R")
+
+Engine = Literal["local", "dask", "beam"]
+Check = Literal["versions", "receipts"]
+
+# Engines are loaded by name, since they import the runtime. Each needs the package beside it.
+_ENGINES = {"local": None, "dask": "distributed", "beam": "apache_beam"}
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where an engine is to run a schedule."""
+
+    workers: int | None = None
+    progress: bool | None = None
+    client: Any = None
+    options: Any = None
+
+
+class Plan:
+    """How arrays are made from others. The functions of `af.plan` build one; nothing is written until it runs."""
+
+    def __init__(self, operations: tuple[Operation, ...]) -> None:
+        self._operations = operations
+        self._jobs = order_jobs(operations)
+
+    @property
+    def output(self) -> Array:
+        """The target, or level 0 of a pyramid. A plan that reads it, or a view of it, runs this plan first."""
+        if len(self._operations) != 1:
+            raise PlanError(f"this plan has {len(self._operations)} outputs; take the output of one of its parts")
+        return Array(self._operations[0].output)
+
+    @property
+    def task_count(self) -> int:
+        """The tasks of all stages, with those of the plans that this one reads, before masking."""
+        return sum(job.task_count for job in self._jobs)
+
+    def explain(self) -> str:
+        """The stages, with their tasks, block shape, bytes, requests, scratch and peak memory a task."""
+        return explain(self._jobs)
+
+    def run(
+        self,
+        engine: Engine = "local",
+        *,
+        workers: int | None = None,
+        retries: int = 0,
+        progress: bool | None = None,
+        client: Any = None,
+        options: Sequence[str] | Any = None,
+        check: Check = "versions",
+        again: bool = False,
+    ) -> Report:
+        """Do every task that is not done yet.
+
+        Args:
+            workers: threads for "local" (one a core by default), processes of a temporary cluster for "dask",
+                or workers of the local runner for "beam".
+            retries: how often to retry a task whose function or store fails.
+            progress: whether the local engine shows a bar. By default it does on a terminal.
+            client: for "dask", a Client or a scheduler's address.
+            options: for "beam", a list of Beam's flags or a PipelineOptions.
+            check: "receipts" skips each task that has a receipt, without looking whether its objects changed.
+            again: apply an in-place plan once more, though it has finished.
+        """
+        started = time.perf_counter()
+        report = _execute(self._run(retries, check, again), engine, Placement(workers, progress, client, options))
+        return replace(report, seconds=time.perf_counter() - started)
+
+    def status(
+        self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
+    ) -> Status:
+        """Count the tasks that are done, stale and missing. No chunk data is read, and nothing is written."""
+        return _execute(StatusCheck(self._jobs, Settings()), engine, Placement(workers, False, client, options))
+
+    def verify(
+        self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
+    ) -> Verification:
+        """Read the output and check it against the receipts. The next run repairs what this finds."""
+        return _execute(Verify(self._jobs, Settings()), engine, Placement(workers, None, client, options))
+
+    def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
+        """A Delayed that runs the plan and computes to its report."""
+        return _engine("dask").to_delayed(self._run(retries, check, again))
+
+    def to_beam(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
+        """A PTransform, for `pipeline | plan.to_beam()`, that runs the plan and yields its report."""
+        return _engine("beam").RunSchedule(self._run(retries, check, again))
+
+    def __repr__(self) -> str:
+        return f"<Plan {', '.join(job.operation.label for job in self._jobs)}: {self.task_count:,} tasks>"
+
+    def _run(self, retries: int, check: Check, again: bool) -> Run:
+        if check not in ("versions", "receipts"):
+            raise ConfigError(f"check={check!r} is not known; {suggest(check, ['versions', 'receipts'])}")
+        (retries,) = whole_numbers("retries", [retries], 0)
+        return Run(self._jobs, Settings(uuid.uuid4().hex, retries, check == "receipts", again))
+
+
+def operations_of(plan: Plan) -> tuple[Operation, ...]:
+    return plan._operations
+
+
+def _engine(name: str) -> ModuleType:
+    if name not in _ENGINES:
+        raise ConfigError(f"engine={name!r} is not known; {suggest(name, _ENGINES)}")
+    if package := _ENGINES[name]:
+        require(package, name, f"The {name} engine")
+    return importlib.import_module(f"arrayflow.engines.{name}")
+
+
+def _execute(schedule: Schedule[R], engine: str, placement: Placement) -> R:
+    for name, owner in (("client", "dask"), ("options", "beam")):
+        if getattr(placement, name) is not None and engine != owner:
+            raise ConfigError(f"{name}= is for engine={owner!r}, but the engine is {engine!r}; set the engine too")
+    if placement.workers is not None and whole_numbers("workers", [placement.workers], 1)[0] > 1024:
+        raise ConfigError(f"workers={placement.workers} is more than one machine runs; use at most 1024")
+    return schedule.conclude(_engine(engine).execute(schedule, placement))

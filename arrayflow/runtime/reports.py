@@ -1,0 +1,64 @@
+"""What `run`, `status` and `verify` return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from arrayflow.geometry.sizes import format_bytes
+
+COUNTERS = ("tasks_run", "objects_written", "bytes_read", "bytes_written", "scratch_bytes", "conflicts", "retries")
+"""The figures of a report that tasks count as they go."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """Bytes are those of arrays as stored, after compression. Scratch is counted apart, and receipts not at all."""
+
+    tasks_run: int
+    tasks_skipped: int
+    objects_written: int
+    bytes_read: int
+    bytes_written: int
+    scratch_bytes: int
+    conflicts: int
+    retries: int
+    seconds: float
+
+    results: dict[str, dict[str, int]]
+    """The figures of each step that has any, by its name in the job file or else by its target."""
+
+    @property
+    def result(self) -> dict[str, int]:
+        """The figures of the last step that has any, such as {"objects": 14813}."""
+        return next(reversed(self.results.values()), {})
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.tasks_run:,} tasks run and {self.tasks_skipped:,} skipped in {self.seconds:.1f} s; "
+            f"read {format_bytes(self.bytes_read)}, wrote {format_bytes(self.bytes_written)} "
+            f"in {self.objects_written:,} stored objects"
+        ]
+        for step, figures in self.results.items():
+            lines.append(f"{step}: {', '.join(f'{value:,} {name}' for name, value in figures.items())}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """Counts of tasks, each judged by its own inputs as they are now."""
+
+    done: int
+    stale: int
+    missing: int
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    problems: list[str]
+    """One line for each object that is "missing", "altered" or "stale", up to 10,000."""
+
+    problem_count: int
+
+    @property
+    def ok(self) -> bool:
+        return not self.problem_count

@@ -1,0 +1,86 @@
+"""The one function that runs a task, whatever the engine."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from arrayflow.array.commit import OvertakenError
+from arrayflow.array.trace import Cancelled, Trace
+from arrayflow.errors import ArrayflowError, ConflictError, StoreError
+from arrayflow.runtime import receipts
+from arrayflow.runtime.attempt import Attempt, MissingScratchError
+from arrayflow.runtime.claims import Claim
+from arrayflow.runtime.job import Job
+from arrayflow.runtime.operation import Stage, Task
+from arrayflow.runtime.receipts import Receipt
+from arrayflow.stores import retry
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    run: str = ""  # random, and the same for every copy of a task that one run makes
+    retries: int = 0
+    trust_receipts: bool = False
+    again: bool = False
+
+
+def run_task(
+    job: Job,
+    stage: Stage,
+    task: Task,
+    claim: Claim,
+    settings: Settings,
+    counts: Counter[Hashable],
+    stop: threading.Event | None,
+) -> Receipt:
+    """Make sure that the task is done, and add what that took to `counts`."""
+    failures = 0
+    spare = job.operation.budget - (stage.cost.memory or job.operation.budget)
+    for _ in retry.attempts():
+        found = receipts.candidates(job, stage, task)
+        if done := first_current(job, found, claim, settings):
+            return done
+        trace = Trace(threads=1, spare=max(spare, 0), stop=stop)
+        try:
+            receipt = Attempt(job, claim, trace).run(task, found[0][1] if found else None)
+            receipts.save(job, stage, task, receipt)
+        except OvertakenError:
+            continue
+        except MissingScratchError:
+            # A twin of this run may have finished the task, and then cleared the scratch.
+            if done := first_current(job, receipts.candidates(job, stage, task), claim, settings):
+                return done
+            raise
+        except Exception as error:
+            hopeless = isinstance(error, ArrayflowError | Cancelled) and not isinstance(error, StoreError)
+            if hopeless or failures == settings.retries:
+                raise
+            failures += 1
+            counts["retries"] += 1
+        else:
+            counts["tasks_run"] += 1
+            return receipt
+        finally:
+            counts.update(trace.counts)
+    raise ConflictError("other writers kept changing this task's output; run the plan again when they are done")
+
+
+def first_current(
+    job: Job, found: list[tuple[Task, Receipt]], claim: Claim | None, settings: Settings, need_scratch: bool = True
+) -> Receipt | None:
+    """The receipt, if any, that shows its task done."""
+    for task, receipt in found:
+        if receipt.signature != receipts.signature(job, task, claim.nonce if claim else None):
+            continue
+        if job.operation.in_place:
+            return receipt  # Whatever has happened to the objects since, the change was applied.
+        # Scratch may have been cleaned away with no change to any receipt, so that is never taken on trust.
+        trusted = settings.trust_receipts and claim and receipt.epoch > claim.trusted_after
+        if trusted and not (need_scratch and task.saves):
+            return receipt
+        if receipt.outputs_unchanged(job, need_scratch) and receipt.inputs_unchanged(job, need_scratch):
+            return receipt
+    return None

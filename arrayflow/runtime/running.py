@@ -1,0 +1,123 @@
+"""The schedule of a run. For each job: open the targets, survey if it has scratch, run the stages, close."""
+
+from __future__ import annotations
+
+import time
+
+from arrayflow.array.stored import StoredVolume
+from arrayflow.errors import NotFoundError
+from arrayflow.geometry import Box
+from arrayflow.runtime import claims, receipts
+from arrayflow.runtime.job import Job
+from arrayflow.runtime.operation import Stage, Task
+from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.reports import COUNTERS, Report
+from arrayflow.runtime.runner import Settings, first_current, run_task
+from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
+from arrayflow.runtime.tally import Tally
+
+
+class Run(Schedule[Report]):
+    def _phases(self, number: int, job: Job) -> list[Phase]:
+        return _JobRun(number, job, self.settings).phases()
+
+    def _result(self, tally: Tally) -> Report:
+        results: dict[str, dict[str, int]] = {}
+        for number, job in enumerate(self.jobs):
+            if figures := _JobRun(number, job, self.settings).figures(tally):
+                results[job.operation.step or job.home.url] = figures
+        return Report(
+            **{name: tally.counts[name] for name in COUNTERS},
+            tasks_skipped=sum(job.task_count for job in self.jobs) - tally.counts["tasks_run"],
+            seconds=max(time.time() - tally.started, 0.0),
+            results=results,
+        )
+
+
+class _JobRun:
+    """A survey checks every receipt without minding absent scratch. If nothing has changed, the stages are
+    skipped, so cleaning scratch away does not undo a finished run.
+    """
+
+    def __init__(self, number: int, job: Job, settings: Settings) -> None:
+        self.number, self.job, self.settings = number, job, settings
+
+    def phases(self) -> list[Phase]:
+        job, label = self.job, self.job.operation.label
+        phases = [Phase(f"{label} open", 1, self._open, has_tasks=False)]
+        if job.operation.scratch_use:
+            survey = over_tasks(job, job.stages, self._survey)
+            phases.append(Phase(f"{label} survey", job.task_count, survey, self._resumed, has_tasks=False))
+        for stage in job.stages:
+            work = over_tasks(job, [stage], self._run)
+            phases.append(Phase(title(job, stage), stage.count, work, self._has_work, job.operation.resources))
+        return [*phases, Phase(f"{label} close", 1, self._close, has_tasks=False)]
+
+    def figures(self, state: Tally) -> dict[str, int]:
+        prefix = (self.number, "run" if self._has_work(state) else "survey")
+        return {
+            key[2]: n
+            for key, n in state.counts.items()
+            if isinstance(key, tuple) and len(key) == 3 and key[:2] == prefix
+        }
+
+    def _open(self, index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+        tally.started = time.time()
+        operation = self.job.operation
+        for view in operation.sources:
+            if isinstance(view.volume, StoredVolume):
+                view.volume.confirm()
+        for file in operation.files:
+            if next(file.walk(), None) is None:
+                raise NotFoundError(f"depends_on names {file.url}, which does not exist; every worker must reach it")
+        operation.prepare()
+        tally.claims[self.number] = claims.claim(operation, self.job.region, self.settings.run, self.settings.again)
+
+    def _resumed(self, state: Tally) -> bool:
+        return state.claims[self.number].resumed
+
+    def _survey(self, stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
+        found = receipts.candidates(self.job, stage, task)
+        receipt = first_current(self.job, found, state.claims[self.number], self.settings, need_scratch=False)
+        if receipt is None:
+            tally.add(Tally(stale={self.number: task.box}))
+        else:
+            self._count(receipt, "survey", tally)
+
+    def _stale(self, state: Tally) -> Box | bool:
+        """Where tasks may have to run: in a box, everywhere or nowhere."""
+        claim, use = state.claims[self.number], self.job.operation.scratch_use
+        if use is None or not claim.resumed:
+            return not claim.finished
+        if use == "temporary":
+            return state.stale.get(self.number, False)
+        # Each receipt may be good and the set still mixed, if a run stopped between stages.
+        return self.number in state.stale or self._seal(state, "survey") != claim.seal
+
+    def _has_work(self, state: Tally) -> bool:
+        return self._stale(state) is not False
+
+    def _run(self, stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
+        stale = self._stale(state)
+        if not isinstance(stale, Box) or stale.overlaps(task.box):
+            claim = state.claims[self.number]
+            self._count(run_task(self.job, stage, task, claim, self.settings, tally.counts, stop), "run", tally)
+
+    def _close(self, index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+        job, claim = self.job, state.claims[self.number]
+        latest = claims.check(job.home, claim)[-1].epoch == claim.epoch
+        job.operation.finish()
+        if job.operation.in_place or job.operation.scratch_use == "kept":
+            claims.finish(job.home, claim, self._seal(state, "run" if self._has_work(state) else "survey"))
+        if latest:  # A later twin may still be using the scratch.
+            kept = job.scratch.name if job.operation.scratch_use == "kept" else None
+            for name in set(job.scratch_area.names()) - {kept}:
+                job.scratch_area.clear(name)
+
+    def _count(self, receipt: Receipt, source: str, tally: Tally) -> None:
+        tally.counts.update({(self.number, source, name): value for name, value in receipt.figures.items()})
+        if self.job.operation.scratch_use == "kept":
+            tally.counts[self.number, source] += receipt.seal
+
+    def _seal(self, state: Tally, source: str) -> str:
+        return f"{state.counts[self.number, source]:x}"

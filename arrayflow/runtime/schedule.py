@@ -1,0 +1,111 @@
+"""What engines run: phases in order, each a count and a function of an index and the tally so far."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from arrayflow.array.trace import Cancelled
+from arrayflow.errors import ArrayflowError, TaskError
+from arrayflow.runtime.job import Job
+from arrayflow.runtime.operation import Stage, Task
+from arrayflow.runtime.runner import Settings
+from arrayflow.runtime.tally import MOST_FAILURES, Failure, Tally
+
+R = TypeVar("R")
+
+Stop = threading.Event | None
+TaskWork = Callable[[Stage, Task, Tally, Tally, Stop], None]
+"""Gets a task, the tally so far, and a tally to add to."""
+
+
+@dataclass(frozen=True, slots=True)
+class Phase:
+    name: str
+    count: int
+    work: Callable[[int, Tally, Tally, Stop], None]
+    needed: Callable[[Tally], bool] = lambda _: True
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    has_tasks: bool = True  # False for bookkeeping, which progress does not show
+
+    def size(self, state: Tally) -> int:
+        """How many of the indices have to be run."""
+        return self.count if not state.failures and self.needed(state) else 0
+
+    def run(self, indices: Iterable[int], state: Tally, stop: Stop = None) -> Tally:
+        """Failures go into the tally, so that one bad task does not undo the work of the others."""
+        tally = Tally()
+        for index in indices if self.size(state) else ():
+            try:
+                self.work(index, state, tally, stop)
+            except ArrayflowError as error:
+                tally.add(Tally(failures=[Failure(None, error)]))
+            if len(tally.failures) >= MOST_FAILURES:
+                break
+        return tally
+
+
+class Schedule(ABC, Generic[R]):
+    def __init__(self, jobs: list[Job], settings: Settings) -> None:
+        self.jobs, self.settings = jobs, settings
+
+    @abstractmethod
+    def _phases(self, number: int, job: Job) -> list[Phase]: ...
+
+    @abstractmethod
+    def _result(self, tally: Tally) -> R: ...
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        return [phase for number, job in enumerate(self.jobs) for phase in self._phases(number, job)]
+
+    def conclude(self, tally: Tally) -> R:
+        if not tally.failures:
+            return self._result(tally)
+        if tally.failures[0].where is None:
+            raise tally.failures[0].cause
+        raise TaskError(_failure_message(tally)) from tally.failures[0].cause
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.jobs, self.settings)
+
+
+def over_tasks(job: Job, stages: list[Stage], work: TaskWork) -> Callable[[int, Tally, Tally, Stop], None]:
+    """The work of a phase whose indices count through the tasks of `stages`."""
+
+    def run(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+        for stage in stages:
+            if index < stage.count:
+                break
+            index -= stage.count
+        task = stage.task(index)
+        try:
+            work(stage, task, state, tally, stop)
+        except Cancelled:
+            raise
+        except Exception as error:
+            tally.counts["tasks_failed"] += 1
+            tally.add(Tally(failures=[Failure(f"{title(job, stage)} {task.box}", error)]))
+
+    return run
+
+
+def title(job: Job, stage: Stage) -> str:
+    label = job.operation.label
+    return label if len(job.stages) == 1 else f"{label} {stage.name}"
+
+
+def _failure_message(tally: Tally) -> str:
+    causes: dict[str, list[str]] = {}
+    for failure in tally.failures:
+        kind = "" if isinstance(failure.cause, ArrayflowError) else f"{type(failure.cause).__name__}: "
+        causes.setdefault(f"{kind}{failure.cause}", []).append(str(failure.where))
+    lines = [f"{'; '.join(places)}: {cause}" for cause, places in causes.items()]
+    count = tally.counts["tasks_failed"]
+    listed = f" (the first {len(tally.failures)} are listed)" if count > len(tally.failures) else ""
+    head = f"{count} task{'s' * (count != 1)} failed{listed}; finished work is kept, and the next run does the rest"
+    return "\n  ".join([head, *lines])

@@ -1,0 +1,60 @@
+"""The format of intermediate data: named arrays, each compressed alone so that one can be had cheaply.
+
+An object is a 32-character checksum of the rest, a line of JSON, and the arrays.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.digest import checksum
+from arrayflow.stores import Version
+
+VERSION = 1
+
+Carried = dict[str, dict[str, Version]]
+
+
+def pack(arrays: Mapping[str, NDArray[Any]], carried: Carried | None) -> bytes:
+    from numcodecs import zstd  # slow to import
+
+    parts = {name: zstd.compress(array.tobytes(), 1) if array.size else b"" for name, array in arrays.items()}
+    listed = {name: [array.dtype.str, array.shape, len(parts[name])] for name, array in arrays.items()}
+    header = json.dumps({"version": VERSION, "arrays": listed, "carried": carried}).encode()
+    body = b"".join([header, b"\n", *parts.values()])
+    return checksum(body).encode() + body
+
+
+class Unpacked(Mapping[str, NDArray[Any]]):
+    """Raises ValueError for bytes that `pack` did not make. Each lookup decompresses its array."""
+
+    def __init__(self, data: bytes) -> None:
+        view = memoryview(data)
+        if checksum(view[32:]).encode() != data[:32]:
+            raise ValueError("its checksum does not match")
+        at = data.index(b"\n") + 1
+        header = json.loads(data[32:at])
+        if header["version"] != VERSION:
+            raise ValueError("a newer arrayflow wrote it")
+        self.carried: Carried | None = header["carried"]
+        self._arrays = {}
+        for name, (dtype, shape, size) in header["arrays"].items():
+            self._arrays[name] = (dtype, shape, view[at : at + size])
+            at += size
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        from numcodecs import zstd
+
+        dtype, shape, data = self._arrays[name]
+        return np.frombuffer(zstd.decompress(data) if data else b"", dtype).reshape(shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
