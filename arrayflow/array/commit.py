@@ -62,7 +62,7 @@ def commit(
         if not token and ((stamp == pinned and data is not None) or _holds(store, key, found, data, trace)):
             return stamp
         if pinned and found.version != pinned.version:
-            trace.count("conflicts")
+            trace.count("conflicts", not attempt)  # A later attempt follows a refusal that is already counted.
             raise OvertakenError(f"{store.locate(key)} was changed by another writer")
 
         if found.tag and found.tag != NEUTRAL:

@@ -21,7 +21,7 @@ from arrayflow.geometry import Index
 class ZarrLayout(Layout):
     def __init__(self, document: Document, attributes: Document, url: str) -> None:
         try:
-            self._parse(_modernised(document), attributes)
+            self._parse(_modernised(document, len(document["shape"])), attributes)
         except ArrayflowError as error:
             raise CorruptDataError(f"cannot read the metadata of {url}: {error}") from error
         except Exception as error:
@@ -75,15 +75,17 @@ class ZarrLayout(Layout):
         self.encoding = f"{dtype} {memory_order} {chunks} {shards} {fill} {self.key((0, 0))} {chain} {index}"
 
 
-def _modernised(value: Any) -> Any:
-    """The document as today's zarr wants it: early writers said "endian" for "bytes", and [] for no filters."""
+def _modernised(value: Any, ndim: int) -> Any:
+    """The document as today's zarr wants it, from the spellings that writers used before the spec settled."""
     if isinstance(value, list):
-        return [_modernised(item) for item in value]
+        return [_modernised(item, ndim) for item in value]
     if not isinstance(value, dict):
         return value
-    changed = {key: _modernised(item) for key, item in value.items() if key != "attributes"}
+    changed = {key: _modernised(item, ndim) for key, item in value.items() if key != "attributes"}
     if changed.get("name") == "endian":
         changed["name"] = "bytes"
+    if changed.get("name") == "transpose" and (order := changed["configuration"]["order"]) in ("C", "F"):
+        changed["configuration"]["order"] = sorted(range(ndim), reverse=order == "F")
     if changed.get("filters") == []:
         changed["filters"] = None
     return changed

@@ -1,0 +1,148 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.ndimage as ndi
+import tifffile
+from typer.testing import CliRunner
+
+import arrayflow as af
+from arrayflow.cli.commands import app
+from arrayflow.plan.jobs.building import _BUILDERS
+from arrayflow.plan.jobs.schema import STEPS
+from arrayflow.plan.request import Options
+from tests.support import assert_same, counting, files, noise, python, read_by_all, stored
+
+JOB = """
+steps:
+  nuclei: {op: segment, source: "step:smooth", target: out/labels.zarr, threshold: 1.3e2}
+  raw:    {op: copy, source: scan.tif, target: out/raw.zarr, chunks: [4, 8, 8], memory: 512 mb}
+  scales: {op: pyramid, source: "step:raw", target: out/raw.ome.zarr, levels: 3, factors: {y: 2, x: 2}}
+  smooth: {op: map_blocks, function: "mylab.filters:denoise", source: "step:raw", target: out/smooth.zarr, halo: 1,
+           kwargs: {size: 3}}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_import_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--engine dask --workers 2", "--scheduler", "--engine beam -- --runner=FnApiRunner"]
+)
+def test_a_job_runs_on_each_engine(flags, request):
+    values = noise((10, 20, 24))
+    tifffile.imwrite("scan.tif", values)
+    Path("mylab").mkdir()
+    Path("mylab/filters.py").write_text(
+        "import scipy.ndimage as n\ndef denoise(x, size): return n.uniform_filter(x, size)"
+    )
+    Path("job.yaml").write_text("\N{BYTE ORDER MARK}" + JOB.replace("\n", "\r\n"))
+    if flags == "--scheduler":  # Its workers cannot import mylab.
+        flags += " " + request.getfixturevalue("dask_client").scheduler.address
+    done = python("-m", "arrayflow", "run", "job.yaml", "--json", *flags.split())
+    labels, count = ndi.label(ndi.uniform_filter(values, 3) >= 130)
+    assert json.loads(done.stdout)["results"] == {"nuclei": {"objects": count}}
+    assert_same(read_by_all("out/labels.zarr"), labels.astype("uint32"))
+    assert af.open("out/raw.ome.zarr", level=2).shape == (10, 5, 6)
+    assert python("-m", "arrayflow", "run", "job.yaml").stdout.startswith("0 tasks run")
+
+
+def test_plan_status_verify_and_info():
+    stored(counting(4, 6), 2, "a.zarr", dims="yx", attrs={"note": "[bold]text[/bold]"})
+    Path("job.yaml").write_text("steps: {b: {op: copy, source: a.zarr, target: b.zarr, region: {x: 2:06}}}")
+    assert cli("plan", "job.yaml").stdout == af.plan.load("job.yaml").explain() + "\n"
+    assert json.loads(cli("plan", "job.yaml", "--json").stdout)["task_count"] == 4
+    assert cli("status", "job.yaml").stdout == "0 done, 0 stale, 4 missing\n"
+    assert not Path("b.zarr").exists()
+    assert [cli(command, "job.yaml").exit_code for command in ("verify", "run", "verify")] == [1, 0, 0]
+    facts = json.loads(cli("info", "b.zarr", "--json").stdout)
+    assert (facts["shape"], facts["dtype"], facts["chunks"], facts["dims"]) == ([4, 6], "int32", [2, 2], ["y", "x"])
+    assert "[bold]text[/bold]" in cli("info", "b.zarr").stdout
+
+
+def step(fields, op="copy", source="a.zarr", target="b.zarr"):
+    return f"steps:\n  s: {{op: {op}, source: '{source}', target: '{target}', {fields}}}"
+
+
+@pytest.mark.parametrize(
+    ("job", "status", "message"),
+    [
+        (step("", source="absent.zarr"), 2, "absent.zarr does not exist"),
+        (step("chunks: [2, 2, 2]"), 2, "steps.s: chunks=[2, 2, 2] has 3 values, but the array has 2 axes"),
+        (step("factors: 0", "downsample"), 2, "factors takes whole numbers of at least 1"),
+        (step("treshold: 3", "segment"), 2, "steps.s.treshold: unknown key; did you mean 'threshold'?"),
+        (
+            "steps: {s: {op: copy, sorce: a.zarr, target: b.zarr}}",
+            2,
+            "steps.s.sorce: unknown key; did you mean 'source'?",
+        ),
+        ("step: {}", 2, "step: unknown key; did you mean 'steps'?"),
+        ("steps: {s: {op: copy, target: b.zarr}}", 2, "steps.s.source: this key is missing"),
+        (step("", "segmnt"), 2, "did you mean 'segment'?"),
+        (step("chunks: [2, x]"), 2, "steps.s.chunks: 'x' is wrong here"),
+        (step("levels: true", "pyramid"), 2, "steps.s.levels"),
+        (step("", target="theirs.zarr"), 2, "overwrite=True"),
+        (step("", source="step:t"), 2, "no step 't'"),
+        (step("", source="step:s"), 2, "circle: s -> s"),
+        (step("chunks: 2, chunks: 3"), 2, "'chunks' is given twice"),
+        (step("function: 'no_such_module:f'", "map_blocks"), 2, "cannot import 'no_such_module'"),
+        (step("function: 'numpy:negatve'", "map_blocks"), 2, "did you mean 'negative'?"),
+        (step("function: 'numpy:ravel'", "map_blocks"), 1, "returned shape (4,)"),
+        (step("function: 'math:sqrt'", "map_blocks"), 1, "s [0:2, 0:2]"),
+        ("", 2, "starts with 'steps:'"),
+        ("steps: {}", 2, "steps"),
+        ("steps: [", 2, "line 1"),
+        ("steps: !!python/name:os.getcwd", 2, "not valid YAML"),
+        ("steps: \0", 2, "not text"),
+        pytest.param("steps: " + "[" * 5000, 2, "nested", id="deep"),
+        pytest.param(
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)),
+            2,
+            "aliases",
+            id="wide",
+        ),
+    ],
+)
+def test_bad_input_gives_one_message_and_changes_nothing(job, status, message):
+    stored(counting(4, 6), 2, "a.zarr")
+    stored(counting(4, 6), 2, "theirs.zarr")
+    Path("job.yaml").write_text(job)
+    before = files()
+    result = cli("run", "job.yaml")
+    assert (result.exit_code, result.stdout, result.stderr.count("error:")) == (status, "", 1)
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+    assert files().items() >= before.items()
+    assert status == 1 or files() == before
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run absent.yaml",
+        "run job.yaml job.yaml",
+        "run job.yaml --engine spark",
+        "run job.yaml --engine local -- --runner=X",
+        "info absent",
+        "run",
+    ],
+)
+def test_wrong_calls(arguments):
+    np.save("a.npy", counting(2))
+    Path("job.yaml").write_text(step("", source="a.npy"))
+    assert cli(*arguments.split()).exit_code == 2
+
+
+def test_job_keys_are_the_builders_keywords():
+    for op, model in STEPS.items():
+        code = _BUILDERS[op].__code__
+        keywords = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *Options.__annotations__}
+        assert set(model.model_fields) - {"op", "function"} == keywords - {"fn"}

@@ -1,0 +1,123 @@
+import errno
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import arrayflow as af
+from arrayflow.stores import ABSENT, open_store
+from tests.support import python
+
+OURS = """
+import sys, arrayflow as af
+from arrayflow.stores import open_store
+store, done = open_store("."), 0
+print(flush=True); sys.stdin.readline()
+while done < 100:
+    entry = store.get("n")
+    try:
+        store.put("n", b"%d" % (int(entry.data) + 1), expect=entry.version)
+        done += 1
+    except af.ConflictError:
+        pass
+"""
+THEIRS = """
+import os, sys, tensorstore as ts
+store, done = ts.KvStore.open({"driver": "file", "path": os.getcwd() + "/"}).result(), 0
+print(flush=True); sys.stdin.readline()
+while done < 100:
+    old = store.read("n").result()
+    done += bool(store.write("n", b"%d" % (int(old.value) + 1), if_equal=old.stamp.generation).result().generation)
+"""
+
+
+def test_tensorstore_and_arrayflow_exclude_each_other():
+    Path("n").write_text("0")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writers = [subprocess.Popen([sys.executable, "-c", code], **pipes) for code in (OURS, OURS, THEIRS, THEIRS)]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.write(b"\n")
+        writer.stdin.flush()
+    for writer in writers:
+        writer.communicate()
+    assert [writer.returncode for writer in writers] == [0] * 4
+    assert Path("n").read_text() == "400"
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_a_durable_write_syncs_the_file_then_renames_then_syncs_its_folders(monkeypatch, tmp_path, durable):
+    events, sync, rename = [], os.fsync, os.rename
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), sync(fd)))
+    monkeypatch.setattr(os, "rename", lambda *paths: (events.append("rename"), rename(*paths)))
+    open_store("s", durable=durable).put("a/k", b"x", expect=ABSENT)
+    above, file, folder, top = (os.stat(path).st_ino for path in (tmp_path, "s/a/k", "s/a", "s"))
+    assert events == ([above, file, "rename", folder, top] if durable else ["rename"])
+
+
+def test_a_full_disk_leaves_the_old_object_and_nothing_else(monkeypatch):
+    store, write = open_store("s"), os.write
+    version = store.put("k", b"old", expect=ABSENT)
+
+    def half_then_full(fd, data):
+        write(fd, data[:2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", half_then_full)
+        with pytest.raises(af.StoreError, match="No space left"):
+            store.put("k", b"new bytes", expect=version)
+    assert os.listdir("s") == ["k"]
+    assert store.get("k").data == b"old"
+
+
+def test_a_killed_writer_blocks_nobody():
+    store = open_store("s")
+    version = store.put("k", b"old", expect=ABSENT)
+    dying = "import os; from arrayflow.stores import *; os.rename = lambda *_: os.kill(os.getpid(), 9)"
+    assert python("-c", f"{dying}; open_store('s').put('k', b'new', expect={version!r})", check=False).returncode == -9
+    assert store.names() == ["k"]
+    assert Path("s/k.__lock").read_bytes() == b""
+    store.put("k", b"next", expect=version)
+    assert store.get("k").data == b"next"
+
+
+def test_a_coarse_clock_still_changes_the_version(monkeypatch):
+    utime = os.utime
+    monkeypatch.setattr(os, "utime", lambda fd, ns: utime(fd, ns=tuple(n - n % 10**9 for n in ns)))
+    store, versions = open_store("s", durable=False), [ABSENT]
+    for _ in range(20):
+        versions.append(store.put("k", b"x", expect=versions[-1]))
+    assert len(set(versions)) == 21
+
+
+def test_what_cannot_be_read_is_not_taken_for_absent():
+    os.makedirs("s/folder")
+    os.symlink("nowhere", "s/link")
+    for key in ("folder", "link"):
+        with pytest.raises(af.StoreError, match=key):
+            open_store("s").get(key)
+
+
+def test_the_working_directory_is_never_cleared():
+    Path("notes.txt").write_text("keep")
+    with pytest.raises(af.StoreError, match="refusing"):
+        af.create(".", (2,), dtype="uint8", overwrite=True)
+    assert os.listdir() == ["notes.txt"]
+
+
+def test_urls(tmp_path):
+    assert open_store("a b").url == open_store(tmp_path / "a b").url == open_store((tmp_path / "a b").as_uri()).url
+    for url in ("", "memory://", "nope://x", 7):
+        with pytest.raises(af.ConfigError):
+            open_store(url)
+
+
+def test_a_memory_store_is_refused_in_another_process():
+    Path("store.pickle").write_bytes(pickle.dumps(open_store("memory://here")))
+    done = python("-c", "import pickle; pickle.load(open('store.pickle', 'rb')).get('k')", check=False)
+    assert "memory of another process" in done.stderr

@@ -1,0 +1,119 @@
+"""Inputs, and other people's answers."""
+
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorstore as ts
+import zarr
+from hypothesis import strategies as st
+
+import arrayflow as af
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+INTEGERS = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
+FLOATS = ["float16", "float32", "float64"]
+METHODS = ["mean", "mode", "median", "min", "max", "stride"]
+
+
+def outside_data(name):
+    """A folder of the real data that lies beside the checkout, since its licences and size keep it out."""
+    path = Path(os.environ.get("ARRAYFLOW_TEST_DATA", CHECKOUT.parent / "shared" / "data")) / name
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"the test data {name} is not at {path}")
+    return path
+
+
+def fresh(suffix=".zarr"):
+    return uuid.uuid4().hex[:12] + suffix
+
+
+def stored(data, chunks=None, url=None, **options):
+    data = np.asarray(data)
+    array = af.create(url or fresh(), data.shape, dtype=data.dtype, chunks=chunks, durable=False, **options)
+    array[...] = data
+    return array
+
+
+def counting(*shape, dtype="int32"):
+    return np.arange(1, np.prod(shape, dtype=int) + 1).reshape(shape).astype(dtype)
+
+
+def noise(shape, dtype="uint8", seed=0, few=False):
+    """Values over the whole range of the dtype, or with `few` only some of them, so that there are ties."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    size = 3 if few else shape
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    if dtype.kind in "iu":
+        values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, size, dtype, endpoint=True)
+    else:
+        values = np.asarray(rng.normal(0, 100, size) + (1j * rng.normal(0, 100, size) if dtype.kind == "c" else 0))
+    return np.asarray(rng.choice(values, shape) if few else values).astype(dtype)
+
+
+def sizes(ndim, low, high):
+    return st.tuples(*[st.integers(low, high)] * ndim)
+
+
+@st.composite
+def shapes(draw, fewest=1, most=3, side=14):
+    ndim = draw(st.integers(fewest, most))
+    return draw(sizes(ndim, 1, {0: 1, 1: 3 * side, 2: side + 6, 3: side}.get(ndim, 6)))
+
+
+@st.composite
+def storage(draw, ndim):
+    """The keywords of `af.create` that decide where elements are stored."""
+    chunks = draw(sizes(ndim, 2, 7))
+    if draw(st.booleans()):
+        return {"chunks": chunks, "shards": None, "format": draw(st.sampled_from(["zarr2", "zarr3"]))}
+    return {"chunks": chunks, "shards": tuple(np.multiply(chunks, draw(sizes(ndim, 1, 3)))), "format": "zarr3"}
+
+
+@st.composite
+def boxes(draw, shape):
+    starts = [draw(st.integers(0, n - 1)) for n in shape]
+    return tuple(slice(start, draw(st.integers(start + 1, n))) for start, n in zip(starts, shape, strict=True))
+
+
+def tensorstore_open(path):
+    driver = "zarr3" if os.path.exists(f"{path}/zarr.json") else "zarr"
+    return ts.open({"driver": driver, "kvstore": {"driver": "file", "path": str(path)}}).result()
+
+
+def read_by_all(path):
+    """The array's values, which zarr-python, TensorStore and arrayflow must agree on."""
+    ours = af.open(path).read()
+    np.testing.assert_array_equal(zarr.open_array(str(path), mode="r")[...], ours, strict=True)
+    np.testing.assert_array_equal(tensorstore_open(path).read().result(), ours, strict=True)
+    return ours
+
+
+def downsampled(data, factors, method, origin=None):
+    """TensorStore's answer, and its origin."""
+    view = ts.downsample(ts.array(data).translate_to[origin or (0,) * data.ndim], factors, method)
+    return view.read().result(), view.origin
+
+
+def assert_same(found, expected, method="exact"):
+    if expected.dtype.kind in "fc" and method == "mean":
+        tolerance = 500 * np.finfo(expected.dtype).eps
+        np.testing.assert_allclose(found, expected, rtol=tolerance / 100, atol=tolerance, strict=True)
+    else:
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def files(folder="."):
+    """Every file under a folder, with its bytes."""
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def python(*arguments, check=True, **options):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
