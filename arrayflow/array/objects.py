@@ -39,6 +39,16 @@ def pieces(ranges: Ranges, cell: Index) -> tuple[int, Iterator[Piece]]:
     return math.prod(map(len, axes)), map(Piece, product(*cells), product(*inner), product(*places, [...]))  # type: ignore[arg-type]
 
 
+def _assign(out: NDArray[Any], values: NDArray[Any]) -> None:
+    """`out[...] = values`. Short rows are copied as single items, which spares NumPy a loop for each."""
+    size = out.itemsize
+    plain = out.ndim > 1 and out.dtype == values.dtype and out.dtype.kind in "biufc"
+    if plain and out.strides[-1] == values.strides[-1] == size:
+        row = f"V{out.shape[-1] * size}"
+        out, values = out.view(row), values.view(row)
+    out[...] = values
+
+
 class StoredObject:
     """One chunk or shard. An unsharded chunk is handled as a shard of one chunk with no index."""
 
@@ -82,7 +92,7 @@ class StoredObject:
 
     def decode_chunk(self, encoded: Buffer | None, part: Piece, out: NDArray[Any]) -> None:
         if encoded is not None:
-            out[part.places] = self._decode(encoded)[as_slices(part.ranges)]
+            _assign(out[part.places], self._decode(encoded)[as_slices(part.ranges)])
         elif self._strict:
             raise NotFoundError(f"a chunk is absent from {self._url}; write it, or open with missing='fill'")
         else:
@@ -108,6 +118,11 @@ class StoredObject:
         each(replace, self.chunks())
         return sharding.pack(chunks) if chunks else None
 
+    def reuse(self, values: NDArray[Any], encoded: bytes | None) -> bytes | None:
+        """`encoded`, the chunk that `values` came from, if they are all of it and it has to be stored."""
+        spec = self._layout.spec
+        return None if encoded is None or values.shape != spec.chunks or spec.is_fill(values) else encoded
+
     def blank(self) -> Buffer:
         """The bytes of an object that is all fill."""
         layout = self._layout
@@ -118,7 +133,9 @@ class StoredObject:
     def _encode(self, values: NDArray[Any], ranges: Ranges, old: Buffer | None) -> Content:
         spec = self._layout.spec
         if values.shape == spec.chunks:
-            chunk = np.asarray(values, spec.dtype, order="C")
+            chunk = values
+            if not values.flags.c_contiguous:
+                _assign(chunk := np.empty(spec.chunks, spec.dtype), values)
         else:
             chunk = spec.filled(spec.chunks) if old is None else np.array(self._decode(old), spec.dtype, order="C")
             chunk[as_slices(ranges)] = values

@@ -89,6 +89,8 @@ class StoredVolume(Volume):
                 version, size, _, data = self.store.get(key)
                 trace.count("bytes_read", size)
                 stored.decode({0: data} if version else {}, window)
+                if trace.relay and version:
+                    trace.relay.offer(self.identity, piece.cell, data)
             trace.saw(self.identity, {key: version})
 
         for_each(read_object, parts, lanes)
@@ -104,8 +106,13 @@ class StoredVolume(Volume):
             key = self.layout.key(piece.cell)
             stored = self._object(key, piece)
             merge = functools.partial(stored.merge, data[piece.places], each=each)
-            # A whole object is replaced without being read, so a damaged one is no obstacle.
-            content = merge(None) if stored.covered else merge
+            content: Content | Callable[[bytes | None], Content]
+            content = stored.reuse(
+                data[piece.places], trace.relay.take(self.identity, piece.cell) if trace.relay else None
+            )
+            if content is None:
+                # A whole object is replaced without being read, so a damaged one is no obstacle.
+                content = merge(None) if stored.covered else merge
             stamp = commit(store, key, content, trace, blank=stored.blank, pinned=pinned[key] if pinned else None)
             trace.wrote(self.identity, key, stamp)
 

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from arrayflow.array.relay import Relay
 from arrayflow.stores import Version
 from arrayflow.stores.lanes import cores
 
@@ -31,6 +32,7 @@ class Trace:
         self.seen: defaultdict[str, dict[str, Version]] = defaultdict(dict)
         self.stored: defaultdict[str, dict[str, Stamp]] = defaultdict(dict)
         self.pinned: dict[str, dict[str, Stamp]] = {}  # A write to one of these fails if it has moved on.
+        self.relay: Relay | None = None
         self.counts: Counter[str] = Counter()
         self._threads = threads or cores()
         self._spare = spare

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from arrayflow.array.attributes import writable
 from arrayflow.array.objects import Piece
+from arrayflow.array.relay import Relay
+from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
 from arrayflow.formats.spec import WRITABLE_FORMATS, Spec
@@ -79,6 +81,20 @@ class View:
         if self.volume.spec.format not in WRITABLE_FORMATS:
             return blocks.count
         return self.objects.touched_by(blocks, halo) * (2 if self.volume.spec.shards else 1)
+
+    def relay_to(self, target: View) -> Relay | None:
+        """A relay for copying this view to the same coordinates of `target`, if their chunks are interchangeable."""
+        ours, theirs = self.volume, target.volume
+        if not isinstance(ours, StoredVolume) or not isinstance(theirs, StoredVolume) or self.casts:
+            return None
+        alike = ours.layout.codec == theirs.layout.codec and not (ours.layout.sharding or theirs.layout.sharding)
+        plain = tuple(range(len(ours.spec.shape)))
+        if not alike or any(view.map.axes != plain or set(view.map.step) - {1} for view in (self, target)):
+            return None
+        offsets = map(int.__sub__, target.map.crop(self.box).start, self.map.start)
+        cells = list(map(divmod, offsets, ours.spec.chunks))
+        shift = tuple(whole for whole, _ in cells)
+        return None if any(rest for _, rest in cells) else Relay(ours.identity, theirs.identity, shift)
 
     def remap(self, map: IndexMap) -> View:
         spec = self.volume.spec

@@ -57,14 +57,14 @@ class Spec:
         return np.full(shape, self.fill_value, self.dtype)
 
     def is_fill(self, data: NDArray[Any]) -> bool:
-        """Whether `data`, which is contiguous, holds only the fill value."""
-        flat, fill = data.reshape(-1), self.filled((1,))
+        """Whether `data` holds only the fill value."""
+        fill = self.filled(())
         if self.dtype.kind not in "OT":
             # By bits, so that NaN is equal to itself and -0.0 is not equal to 0.0.
             size = self.dtype.itemsize
             bits = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
-            flat, fill = flat.view(bits), fill.view(bits)
-        return bool(flat[0] == fill[0] and flat[-1] == fill[0] and (flat == fill).all())
+            data, fill = data.view(bits), fill.view(bits)
+        return bool(data.flat[0] == fill and data.flat[-1] == fill and (data == fill).all())
 
     def facts(self) -> dict[str, str]:
         """Everything but the shape, as text that compares and reads well."""

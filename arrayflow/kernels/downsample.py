@@ -6,6 +6,7 @@ so the rank never reaches compiled code, and each kernel compiles once for each 
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ def downsample(
     )
     halves = nodata is None and factors[-1] == 2 and max(factors) == 2 and halving.handles(rows.dtype, method)
     halves = halves and factors.count(2) <= 3
-    table = _row_table(box, factors, repeat=halves)
+    phase = Box.of(box.shape, tuple(map(int.__mod__, box.start, factors)))
+    table = (_kept_row_table if len(rows) <= 2**16 else _row_table)(phase, factors, halves)
     out = np.empty((len(table), box.coarsen(factors).shape[-1]), rows.dtype)
     if halves:
         halving.halve(rows, table, box.start[-1] % 2, method, out)
@@ -63,6 +65,9 @@ def _row_table(box: Box, factors: Index, repeat: bool) -> NDArray[np.int64]:
         table = np.where((before < 0) | (index < 0), -1, before * size + index)
         table = table.reshape(table.shape[0] * table.shape[1], -1)
     return table
+
+
+_kept_row_table = functools.lru_cache(maxsize=8)(_row_table)  # The tiles of an array have few shapes.
 
 
 def _complex(data: NDArray[Any], factors: Index, method: str, origin: Index, nodata: Any) -> NDArray[Any]:

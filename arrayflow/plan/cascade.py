@@ -126,9 +126,11 @@ class Cascade:
             if self.result_mask and keep is None:
                 out[result.within(coarse.bounds)] = self.levels[0].volume.spec.fill_value
                 continue
+            io.trace.relay = self.source.relay_to(self.copy) if self.copy and not self.source_mask else None
             data = self._read(box, io)
             if self.copy and part.size:
                 io.write(self.copy, part, data[part.within(box)])
+            io.trace.relay = None
             if self.levels and result.size:
                 values = self._reduce(data, box, 0, result)
                 fill = self.levels[0].volume.spec.fill_value

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
+from arrayflow.formats.zarr.fast import FastCodec
 from tests.support import (
     METHODS,
     assert_same,
@@ -85,6 +86,20 @@ def test_the_default_evens_out_voxels_and_stops_at_one_chunk():
     af.plan.pyramid(source, "p.zarr").run()
     levels = [af.open("p.zarr", level=n).shape for n in range(len(multiscale("p.zarr")["datasets"]))]
     assert levels == [(2, 16, 64, 64), (2, 16, 32, 32), (2, 16, 16, 16), (2, 8, 8, 8)]
+
+
+@pytest.mark.parametrize("crop", [np.s_[:, :], np.s_[4:, 8:-1], np.s_[1:, 4:], np.s_[::-1, :]])
+def test_chunks_that_need_no_new_encoding_are_copied_as_they_are(crop, monkeypatch):
+    values = noise((16, 20))
+    values[4:8, 8:12] = 0
+    source = stored(values, 4, fill_value=1)
+    encodings, encode = [], FastCodec.encode
+    monkeypatch.setattr(FastCodec, "encode", lambda *args: (encodings.append(1), encode(*args))[1])
+    af.plan.pyramid(source[crop], "p.zarr", levels=1, fill_value=0).run()
+    assert_same(read_by_all("p.zarr/0"), values[crop])
+    if crop == np.s_[:, :]:
+        assert not encodings
+        assert not Path("p.zarr/0/c/1/2").exists()
 
 
 def test_labels_get_the_mode():
