@@ -70,21 +70,23 @@ def with_dask(source: str, target: str, synced: bool) -> None:
     """Blocks of 256^3, which is much quicker than a task for each chunk. zarr-python cannot sync."""
     import dask.array as da
     import zarr
+    from zarr.codecs import ZstdCodec
 
-    data = da.from_zarr(source, chunks=(256, 256, 256))  # type: ignore[attr-defined]
-    levels, outs = [], []
+    data = da.from_zarr(source, chunks=(256, 256, 256))
+    levels: list[Any] = []
+    outs: list[Any] = []
     for level in range(LEVELS):
         if level:
-            total = da.coarsen(_window_sum, data, dict.fromkeys(range(3), 2))  # type: ignore[attr-defined]
+            total = da.coarsen(_window_sum, data, dict.fromkeys(range(3), 2))
             data = (total / 8).round().astype(data.dtype).rechunk(256)
-        compressor = zarr.codecs.ZstdCodec(level=1)
+        compressor = ZstdCodec(level=1)
         levels.append(data)
         outs.append(
             zarr.create_array(
                 f"{target}/{level}", shape=data.shape, dtype=data.dtype, chunks=CHUNKS, compressors=compressor
             )
         )
-    da.store(levels, outs, lock=False, scheduler="threads")  # type: ignore[attr-defined]
+    da.store(levels, outs, lock=False, scheduler="threads")
 
 
 def _window_sum(windows: Any, axis: tuple[int, ...] = ()) -> Any:

@@ -121,7 +121,7 @@ def test_levels_are_added_to_the_sources_own_image():
     values = noise((20, 24))
     af.plan.pyramid(stored(values, 4, voxel_size=3), "p.zarr", levels=2).run()
     zarr.open_group("p.zarr").attrs["lab"] = "ours"
-    before = {path: data for path, data in files("p.zarr/0").items()}
+    before = files("p.zarr/0")
     plan = af.plan.pyramid("p.zarr", levels=4)
     plan.run()
     assert files("p.zarr/0") == before

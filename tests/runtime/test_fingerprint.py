@@ -101,6 +101,7 @@ def test_a_fingerprint_follows_what_a_function_computes_and_nothing_else():
 
 @pytest.mark.parametrize("name", ["np.negative", "scipy.ndimage.median_filter", "np.clip", "operator.neg"])
 def test_library_functions_are_the_same_in_a_new_process(name):
-    code = f"import operator, numpy as np, scipy.ndimage, arrayflow.runtime.fingerprint as f; print(f.fingerprint({name}), f.fingerprint(np.abs))"
+    code = "import operator, numpy as np, scipy.ndimage, arrayflow.runtime.fingerprint as f\n"
+    code += f"print(f.fingerprint({name}), f.fingerprint(np.abs))"
     (first, other), (second, _) = (python("-c", code).stdout.split() for _ in range(2))
     assert first == second != other

@@ -1,0 +1,34 @@
+"""Runs the examples of each page, in order, in one folder: `python`, `sh`, and `yaml` as job.yaml."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import tifffile
+
+from tests.support import CHECKOUT, noise, python
+
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
+def test_examples_run(page):
+    for job in examples(page, "yaml"):
+        tifffile.imwrite("scan.tif", noise((20, 40, 50), "uint16"))
+        Path("job.yaml").write_text(job)
+    for command in "".join(examples(page, "sh")).splitlines():
+        python("-m", *shlex.split(command))
+    Path("example.py").write_text("\n".join(examples(page, "python")))
+    assert "Traceback" not in python("example.py").stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
