@@ -50,8 +50,10 @@ def commit(
             found = store.get(key) if callable(content) else store.head(key)
             trace.count("bytes_read", len(found.data))
         # After the read: a marker is written before the tag that it stands for goes away.
-        if token and (found.tag == token or store.head(_marker(key, token)).version):
+        if token and found.tag == token:
             return Stamp(found.version)
+        if token and store.head(_marker(key, token)).version:
+            return Stamp(store.head(key).version)  # What we read may be from before a twin's update.
 
         data = content(found.data if found.version else None) if callable(content) else content
         tag = token or (found.tag and NEUTRAL)
@@ -101,6 +103,11 @@ def edit_document(store: Store, key: str, edit: Callable[[Document], object]) ->
 
     commit(store, key, merge, Trace(threads=1))
     return document
+
+
+def has_landed(store: Store, token: str) -> bool:
+    """Whether an update with this token has marked any object."""
+    return any(key.endswith(f"/{token}") for key, _ in store.walk(f"{PRIVATE}/applied"))
 
 
 def _holds(store: Store, key: str, found: Entry, data: Content, trace: Trace) -> bool:

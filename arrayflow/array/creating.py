@@ -59,7 +59,11 @@ def create(
 
 def is_occupied(store: Store) -> bool:
     """Whether there is a file at the store's path, or a folder with anything in it."""
-    return bool(store.names()) or next(store.walk(), None) is not None
+    return bool(store.names()) or is_file(store)
+
+
+def is_file(store: Store) -> bool:
+    return next(store.walk(), ("/",))[0] == ""
 
 
 def with_group_format(store: Store, options: Mapping[str, Any]) -> Mapping[str, Any]:

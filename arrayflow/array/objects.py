@@ -145,8 +145,9 @@ class StoredObject:
 
     def _decode(self, encoded: Buffer) -> NDArray[Any]:
         """The result is good only until this thread decodes another chunk."""
-        if not hasattr(_buffers, "spare"):
-            _buffers.spare = np.empty(_REUSED_BYTES, np.uint8)
+        size = min(self._layout.spec.chunk_bytes, _REUSED_BYTES)
+        if not hasattr(_buffers, "spare") or _buffers.spare.size < size:
+            _buffers.spare = np.empty(size, np.uint8)
         try:
             return self._layout.codec.decode(encoded, _buffers.spare)
         except (MemoryError, Warning):

@@ -79,6 +79,8 @@ def derive_spec(like: Spec, options: Mapping[str, Any]) -> Spec:
     if kind not in ("image", "labels"):
         raise ConfigError(f"kind={kind!r} is not known; {suggest(kind, ['image', 'labels'])}")
     dtype = like.dtype if options.get("dtype") is None else checked_dtype(options["dtype"])
+    if dtype.kind in "fc" and like.dtype.kind not in "fc" and not options.get("kind"):
+        kind = "image"  # Floats that are made from labels are no labels.
     frame = _frame(like.frame, options)
 
     usual = like.chunks if chunked else _default_chunks(shape, dtype.itemsize, frame)

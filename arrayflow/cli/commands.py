@@ -123,7 +123,7 @@ def _placement(
 ) -> dict[str, Any]:
     if flags and not flags[0].startswith("-"):
         raise af.ConfigError(f"got {flags[0]!r} after the job file; give one job file, and Beam's flags after '--'")
-    engine = engine or ("dask" if scheduler else "beam" if flags else "local")
+    engine = engine or ("dask" if scheduler else "local")
     for given, name, owner in ((scheduler, "--scheduler is", "dask"), (flags, "flags after '--' are", "beam")):
         if given and engine != owner:
             raise af.ConfigError(f"{name} for --engine {owner}, but the engine is {engine}")

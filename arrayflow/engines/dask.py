@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import pickle
 import re
+import signal
 import uuid
 import warnings
 from collections.abc import Callable
@@ -85,11 +86,18 @@ def _connect(placement: Placement, resources: dict[str, float], stack: ExitStack
             silence_logs=logging.ERROR,
             resources=resources,
         )
-        return stack.enter_context(distributed.Client(stack.enter_context(cluster), set_as_default=False))
+        client = stack.enter_context(distributed.Client(stack.enter_context(cluster), set_as_default=False))
+        client.run(_ignore_interrupts)
+        return client
     try:
         return placement.client or distributed.default_client()
     except ValueError:
         return None
+
+
+def _ignore_interrupts() -> None:
+    """A terminal sends Ctrl-C to the workers too, which would each print a traceback. We close them instead."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _run_batch(schedule: Schedule[Any], number: int, indices: range, state: Tally) -> Tally:

@@ -27,7 +27,8 @@ class Node:
 def read_node(store: Store, format: str | None = None) -> Node | None:
     node = None
     if format != "zarr2" and (document := read_document(store, "zarr.json")) is not None:
-        node = Node("zarr3", document.get("node_type") == "group", document, document.get("attributes") or {})
+        attributes = document.get("attributes")
+        node = Node("zarr3", document.get("node_type") == "group", document, {} if attributes is None else attributes)
     elif format != "zarr3":
         for key in (".zarray", ".zgroup"):
             if (document := read_document(store, key)) is not None:

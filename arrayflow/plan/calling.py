@@ -6,27 +6,39 @@ import functools
 import inspect
 import itertools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.errors import ConfigError
+from arrayflow.errors import ConfigError, PlanError
 from arrayflow.geometry import Box, Index
 from arrayflow.runtime.fingerprint import fingerprint
 from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.operation import TaskIO
 from arrayflow.runtime.resources import beam_hints
 
+_lock = threading.RLock()
 
-@dataclass(frozen=True, slots=True)
+
+class _Bound(functools.partial[Any]):
+    """A function with its `kwargs=`, as opposed to a partial of the user's own."""
+
+
+@dataclass(slots=True)
 class Call:
     function: UserFunction
     setup: UserFunction | None
     takes_box: bool
-    fingerprint: str
+    version: str  # the user's, or else the fingerprint of the function and its setup
+    keywords: str  # their fingerprint
+    follows_code: bool
+    _last_seen: str = ""
+    _users: int = 0
 
     @classmethod
     def of(
@@ -45,22 +57,56 @@ class Call:
         _check_call(function, arguments, given)
         if setup is not None:
             _check_call(setup, 0, {})
+        # The keywords are copied, so that they stay what the fingerprint says.
+        kwargs = {
+            name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sorted(kwargs.items())
+        }
+        bound = _Bound(function, **kwargs) if kwargs else function
+        call = cls(
+            UserFunction(bound),
+            UserFunction(setup) if setup else None,
+            takes_box,
+            str(version),
+            _mark(kwargs),
+            version is None,
+        )
+        if call.follows_code:
+            call.version = call._last_seen = _mark([function, setup])
+        return call
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Follow edits to what the function captures, made between uses. Its own side effects do not count."""
+        with _lock:
+            if not self._users and (now := self._look()) != self._last_seen:
+                self.version = now
+            self._users += 1
         try:
-            code = fingerprint([function, setup] if version is None else str(version))
-            mark = fingerprint([code, dict(sorted(kwargs.items()))])
-        except RecursionError:
-            raise ConfigError("the function holds objects too deeply nested to fingerprint; pass version=") from None
-        bound = functools.partial(function, **kwargs) if kwargs else function
-        return cls(UserFunction(bound), UserFunction(setup) if setup else None, takes_box, mark)
+            yield
+        finally:
+            with _lock:
+                self._users -= 1
+                self._last_seen = self._look()
+
+    def _look(self) -> str:
+        if not self.follows_code:
+            return self._last_seen
+        function = self.function.load()
+        if isinstance(function, _Bound):
+            function = function.func
+        return _mark([function, self.setup and self.setup.load()])
 
     def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, io: TaskIO) -> NDArray[Any]:
         """The function's result, which must have `shape`."""
         io.trace.check()
         files = tuple(io.files().items())
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
-        if self.setup is not None:
-            keywords["state"] = self.setup.once(files)
-        result = self.function(*blocks, **keywords)
+        try:
+            if self.setup is not None:
+                keywords["state"] = self.setup.once((files, self.version))
+            result = self.function(*blocks, **keywords)
+        except SystemExit as error:  # It would end the run with a status that says all is well.
+            raise ConfigError(f"the function called sys.exit({error.code!r}); return values, or raise") from error
         if result is None:
             raise ConfigError("the function returned None; return the new values")
         values = np.asarray(result)
@@ -70,6 +116,13 @@ class Call:
                 f"{shape} was expected; see trim=, new_axes= and drop_axes= if it is meant to change the shape"
             )
         return values
+
+
+def _mark(value: object) -> str:
+    try:
+        return fingerprint(value)
+    except RecursionError:
+        raise PlanError("the function holds objects too deeply nested to fingerprint; pass version=") from None
 
 
 def each_index(box: Box, per: Index) -> list[Box]:

@@ -60,12 +60,12 @@ def image_around(view: View) -> tuple[Store, list[str]]:
     store, spec = view.volume.store, view.volume.spec
     whole = view.map == view.map.identity(spec.box) and not view.casts
     if store is not None and whole and spec.format in WRITABLE_FORMATS:
-        if spec.format == "zarr3" and not all(spec.frame.dims):
-            raise ConfigError(f"OME-Zarr 0.5 needs names on the axes of {store.url}; create it with dims=")
         image, group = levels_around(store, spec.format), store.parent()
         if image is not None and image[2] == 0:
             return image[0], [level.path for level in image[1]]
         if image is None and group is not None and store.name == "0":
+            if spec.format == "zarr3" and not all(spec.frame.dims):
+                raise ConfigError(f"OME-Zarr 0.5 needs names on the axes of {store.url}; create it with dims=")
             return group, ["0"]
     raise ConfigError(
         f"{view.volume.url} is not the whole of level 0 of a multiscale image, so there is none to add levels to; "

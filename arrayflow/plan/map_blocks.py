@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
@@ -92,7 +93,7 @@ def map_blocks(
             targets=(out,),
             region=request.region(out, natural.frame.dims),
             parameters=(
-                call.fingerprint,
+                call.keywords,
                 halos,
                 modes,
                 str(constants),
@@ -139,6 +140,18 @@ class MapBlocks(Operation):
     per: Index
     mask: Mask | None
     rounding: bool
+
+    @property
+    def version(self) -> str:
+        return self.call.version
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        before = self.version
+        with self.call.current():
+            if self.version != before:
+                vars(self).pop("fingerprint", None)
+            yield
 
     def needs(self, region: Box) -> list[Part]:
         bounds = self.inputs[0].box
@@ -242,7 +255,11 @@ class MapBlocks(Operation):
 
 
 def _aligned(views: list[View]) -> tuple[View, ...]:
-    """The sources, lined up element by element."""
+    """The sources, lined up element by element, and by axis name where they have the same names."""
+    names = views[0].frame.dims if views else ()
+    for n, view in enumerate(views):
+        if all(names) and view.frame.dims != names and set(view.frame.dims) == set(names):
+            views[n] = view.remap(view.map.transpose(tuple(map(view.frame.dims.index, names))))
     if len({view.box.shape for view in views}) != 1:
         shapes = ", ".join(str(view.box.shape) for view in views) or "none"
         raise ConfigError(f"map_blocks needs one or more sources of one shape, but got {shapes}; slice them to match")
@@ -295,6 +312,8 @@ def _in_place(
     shared = [view for view in views if view.volume.url == url]
     if not shared:
         return None
+    if shared[0].producer is not None:
+        raise ConfigError(f"another plan writes {url}, and its rerun would undo a change in place; use another target")
     if not isinstance(target, Array):
         target = open(target, "r+", format=shared[0].volume.spec.format, durable=request.options.get("durable", True))
     out = request.target(target, natural) if target.shape == natural.shape else None

@@ -39,6 +39,9 @@ class Mask:
         dims, ndim = view.frame.dims, view.box.ndim
         by_name = all(dim is not None and dim in frame.dims for dim in dims)
         axes = tuple(map(frame.dims.index, dims)) if by_name else tuple(range(bounds.ndim - ndim, bounds.ndim))
+        for dim, axis in zip(dims, axes, strict=True):
+            if dim is not None and dim in frame.dims and frame.dims.index(dim) != axis:
+                raise ConfigError(f"a mask with axes {dims} does not fit the axes {frame.dims}; rename its axes")
         fits = [
             _fit(bounds.take([axis]), view.box.take([m]), view.frame.voxel_size[m] / (frame.voxel_size[axis] or 1))
             for m, axis in enumerate(axes)

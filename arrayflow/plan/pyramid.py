@@ -27,7 +27,7 @@ from arrayflow.plan.request import Options, Request, Source
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.operation import Operation, Part, Stage
 from arrayflow.runtime.plan import Plan
-from arrayflow.stores import Location
+from arrayflow.stores import Location, Store
 
 MOST_LEVELS = 32
 
@@ -123,6 +123,10 @@ class Pyramid(Operation):
     @property
     def output(self) -> View:
         return super().output if self.image.base else replace(self.sources[0], producer=self)
+
+    @property
+    def replaceable(self) -> list[Store]:
+        return [self.image.store] if self.image.base and self.image.base.overwrite else super().replaceable
 
     def claimed(self, region: Box) -> Box:
         return self.targets[0].view.stored_box(self._regions(region)[0 if self.image.base else 1])

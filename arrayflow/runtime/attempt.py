@@ -8,7 +8,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from arrayflow.array.commit import commit
-from arrayflow.array.digest import digest
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, NotFoundError
@@ -55,7 +54,7 @@ class Attempt:
         view.write(box, data, self.trace)
 
     def update(self, view: View, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]]) -> None:
-        view.update(box, change, digest(self._job.operation.fingerprint, self._claim.nonce), self.trace)
+        view.update(box, change, self._claim.token, self.trace)
 
     def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
         carried: scratch.Carried | None = None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import uuid
 from dataclasses import asdict, dataclass, replace
 
-from arrayflow.array.commit import edit_document
-from arrayflow.errors import ConflictError, CorruptDataError
+from arrayflow.array.commit import edit_document, has_landed
+from arrayflow.array.digest import digest
+from arrayflow.errors import ConflictError, CorruptDataError, PlanError
 from arrayflow.formats.documents import Document, read_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.geometry import Box, Index
@@ -31,12 +32,17 @@ class Claim:
     trusted_after: int = 0  # the last epoch in which another operation had this box
     resumed: bool = False  # whether this operation has had the target before
     nonce: str | None = None  # in place: tells this application from earlier and later ones
+    version: str = ""  # in place: what stands for its function
     finished: bool = False
     seal: str | None = None  # the sum of all receipts when the operation last finished
 
     @property
     def box(self) -> Box:
         return Box(self.start, self.stop)
+
+    @property
+    def token(self) -> str:
+        return digest(self.fingerprint, self.nonce)
 
     def displaces(self, other: Claim) -> bool:
         return self.epoch > other.epoch and self.fingerprint != other.fingerprint and self.box.overlaps(other.box)
@@ -65,6 +71,9 @@ def claim(operation: Operation, region: Box, run: str, again: bool) -> Claim:
         new = replace(new, trusted_after=max(rivals, default=0))
         if operation.in_place:
             last = standing(claims, operation.fingerprint)
+            if last is None and not again:
+                _refuse_half_applied(store, new, claims)
+            new = replace(new, version=operation.version)
             if last is None or (again and last.finished and last.run != run):
                 new = replace(new, nonce=run)
             else:
@@ -81,6 +90,18 @@ def standing(claims: list[Claim], fingerprint: str) -> Claim | None:
     """The in-place application that a new run continues: an unfinished one, or the last one finished there."""
     last = next((old for old in reversed(claims) if old.fingerprint == fingerprint), None)
     return None if last is None or (last.finished and any(other.displaces(last) for other in claims)) else last
+
+
+def _refuse_half_applied(store: Store, new: Claim, claims: list[Claim]) -> None:
+    """Mending a function that failed in place makes it a new one, which would change the done part again."""
+    for old in claims:
+        is_open = old.nonce and not old.finished and not any(other.displaces(old) for other in claims)
+        if is_open and new.displaces(old) and has_landed(store, old.token):
+            raise PlanError(
+                f"another in-place plan has changed only part of {store.url}, and this one would change that part "
+                f"again; to finish it with a mended function, build it as before with version={old.version!r}, "
+                "or to apply this plan to every element, run it with again=True"
+            )
 
 
 def check(store: Store, mine: Claim) -> list[Claim]:

@@ -7,6 +7,7 @@ installed package counts by its name, the package's version and the text of its 
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import sys
 import sysconfig
@@ -110,6 +111,8 @@ class _Walk:
         kind = type(value)
         if isinstance(value, types.MethodType):
             return self._all([value.__func__, value.__self__])
+        if isinstance(value, np.ufunc):  # One from np.frompyfunc shows its function only to the collector.
+            return value.__name__, self._all(part for part in gc.get_referents(value) if callable(part))
         if isinstance(value, property):
             return self.visit(value.fget)
         if isinstance(value, functools.cached_property):

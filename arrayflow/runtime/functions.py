@@ -35,10 +35,13 @@ class UserFunction:
         self._identity = uuid.uuid4().hex
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.load()(*args, **kwargs)
+
+    def load(self) -> Callable[..., Any]:
         function = self._function
         if isinstance(function, bytes):
             function = self._function = pickle.loads(function)
-        return function(*args, **kwargs)
+        return function
 
     def once(self, variant: object) -> Any:
         """The function's result, computed once in this process for each `variant`."""

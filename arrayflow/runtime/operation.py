@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Protocol
@@ -132,6 +133,11 @@ class Operation(ABC):
     def label(self) -> str:
         return self.step or self.name
 
+    @property
+    def replaceable(self) -> list[Store]:
+        """The folders that `overwrite=True` lets `prepare` delete."""
+        return [target.store for target in self.targets if target.overwrite]
+
     def claimed(self, region: Box) -> Box:
         """The stored indices of the first target that writing `region` may change."""
         return self.targets[0].view.stored_box(region)
@@ -143,6 +149,16 @@ class Operation(ABC):
     def finish(self) -> None:  # noqa: B027
         """Called when every task is done."""
 
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Encloses each use of the plan, for an operation whose fingerprint can change after it is built."""
+        yield
+
+    @property
+    def version(self) -> str:
+        """What stands for the user's function, if there is one. Passing it as `version=` keeps the fingerprint."""
+        return ""
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two operations if they make the same values from the same objects."""
@@ -150,4 +166,4 @@ class Operation(ABC):
         own = {target.volume.identity for target in self.targets}
         views = [*self.sources, *(target.view for target in self.targets)]
         arrays = [(v.volume.identity in own or v.volume.identity, v.volume.encoding, v.placement) for v in views]
-        return digest(self.name, self.parameters, arrays, self.in_place and self.region)
+        return digest(self.name, self.parameters, self.version, arrays, self.in_place and self.region)

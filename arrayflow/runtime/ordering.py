@@ -43,6 +43,7 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
                 wanted[key] = None if before is None or region == operation.main.box else before.hull(need)
     jobs.reverse()
     _check_interference(jobs)
+    _check_folders([job.operation for job in jobs])
     return jobs
 
 
@@ -87,6 +88,24 @@ def _check_interference(jobs: list[Job]) -> None:
                     f"{job.operation.label} reads {url}, which {other.operation.label} writes; pass that plan "
                     "(in a job file, 'step:NAME') as the source, or write to a different target"
                 )
+
+
+def _check_folders(operations: list[Operation]) -> None:
+    """Nothing that the plan uses may lie where one of its steps deletes, and no scratch inside a source."""
+    replaceable = [(owner, folder) for owner in operations for folder in owner.replaceable]
+    for user in operations:
+        for owner, folder in replaceable:
+            used = [view.volume.store for view in user.sources if not _made_by(view, owner)]
+            used += [*user.files, *(target.store for target in user.targets if user is not owner)]
+            for store in used:
+                if store is not None and folder.holds(store):
+                    raise PlanError(
+                        f"overwrite=True lets {owner.label} delete {folder.url}, but {user.label} uses {store.url}; "
+                        "choose another target, or leave overwrite out"
+                    )
+        for view in user.sources:
+            if user.scratch and view.volume.store and view.volume.store.holds(user.scratch):
+                raise PlanError(f"scratch={user.scratch.url} lies in the source {view.volume.url}; put it elsewhere")
 
 
 def _made_by(view: View, operation: Operation) -> bool:

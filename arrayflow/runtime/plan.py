@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Literal, TypeVar
@@ -89,31 +90,49 @@ class Plan:
             again: apply an in-place plan once more, though it has finished.
         """
         started = time.perf_counter()
-        report = _execute(self._run(retries, check, again), engine, Placement(workers, progress, client, options))
+        report = self._execute(self._run(retries, check, again), engine, Placement(workers, progress, client, options))
         return replace(report, seconds=time.perf_counter() - started)
 
     def status(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
     ) -> Status:
         """Count the tasks that are done, stale and missing. No chunk data is read, and nothing is written."""
-        return _execute(StatusCheck(self._jobs, Settings()), engine, Placement(workers, False, client, options))
+        return self._execute(
+            StatusCheck(self._jobs, Settings(uuid.uuid4().hex)), engine, Placement(workers, False, client, options)
+        )
 
     def verify(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
     ) -> Verification:
         """Read the output and check it against the receipts. The next run repairs what this finds."""
-        return _execute(Verify(self._jobs, Settings()), engine, Placement(workers, None, client, options))
+        return self._execute(
+            Verify(self._jobs, Settings(uuid.uuid4().hex)), engine, Placement(workers, None, client, options)
+        )
 
     def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """A Delayed that runs the plan and computes to its report."""
-        return _engine("dask").to_delayed(self._run(retries, check, again))
+        with self._current():
+            return _engine("dask").to_delayed(self._run(retries, check, again))
 
     def to_beam(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """A PTransform, for `pipeline | plan.to_beam()`, that runs the plan and yields its report."""
-        return _engine("beam").RunSchedule(self._run(retries, check, again))
+        with self._current():
+            return _engine("beam").RunSchedule(self._run(retries, check, again))
 
     def __repr__(self) -> str:
         return f"<Plan {', '.join(job.operation.label for job in self._jobs)}: {self.task_count:,} tasks>"
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for job in self._jobs:
+                stack.enter_context(job.operation.current())
+            yield
+
+    def _execute(self, schedule: Schedule[R], engine: str, placement: Placement) -> R:
+        _check_placement(engine, placement)
+        with self._current():
+            return schedule.conclude(_engine(engine).execute(schedule, placement))
 
     def _run(self, retries: int, check: Check, again: bool) -> Run:
         if check not in ("versions", "receipts"):
@@ -134,10 +153,9 @@ def _engine(name: str) -> ModuleType:
     return importlib.import_module(f"arrayflow.engines.{name}")
 
 
-def _execute(schedule: Schedule[R], engine: str, placement: Placement) -> R:
+def _check_placement(engine: str, placement: Placement) -> None:
     for name, owner in (("client", "dask"), ("options", "beam")):
         if getattr(placement, name) is not None and engine != owner:
             raise ConfigError(f"{name}= is for engine={owner!r}, but the engine is {engine!r}; set the engine too")
     if placement.workers is not None and whole_numbers("workers", [placement.workers], 1)[0] > 1024:
         raise ConfigError(f"workers={placement.workers} is more than one machine runs; use at most 1024")
-    return schedule.conclude(_engine(engine).execute(schedule, placement))

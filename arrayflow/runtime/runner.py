@@ -21,7 +21,7 @@ from arrayflow.stores import retry
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    run: str = ""  # random, and the same for every copy of a task that one run makes
+    run: str  # random, and the same for every copy of a task that one run makes
     retries: int = 0
     trust_receipts: bool = False
     again: bool = False

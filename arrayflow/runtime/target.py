@@ -8,7 +8,7 @@ from typing import Any
 
 from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
-from arrayflow.array.creating import is_occupied, write_metadata
+from arrayflow.array.creating import is_file, write_metadata
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
@@ -43,7 +43,7 @@ class Target:
         """What is in the target's place, if it is neither free nor an output that this one continues."""
         # The listing comes first: a run that is creating the array writes the mark before anything else.
         names = set(self.store.names())
-        if self.documents is None or names == {PRIVATE} or not (names or is_occupied(self.store)):
+        if self.documents is None or names == {PRIVATE} or not (names or is_file(self.store)):
             return None
         if not self.store.head(MARK).version:
             return "data that no arrayflow plan created"

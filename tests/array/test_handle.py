@@ -189,14 +189,14 @@ def test_a_handle_survives_fork(dtype):
     array.read()
 
     def child(row):
-        array[row] = array[row].read() + 1
+        array[row] = array[row, ::-1].read()
 
     children = [multiprocessing.get_context("fork").Process(target=child, args=(row,)) for row in range(4)]
     for process in children:
         process.start()
     for process in children:
         process.join()
-    assert_same(array.read(), values + 1)
+    assert_same(array.read(), values[:, ::-1])
 
 
 def test_errors_pickle_and_share_a_base():

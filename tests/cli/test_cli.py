@@ -100,6 +100,7 @@ def step(fields, op="copy", source="a.zarr", target="b.zarr"):
         ("", 2, "starts with 'steps:'"),
         ("steps: {}", 2, "steps"),
         ("steps: [", 2, "line 1"),
+        ("steps:\n\ts: {}", 2, "line 2, column 1: this line has a tab"),
         ("steps: !!python/name:os.getcwd", 2, "not valid YAML"),
         ("steps: \0", 2, "not text"),
         pytest.param("steps: " + "[" * 5000, 2, "nested", id="deep"),

@@ -207,6 +207,7 @@ def test_a_damaged_chunk_is_an_error_that_names_it(compression, shards, damage):
     [
         (lambda text: text[:40], "JSON"),
         (lambda text: "[]", "JSON object"),
+        (lambda text: text.replace('"attributes": {}', '"attributes": []'), "JSON object"),
         (lambda text: text.replace("zstd", "squeeze9"), "squeeze9"),
         (lambda text: text.replace('"shape"', '"form"'), "metadata"),
         (lambda text: text.replace('"attributes": {}', '"attributes": {"arrayflow": {"version": 2}}'), "upgrade"),

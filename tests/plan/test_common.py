@@ -124,6 +124,8 @@ def test_masks_of_other_shapes():
     assert read_by_all("c.zarr").tolist() == [2, 0, 6]
     with pytest.raises(af.PlanError, match="does not fit"):
         af.plan.copy(source, "d.zarr", mask=np.ones((5, 7)))
+    with pytest.raises(af.PlanError, match="rename"):
+        af.plan.copy(source, "d.zarr", mask=stored(np.ones((5, 6)), dims="xY"))
 
 
 def test_a_mask_made_by_a_plan_follows_absolute_coordinates():
@@ -182,12 +184,28 @@ def test_steps_that_would_undo_each_other_are_refused():
     made.run()
     with pytest.raises(af.PlanError, match="both write"):
         af.plan.together(made, af.plan.map_blocks(np.invert, source, "b.zarr"))
-    with pytest.raises(af.PlanError, match="both write"):
+    with pytest.raises(af.PlanError, match="would undo"):
         af.plan.map_blocks(np.invert, made, "b.zarr")
     with pytest.raises(af.PlanError, match="pass that plan"):
         af.plan.together(af.plan.copy("b.zarr", "c.zarr"), made)
     with pytest.raises(af.PlanError, match=r"reads .*a\.zarr"):
         af.plan.copy(made, source)
+
+
+@each_builder
+def test_overwrite_never_deletes_what_another_part_of_the_plan_uses(build, whole):
+    source, inside = stored(VALUES, 4), stored(VALUES, 4, "d/raw.zarr")
+    with pytest.raises(af.PlanError):
+        build(af.plan.copy(inside, "b.zarr"), "d", overwrite=True)
+    with pytest.raises(af.PlanError):
+        build(af.plan.map_blocks(abs, source, "b.zarr", depends_on=inside.url), "d", overwrite=True)
+    for other in (af.plan.copy(inside, "b.zarr"), af.plan.copy(source, "d/new.zarr")):
+        with pytest.raises(af.PlanError):
+            af.plan.together(other, build(source, "d", overwrite=True))
+    with pytest.raises(af.PlanError, match="scratch"):
+        build(inside, "b.zarr", scratch="d/raw.zarr/c")
+    af.plan.copy(build(source, "d", overwrite=True), "b.zarr").run()
+    assert_same(read_by_all("b.zarr"), whole(VALUES))
 
 
 def test_opened_targets_that_cannot_work():

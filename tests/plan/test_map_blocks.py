@@ -1,4 +1,6 @@
 import functools
+import re
+import sys
 import threading
 from pathlib import Path
 
@@ -138,6 +140,7 @@ def test_an_exception_names_the_box_and_keeps_its_cause_and_the_finished_work():
     [
         (lambda x: x[1:], r"returned shape \(3,\).*shape \(4,\) was expected"),
         (lambda x: None, "None"),
+        (lambda x: sys.exit(), "sys.exit"),
         (lambda x: x / 7, "would change"),
     ],
 )
@@ -146,6 +149,25 @@ def test_a_wrong_result_changes_nothing(fn, message):
     with pytest.raises(af.TaskError, match=message):
         af.plan.map_blocks(fn, stored(counting(4), 2), target, halo=1, block=2).run(retries=3)
     assert target.read().tolist() == [9] * 4
+
+
+def test_sources_line_up_by_axis_name():
+    sources = [stored(counting(4, 4), dims="yx"), stored(counting(4, 4).T, dims="xy")]
+    af.plan.map_blocks(np.subtract, sources, "b.zarr").run()
+    assert not read_by_all("b.zarr").any()
+
+
+def test_a_function_that_is_mended_part_way_in_place_is_not_applied_twice():
+    array = stored(counting(4), 2)
+    with pytest.raises(af.TaskError):  # This one changes nothing, so it stands in nobody's way.
+        af.plan.map_blocks(lambda x: x.typo, array, array).run()
+    with pytest.raises(af.TaskError):
+        af.plan.map_blocks(lambda x: x + 100 if 1 in x else x.typo, array, array).run()
+    with pytest.raises(af.PlanError, match="only part") as refusal:
+        af.plan.map_blocks(lambda x: x + 100, array, array).run()
+    version = re.search("version='(.*?)'", str(refusal.value))[1]
+    af.plan.map_blocks(lambda x: x + 100, array, array, version=version).run()
+    assert array.read().tolist() == [101, 102, 103, 104]
 
 
 def test_retries():

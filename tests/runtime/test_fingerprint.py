@@ -16,6 +16,7 @@ GAIN = 2
 NAMES = {"alpha", "beta", "gamma"}
 TABLE = np.arange(5000)
 UNUSED = 1
+EACH = np.frompyfunc(lambda v: v + 37, 1, 1)
 LOCK, LOG, PATTERN = threading.Lock(), logging.getLogger("lab"), re.compile("a+")
 
 class Mode(enum.Enum):
@@ -45,7 +46,7 @@ def outer(offset):
             LOG.info("%s", PATTERN)
         inner = [GAIN * 7 for name in NAMES if name in {"one", "two", "three"}]
         x = scipy.ndimage.gaussian_filter(model(x), sigma) + helpers.shift(x) + TABLE[0] + Mode.FAST.value
-        return x * scale ** power + offset + len(inner) + cached(1) + compiled(x) + recursive(2)
+        return x * scale ** power + offset + len(inner) + cached(1) + compiled(x) + recursive(2) + EACH(x)
     return fn
 
 def build():
@@ -61,6 +62,7 @@ CHANGES = [
     ("FAST = 11", "FAST = 12"),
     ("Model(0.5)", "Model(0.6)"),
     ("* 13", "* 14"),
+    ("+ 37", "+ 38"),
     ("+ 17", "+ 18"),
     ("* 19", "* 20"),
     ("else 23", "else 24"),

@@ -36,6 +36,24 @@ def test_other_parameters_or_another_source_run_again():
         assert_same(target.read(), source.read() * kwargs["k"])
 
 
+def test_receipts_describe_the_function_as_it_was_when_it_ran():
+    source, calls = stored(counting(4), 2), []
+
+    def scale(block):
+        calls.append(1)
+        return block * gain
+
+    gain = 1
+    plan = af.plan.map_blocks(scale, source, "b.zarr")
+    gain = 10
+    assert (plan.run().tasks_run, plan.run().tasks_run) == (2, 0)
+    gain = 1
+    calls.clear()
+    assert af.plan.map_blocks(scale, source, "b.zarr").status().stale == 2
+    assert plan.run().tasks_run == 2
+    assert_same(read_by_all("b.zarr"), counting(4))
+
+
 def test_version_stands_in_for_the_function():
     source = stored(counting(4))
     assert af.plan.map_blocks(lambda x: x + 1, source, "b.zarr", version=1).run().tasks_run == 1

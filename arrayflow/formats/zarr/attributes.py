@@ -20,7 +20,9 @@ def attributes_key(format: str) -> str:
 
 def attributes_in(document: Document, format: str) -> Document:
     """The attributes inside the document at `attributes_key`. Changing them changes the document."""
-    attributes: Document = document.setdefault("attributes", {}) if format == "zarr3" else document
+    if format == "zarr3" and document.get("attributes") is None:
+        document["attributes"] = {}
+    attributes: Document = document["attributes"] if format == "zarr3" else document
     return attributes
 
 

@@ -101,7 +101,7 @@ def _import(reference: str) -> Any:
     try:
         importlib.invalidate_caches()
         loaded = importlib.import_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(
             f"cannot import {module!r} ({type(error).__name__}: {error}); "
             "it must be installed, or in the working directory"

@@ -59,6 +59,10 @@ def read_yaml(path: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        line = data.splitlines()[mark.line : mark.line + 1] if mark else []
+        for sign, name in ((b"\t", "a tab"), ("\N{NO-BREAK SPACE}".encode(), "a no-break space")):
+            if any(sign in text for text in line):
+                raise ConfigError(f"{place}this line has {name}; use plain spaces") from None
         raise ConfigError(
             f"{place}this is not valid YAML: {' '.join(filter(None, [error.context, error.problem]))}"
         ) from None
