@@ -17,7 +17,7 @@ from arrayflow.errors import (
 )
 from arrayflow.geometry import Box
 from arrayflow.runtime.plan import Plan
-from arrayflow.runtime.reports import Report, Status, Verification
+from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
 
 __version__ = "0.1.0"
 
@@ -25,6 +25,7 @@ __all__ = [
     "Array",
     "ArrayflowError",
     "Box",
+    "Cleaning",
     "ConfigError",
     "ConflictError",
     "CorruptDataError",

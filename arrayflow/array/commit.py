@@ -7,7 +7,8 @@ the tag or as a marker, and no ledger is shared between objects.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 from arrayflow.array.digest import checksum
@@ -18,6 +19,7 @@ from arrayflow.formats.layout import PRIVATE
 from arrayflow.stores import ABSENT, NOTHING, Buffer, Entry, Store, retry
 
 NEUTRAL = "-"
+_MARKERS = f"{PRIVATE}/applied"
 
 Content = Buffer | None
 """An object's bytes, or None for an object that need not be stored."""
@@ -107,7 +109,19 @@ def edit_document(store: Store, key: str, edit: Callable[[Document], object]) ->
 
 def has_landed(store: Store, token: str) -> bool:
     """Whether an update with this token has marked any object."""
-    return any(key.endswith(f"/{token}") for key, _ in store.walk(f"{PRIVATE}/applied"))
+    return any(key.endswith(f"/{token}") for key, _ in store.walk(_MARKERS))
+
+
+def drop_markers(store: Store, before: float, needed: Container[str]) -> int:
+    """Remove the markers that were written before that time, except those of the `needed` tokens."""
+    dropped = 0
+    for key, _ in store.walk(_MARKERS):
+        marker = store.get(key)
+        if key.rpartition("/")[2] not in needed and marker.data.isdigit() and int(marker.data) <= before:
+            with suppress(ConflictError):
+                store.delete(key, expect=marker.version)
+                dropped += 1
+    return dropped
 
 
 def _holds(store: Store, key: str, found: Entry, data: Content, trace: Trace) -> bool:
@@ -123,9 +137,9 @@ def _holds(store: Store, key: str, found: Entry, data: Content, trace: Trace) ->
 
 
 def _marker(key: str, token: str) -> str:
-    return f"{PRIVATE}/applied/{key}/{token}"
+    return f"{_MARKERS}/{key}/{token}"
 
 
 def _mark(store: Store, key: str, token: str) -> None:
     with suppress(ConflictError):
-        store.put(_marker(key, token), b"", expect=ABSENT)
+        store.put(_marker(key, token), b"%d" % time.time(), expect=ABSENT)

@@ -96,6 +96,19 @@ def verify(
 
 
 @app.command()
+def clean(
+    job: Job,
+    marker_days: Annotated[float, typer.Option(help="Keep the markers of updates for this long.")] = 7,
+    as_json: Json = False,
+) -> None:
+    """Remove a job's scratch, temporary files and old markers. No data is removed."""
+    with reported():
+        gone = af.plan.load(job).clean(marker_days=marker_days)
+    text = f"removed {gone.scratch:,} scratch objects, {gone.temporary:,} temporary files and {gone.markers:,} markers"
+    _show(dataclasses.asdict(gone) if as_json else text)
+
+
+@app.command()
 def info(
     url: Annotated[str, typer.Argument(metavar="URL", help="An array, an OME-Zarr image, a TIFF or a .npy file.")],
     level: Annotated[int | None, typer.Option(help="The level of a multiscale image.")] = None,

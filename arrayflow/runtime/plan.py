@@ -13,12 +13,13 @@ from typing import Any, Literal, TypeVar
 
 from arrayflow.array.handle import Array
 from arrayflow.errors import ConfigError, PlanError, require, suggest
-from arrayflow.geometry.axes import whole_numbers
+from arrayflow.geometry.axes import real_numbers, whole_numbers
 from arrayflow.runtime.checking import StatusCheck, Verify
+from arrayflow.runtime.cleaning import clean
 from arrayflow.runtime.explain import explain
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import order_jobs
-from arrayflow.runtime.reports import Report, Status, Verification
+from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
 from arrayflow.runtime.runner import Settings
 from arrayflow.runtime.running import Run
 from arrayflow.runtime.schedule import Schedule
@@ -108,6 +109,15 @@ class Plan:
         return self._execute(
             Verify(self._jobs, Settings(uuid.uuid4().hex)), engine, Placement(workers, None, client, options)
         )
+
+    def clean(self, *, marker_days: float = 7) -> Cleaning:
+        """Remove this plan's scratch, and the temporary files and old markers in its targets. No data is removed.
+
+        A token whose markers are gone may take effect again, so `marker_days` must outlast any retry.
+        """
+        if real_numbers("marker_days", [marker_days])[0] < 0:
+            raise ConfigError(f"marker_days={marker_days} is in the future; give 0 or more")
+        return clean(self._jobs, marker_days)
 
     def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """A Delayed that runs the plan and computes to its report."""

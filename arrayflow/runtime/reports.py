@@ -1,4 +1,4 @@
-"""What `run`, `status` and `verify` return."""
+"""What `run`, `status`, `verify` and `clean` return."""
 
 from __future__ import annotations
 
@@ -62,3 +62,12 @@ class Verification:
     @property
     def ok(self) -> bool:
         return not self.problem_count
+
+
+@dataclass(frozen=True, slots=True)
+class Cleaning:
+    """How many files of each kind were removed."""
+
+    scratch: int
+    temporary: int
+    markers: int

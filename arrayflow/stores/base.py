@@ -83,6 +83,10 @@ class Store(ABC):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {key: self.head(key).version for key in keys}
 
+    def sweep(self) -> int:
+        """Remove what killed writers left behind, and say how many files that was. Live writers lose nothing."""
+        return 0
+
     @contextmanager
     def batch(self) -> Iterator[Store]:
         """A store whose writes are sure to be durable only once the block ends, which can be much cheaper."""

@@ -69,7 +69,7 @@ class LocalStore(Store):
             with suppress(OSError):
                 os.unlink(temporary)
             if isinstance(error, FileNotFoundError) and version:
-                raise ConflictError(f"the folder of {path} was removed during a write") from error
+                raise ConflictError(f"the temporary file of {path} was removed during a write") from error
             if isinstance(error, OSError):
                 raise _failure("write", path, error) from error
             raise
@@ -119,6 +119,23 @@ class LocalStore(Store):
                 # Another process may be clearing the same folder, or finishing a write in it.
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                     raise _failure("remove", path, error) from error
+
+    def sweep(self) -> int:
+        removed = 0
+        for folder, _, names in os.walk(self.url):
+            for path in (os.path.join(folder, name) for name in names):
+                try:
+                    if path.endswith(TEMPORARY):
+                        os.unlink(path)  # A live writer takes that for a conflict, and writes again.
+                        removed += 1
+                    elif path.endswith(locks.SUFFIX):
+                        with locks.KeyLock(path.removesuffix(locks.SUFFIX)):  # Only its holder may remove a lock.
+                            removed += 1
+                except FileNotFoundError:
+                    pass
+                except OSError as error:
+                    raise _failure("remove", path, error) from error
+        return removed
 
     def child(self, path: str, *, durable: bool | None = None) -> Store:
         return LocalStore(self.locate(path), self.durable if durable is None else durable)
