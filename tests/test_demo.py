@@ -52,7 +52,8 @@ def test_an_installed_package_runs_the_demo_job(how):
         python("-m", "build", "--wheel", "--outdir", "dist", CHECKOUT)
         requirement = f"{next(Path('dist').glob('*.whl'))}[demo]"
     else:
-        requirement = f"arrayflow[demo] @ git+{CHECKOUT.as_uri()}"
+        # Older versions of pip refuse a URL with no host.
+        requirement = f"arrayflow[demo] @ git+{CHECKOUT.as_uri().replace('file://', 'file://localhost', 1)}"
     venv.create("env", with_pip=True)
 
     def run(*command):
