@@ -113,6 +113,23 @@ def files(folder="."):
     return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def race(programs):
+    """Run each program with its number as argument, and give the exit statuses.
+
+    A program prints a line when it is ready and then reads one, so that all start their work together.
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    racers = [subprocess.Popen([sys.executable, "-c", code, str(n)], **pipes) for n, code in enumerate(programs)]
+    for racer in racers:
+        racer.stdout.readline()
+    for racer in racers:
+        racer.stdin.write(b"\n")
+        racer.stdin.flush()
+    for racer in racers:
+        racer.communicate()
+    return [racer.returncode for racer in racers]
+
+
 def python(*arguments, check=True, **options):
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr

@@ -51,7 +51,7 @@ class Call:
     ) -> Call:
         if not callable(function) or not (setup is None or callable(setup)):
             raise ConfigError("the first argument, and setup= if it is given, must be functions")
-        signature = _signature(function)
+        signature = _signature(function, follow_wrapped=True)
         takes_box = signature is not None and "box" in signature.parameters and "box" not in kwargs
         given = {**kwargs, **({"box": None} if takes_box else {}), **({"state": None} if setup else {})}
         _check_call(function, arguments, given)
@@ -147,18 +147,17 @@ def checked_resources(resources: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(resources or {})
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+def _signature(function: Callable[..., Any], follow_wrapped: bool) -> inspect.Signature | None:
     try:
-        return inspect.signature(function, follow_wrapped=True)
+        return inspect.signature(function, follow_wrapped=follow_wrapped)
     except (TypeError, ValueError):  # Some compiled functions have none.
         return None
 
 
 def _check_call(function: Callable[..., Any], arguments: int, keywords: Mapping[str, Any]) -> None:
-    try:
-        # A decorator may supply arguments of its own, so what it wraps says nothing of how to call it.
-        signature = inspect.signature(function, follow_wrapped=False)
-    except (TypeError, ValueError):
+    # A decorator may supply arguments of its own, so what it wraps says nothing of how to call it.
+    signature = _signature(function, follow_wrapped=False)
+    if signature is None:
         return
     try:
         signature.bind(*range(arguments), **keywords)

@@ -1,12 +1,9 @@
 """Many processes that write interleaved elements of one stored object."""
 
-import subprocess
-import sys
-
 import pytest
 
 import arrayflow as af
-from tests.support import assert_same, counting
+from tests.support import assert_same, counting, race
 
 READY = "import sys; rank = int(sys.argv[1]); print(flush=True); sys.stdin.readline()\n"
 OURS = f"""import arrayflow as af; array = af.open("a.zarr", "r+", durable=False); {READY}
@@ -23,14 +20,5 @@ for i in range(rank, 400, 8): array[i] = i + 1
 def test_eight_processes_lose_nothing(storage, tensorstores):
     array = af.create("a.zarr", 400, dtype="int32", compression=None, **storage)
     codes = [THEIRS] * tensorstores + [OURS] * (8 - tensorstores)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    writers = [subprocess.Popen([sys.executable, "-c", code, str(rank)], **pipes) for rank, code in enumerate(codes)]
-    for writer in writers:
-        writer.stdout.readline()
-    for writer in writers:
-        writer.stdin.write(b"\n")
-        writer.stdin.flush()
-    for writer in writers:
-        writer.communicate()
-    assert [writer.returncode for writer in writers] == [0] * 8
+    assert race(codes) == [0] * 8
     assert_same(array.read(), counting(400))

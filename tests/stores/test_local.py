@@ -1,15 +1,13 @@
 import errno
 import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import arrayflow as af
 from arrayflow.stores import ABSENT, open_store
-from tests.support import python
+from tests.support import python, race
 
 OURS = """
 import sys, arrayflow as af
@@ -36,16 +34,7 @@ while done < 100:
 
 def test_tensorstore_and_arrayflow_exclude_each_other():
     Path("n").write_text("0")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    writers = [subprocess.Popen([sys.executable, "-c", code], **pipes) for code in (OURS, OURS, THEIRS, THEIRS)]
-    for writer in writers:
-        writer.stdout.readline()
-    for writer in writers:
-        writer.stdin.write(b"\n")
-        writer.stdin.flush()
-    for writer in writers:
-        writer.communicate()
-    assert [writer.returncode for writer in writers] == [0] * 4
+    assert race([OURS, OURS, THEIRS, THEIRS]) == [0] * 4
     assert Path("n").read_text() == "400"
 
 
