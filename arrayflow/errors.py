@@ -40,6 +40,14 @@ class StoreError(ArrayflowError):
     """A store failed or refused a request."""
 
 
+class TransientError(StoreError):
+    """A store failed in a way that may pass."""
+
+
+class UnwritableError(StoreError, ConfigError):
+    """A store cannot make this kind of write safely. Callers catch it as either parent."""
+
+
 class TaskError(ArrayflowError):
     """Tasks failed. The message lists their boxes, and `__cause__` is the first one's exception."""
 

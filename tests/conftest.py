@@ -1,13 +1,17 @@
+import errno
 import os
+import shutil
 import uuid
 
+import fsspec.config
 import pytest
 from hypothesis import HealthCheck, settings
 
-from arrayflow.stores import open_store
+from arrayflow.stores import open_store, retry
+from tests.servers import BUCKET, OFFLINE, Gcs, Place, Server, s3
+from tests.support import missing
 
-# Cloud clients probe a metadata address unless they are told not to. Child processes inherit these.
-os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(OFFLINE)  # Child processes inherit these.
 
 settings.register_profile(
     "seeded",
@@ -26,15 +30,66 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=["local", "memory"])
-def root(request, tmp_path):
-    """The URL of an empty folder in each kind of writable store."""
-    if request.param == "local":
-        yield str(tmp_path / "store")
+@pytest.fixture(scope="session")
+def gcs_server():
+    with Server(Gcs()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def moto_server():
+    with s3.moto() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    if not shutil.which("minio"):
+        missing("MinIO is not on PATH; `make minio` installs it")
+    with s3.minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def place(request, tmp_path, monkeypatch):
+    """An empty folder in each kind of store that the test's mark `on` names."""
+    kind, name = request.param, uuid.uuid4().hex
+    if kind in ("gcs", "moto", "minio"):
+        server = request.getfixturevalue(f"{kind}_server")
+        place = Place(kind, f"{'gs' if kind == 'gcs' else 's3'}://{BUCKET}/{name}", server.options, server)
+        # As defaults, so that a test needs to pass them only to other processes.
+        monkeypatch.setitem(fsspec.config.conf, place.url[:2], place.options)
+        yield place
+        server.reset()
+    elif kind == "memory":
+        yield Place(kind, f"memory://{name}")
+        open_store(f"memory://{name}").clear()
     else:
-        url = f"memory://{uuid.uuid4().hex}"
-        yield url
-        open_store(url).clear()
+        if kind == "sidecars":
+            for call in ("getxattr", "setxattr"):
+                monkeypatch.setattr(os, call, _not_supported)
+        yield Place(kind, str(tmp_path / "store"))
+
+
+def _not_supported(*_):
+    raise OSError(errno.ENOTSUP, "Operation not supported")
+
+
+@pytest.fixture
+def root(place):
+    return place.url
+
+
+def pytest_generate_tests(metafunc):
+    if "place" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("on")
+        metafunc.parametrize("place", marker.args if marker else ["local", "memory", "gcs"], indirect=True)
+
+
+@pytest.fixture
+def brief_retries(monkeypatch):
+    """Eight tries with no wait, in place of a minute of them."""
+    monkeypatch.setattr(retry, "POLICY", retry.Backoff(first=0, deadline=0))
 
 
 @pytest.fixture(scope="session")

@@ -20,11 +20,15 @@ FLOATS = ["float16", "float32", "float64"]
 METHODS = ["mean", "mode", "median", "min", "max", "stride"]
 
 
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 def outside_data(name):
     """A folder of the real data that lies beside the checkout, since its licences and size keep it out."""
     path = Path(os.environ.get("ARRAYFLOW_TEST_DATA", CHECKOUT.parent / "shared" / "data")) / name
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"the test data {name} is not at {path}")
+        missing(f"the test data {name} is not at {path}")
     return path
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-from arrayflow.array.commit import edit_document
+from arrayflow.array.commit import edit_document, require_conditions
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError
@@ -50,6 +50,7 @@ class Attributes(MutableMapping[str, Any]):
 
     def _edit(self, edit: Callable[[Document], object]) -> None:
         volume = writable(self._volume)
+        require_conditions(volume.store, "changing attributes", "pass attrs= when the array is created")
         volume.confirm()
         self._values = _public(edit_attributes(volume.store, volume.spec.format, edit))
 
@@ -59,6 +60,7 @@ def writable(volume: Volume) -> StoredVolume:
         raise ConfigError(f"{volume.url} can only be read; copy it to Zarr with af.plan.copy, and write there")
     if not volume.writable:
         raise ConfigError(f"{volume.url} is open for reading; open it with mode='r+' to write")
+    volume.store.check_writable()
     return volume
 
 

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Container
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from arrayflow.array.digest import checksum
 from arrayflow.array.trace import Stamp, Trace
-from arrayflow.errors import ConflictError
+from arrayflow.errors import ConflictError, UnwritableError
 from arrayflow.formats.documents import Document, dump_document, parse_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.stores import ABSENT, NOTHING, Buffer, Entry, Store, retry
+from arrayflow.stores.lanes import for_each
 
 NEUTRAL = "-"
 _MARKERS = f"{PRIVATE}/applied"
@@ -46,49 +47,56 @@ def commit(
     """
     for attempt in retry.attempts():
         trace.check()
-        if pinned and pinned.version == ABSENT and not attempt:
-            found = NOTHING
-        else:
-            found = store.get(key) if callable(content) else store.head(key)
+        with _looking(store, key, callable(content), pinned if not attempt else None) as found:
             trace.count("bytes_read", len(found.data))
-        # After the read: a marker is written before the tag that it stands for goes away.
-        if token and found.tag == token:
-            return Stamp(found.version)
-        if token and store.head(_marker(key, token)).version:
-            return Stamp(store.head(key).version)  # What we read may be from before a twin's update.
+            # After the read: a marker is written before the tag that it stands for goes away.
+            if token and found.tag == token:
+                return Stamp(found.version)
+            if token and store.head(_marker(key, token)).version:
+                return Stamp(store.head(key).version)  # What we read may be from before a twin's update.
 
-        data = content(found.data if found.version else None) if callable(content) else content
-        tag = token or (found.tag and NEUTRAL)
-        if data is None and tag:
-            data = blank()
-        stamp = Stamp(found.version, None if data is None else checksum(data))
-        # A lost reply makes our own write look like a rival's, so compare content before calling it a conflict.
-        if not token and ((stamp == pinned and data is not None) or _holds(store, key, found, data, trace)):
-            return stamp
-        if pinned and found.version != pinned.version:
-            trace.count("conflicts", not attempt)  # A later attempt follows a refusal that is already counted.
-            raise OvertakenError(f"{store.locate(key)} was changed by another writer")
+            data = content(found.data if found.version else None) if callable(content) else content
+            tag = token or (found.tag and NEUTRAL)
+            if data is None and (tag or (found.version and not store.deletes_conditionally)):
+                data = blank()
+            stamp = Stamp(found.version, None if data is None else checksum(data))
+            # A lost reply makes our own write look like a rival's, so compare content before calling it a conflict.
+            if not token and ((stamp == pinned and data is not None) or _holds(store, key, found, data, trace)):
+                return stamp
+            if token and store.versions_repeat and _holds(store, key, found, data, trace):
+                # Writing these bytes again would keep the version, so rivals would not see that the tag changed.
+                _mark(store, key, token)
+                return stamp
+            if pinned and found.version != pinned.version:
+                trace.count("conflicts", not attempt)  # A later attempt follows a refusal that is already counted.
+                raise OvertakenError(f"{store.locate(key)} was changed by another writer")
 
-        if found.tag and found.tag != NEUTRAL:
-            _mark(store, key, found.tag)
-        trace.check()
-        try:
-            if data is None:
-                store.delete(key, expect=found.version)
-                return Stamp(ABSENT)
-            version = store.put(key, data, expect=found.version, tag=tag)
-        except ConflictError:
-            trace.count("conflicts")
-            continue
+            if found.tag and found.tag != NEUTRAL:
+                _mark(store, key, found.tag)
+            trace.check()
+            try:
+                if data is None:
+                    store.delete(key, expect=found.version)
+                    return Stamp(ABSENT)
+                version = store.put(key, data, expect=found.version, tag=tag)
+            except ConflictError:
+                trace.count("conflicts")
+                continue
         trace.count("objects_written")
         trace.count("bytes_written", len(data))
         if token:
             _mark(store, key, token)
         return stamp._replace(version=version)
     raise ConflictError(
-        f"other writers kept changing {store.locate(key)} for {retry.POLICY.deadline:g} s; "
+        f"other writers kept changing {store.locate(key)} for {retry.POLICY.seconds:g} s; "
         "give each writer whole chunks or shards, or use fewer writers"
     )
+
+
+def require_conditions(store: Store, purpose: str, way_out: str) -> None:
+    """Refuse a change that builds on what is stored, where a rival's write could slip in unseen."""
+    if not store.conditional:
+        raise UnwritableError(f"{store.url} has no conditional writes, which {purpose} needs; {way_out}")
 
 
 def edit_document(store: Store, key: str, edit: Callable[[Document], object]) -> Document:
@@ -114,14 +122,23 @@ def has_landed(store: Store, token: str) -> bool:
 
 def drop_markers(store: Store, before: float, needed: Container[str]) -> int:
     """Remove the markers that were written before that time, except those of the `needed` tokens."""
-    dropped = 0
-    for key, _ in store.walk(_MARKERS):
+    dropped = []
+
+    def drop(key: str) -> None:
         marker = store.get(key)
-        if key.rpartition("/")[2] not in needed and marker.data.isdigit() and int(marker.data) <= before:
+        if marker.data.isdigit() and int(marker.data) <= before:
             with suppress(ConflictError):
                 store.delete(key, expect=marker.version)
-                dropped += 1
-    return dropped
+                dropped.append(1)
+
+    for_each(drop, (key for key, _ in store.walk(_MARKERS) if key.rpartition("/")[2] not in needed), store.read_lanes)
+    return len(dropped)
+
+
+def _looking(store: Store, key: str, merges: bool, pinned: Stamp | None) -> AbstractContextManager[Entry]:
+    if pinned and pinned.version == ABSENT:
+        return nullcontext(NOTHING)
+    return store.editing(key) if merges else nullcontext(store.head(key))
 
 
 def _holds(store: Store, key: str, found: Entry, data: Content, trace: Trace) -> bool:
@@ -142,4 +159,5 @@ def _marker(key: str, token: str) -> str:
 
 def _mark(store: Store, key: str, token: str) -> None:
     with suppress(ConflictError):
-        store.put(_marker(key, token), b"%d" % time.time(), expect=ABSENT)
+        # Outside any batch, since it has to be on disk before the write that follows.
+        store.child("").put(_marker(key, token), b"%d" % time.time(), expect=ABSENT)

@@ -9,17 +9,18 @@ from typing import Any, Unpack
 
 from arrayflow.array.attributes import checked_attributes
 from arrayflow.array.handle import Array, view_of
-from arrayflow.array.opening import open
+from arrayflow.array.opening import if_readable, open
 from arrayflow.array.specs import SpecOptions, check_keywords, checked_dtype, derive_spec
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
-from arrayflow.errors import ConfigError, ConflictError, CorruptDataError, ExistsError, StoreError
+from arrayflow.errors import ConfigError, ConflictError, ExistsError
 from arrayflow.formats.documents import Document, dump_document
 from arrayflow.formats.nodes import Node, new_array, new_group, read_node
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame
 from arrayflow.geometry.axes import is_sequence, whole_numbers
 from arrayflow.stores import ABSENT, Location, Store, open_store
+from arrayflow.stores.urls import shared_options
 
 
 def create(
@@ -45,6 +46,9 @@ def create(
     known = [*SpecOptions.__annotations__, "shape", "like", "attrs", "overwrite", "durable", "storage_options"]
     check_keywords("af.create", options, known)
     store = open_store(url, durable=durable, options=storage_options)
+    store.check_writable()
+    if like is not None and not isinstance(like, Array):
+        like = open(like, storage_options=shared_options(storage_options, url, like)(like))
     spec = derive_spec(_model(shape, like, options.get("dtype")), with_group_format(store, options))
     layout, documents = new_array(spec, checked_attributes(attrs or {}), store.url)
     encoded = {key: dump_document(document) for key, document in documents.items()}
@@ -63,7 +67,7 @@ def is_occupied(store: Store) -> bool:
 
 
 def is_file(store: Store) -> bool:
-    return next(store.walk(), ("/",))[0] == ""
+    return bool(store.head("").version)
 
 
 def with_group_format(store: Store, options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -111,21 +115,21 @@ def _enclosing(store: Store) -> tuple[list[Store], Node | None]:
     folder = store.parent()
     while folder is not None:
         folders.append(folder)
-        with suppress(CorruptDataError, StoreError):  # What cannot be read is not ours to join.
+        with if_readable():  # What we may not read is not ours to join.
             if node := read_node(folder):
                 return folders, node
         folder = folder.parent()
     return folders, None
 
 
-def _model(shape: Any, like: Array | Location | None, dtype: Any) -> Spec:
+def _model(shape: Any, like: Array | None, dtype: Any) -> Spec:
     if shape is not None:
         shape = whole_numbers("shape", shape if is_sequence(shape) else (shape,), 0)
     if like is None:
         if shape is None or dtype is None:
             raise ConfigError("af.create needs shape= and dtype=, or like= an array to take them from")
         return Spec.plain("new", shape, checked_dtype(dtype), shape, Frame.plain(len(shape)))
-    model = view_of(like if isinstance(like, Array) else open(like)).spec
+    model = view_of(like).spec
     if shape is not None and len(shape) != len(model.shape):
         raise ConfigError(f"shape={shape} and like= of shape {model.shape} must have the same number of axes")
     return model if shape is None else replace(model, shape=shape)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,35 +9,45 @@ from typing import Any
 from numpy.typing import NDArray
 
 from arrayflow.array.digest import digest
-from arrayflow.array.trace import Trace
+from arrayflow.array.trace import Cancelled, Trace
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ArrayflowError, ConflictError, CorruptDataError, NotFoundError, StoreError
 from arrayflow.formats.files import OPENERS, FileReader, detect_file
+from arrayflow.formats.files.reader import REQUEST_BYTES
 from arrayflow.geometry import Ranges
-from arrayflow.stores import Version
-from arrayflow.stores.local import LocalStore, file_version
+from arrayflow.stores import Store, Version
+from arrayflow.stores.reading import ObjectFile
+
+_MOST_READERS = 16
+_readers: dict[tuple[str, ...], FileReader] = {}
 
 
 class FileVolume(Volume):
-    store: LocalStore
+    store: Store
 
-    def __init__(self, store: LocalStore, format: str | None) -> None:
+    def __init__(self, store: Store, format: str | None) -> None:
         self.store, self.url, self.identity = store, store.url, digest(store.url)
         with self._explained():
-            format = format or detect_file(self.url)
+            file = ObjectFile(store)
+            format = format or detect_file(file)
             if format not in OPENERS:
                 raise NotFoundError(f"{self.url} is not a TIFF or .npy file; for Zarr, give the array's folder")
-            self.spec = _reader(format, self.url, store.head("").version).spec
+            self.spec = _reader(format, file).spec
+
+    @property
+    def read_overhead(self) -> int:
+        return super().read_overhead + (REQUEST_BYTES if self.store.read_lanes > 1 else 0)
 
     def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         trace.check()
-        with self._explained(), open(self.url, "rb", buffering=0) as file:
-            version = file_version(os.fstat(file.fileno()))
-            reader = _reader(self.spec.format, self.url, version)
+        with self._explained():
+            file = ObjectFile(self.store)
+            reader = _reader(self.spec.format, file)
             if (reader.spec.shape, reader.spec.dtype) != (self.spec.shape, self.spec.dtype):
                 raise ConflictError(f"{self.url} has another shape or dtype than when it was opened; open it again")
-            trace.count("bytes_read", reader.read(file.fileno(), ranges, out))
-        trace.saw(self.identity, {"": version})
+            lanes = trace.lanes(self.store.read_lanes, self.store.read_lanes, self.read_overhead)
+            trace.count("bytes_read", reader.read(file, ranges, out, lanes))
+        trace.saw(self.identity, {"": file.version})
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
         return ("",)
@@ -51,7 +59,7 @@ class FileVolume(Volume):
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (ArrayflowError, MemoryError):
+        except (ArrayflowError, Cancelled, MemoryError):
             raise
         except FileNotFoundError as error:
             raise NotFoundError(f"{self.url} does not exist here; every worker must be able to reach it") from error
@@ -61,7 +69,11 @@ class FileVolume(Volume):
             raise CorruptDataError(f"cannot read {self.url}: {error}; copy or export the file again") from error
 
 
-@functools.lru_cache(maxsize=16)
-def _reader(format: str, path: str, version: Version) -> FileReader:
+def _reader(format: str, file: ObjectFile) -> FileReader:
     """Parsed once in each process, for each version of the file."""
-    return OPENERS[format](path)
+    key = format, file.store.url, file.store.service, file.version
+    if (reader := _readers.get(key)) is None:
+        if len(_readers) >= _MOST_READERS:
+            _readers.clear()
+        reader = _readers[key] = OPENERS[format](file)
+    return reader

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,14 +14,13 @@ from arrayflow.array.specs import checked_dims
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
-from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, StoreError, suggest
+from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, StoreError, TransientError, suggest
 from arrayflow.formats import ome
-from arrayflow.formats.files import OPENERS
+from arrayflow.formats.files import OPENERS, SUFFIXES
 from arrayflow.formats.nodes import Node, read_node
 from arrayflow.formats.spec import WRITABLE_FORMATS
 from arrayflow.geometry.axes import is_whole
 from arrayflow.stores import Location, Store, open_store
-from arrayflow.stores.local import LocalStore
 
 
 def open(
@@ -44,6 +43,7 @@ def open(
         dims: names for the axes, in place of the stored ones.
         missing: whether an absent chunk reads as the fill value or is an error.
         durable: whether a write is synced to disk before it returns.
+        storage_options: keywords for the fsspec file system of a remote URL, such as its credentials.
     """
     for name, value, choices in (
         ("mode", mode, ("r", "r+")),
@@ -53,18 +53,36 @@ def open(
         if value not in choices:
             raise ConfigError(f"{name}={value!r} is not known to af.open; choose from {', '.join(choices)}")
     store = open_store(url, durable=durable, options=storage_options)
+    if mode == "r+":
+        store.check_writable()
+    # A server may refuse a request for what is not there, so the likelier kind is asked for first.
+    likely_file = format in OPENERS or store.name.lower().endswith(SUFFIXES)
+    node = None if likely_file and store.head("").version else read_node(store, format)
     volume: Volume
-    if isinstance(store, LocalStore) and os.path.isfile(store.url):
+    if node is not None:
+        volume = _open_stored(store, node, level, mode == "r+", missing == "error")
+    elif store.head("").version:
         _single_level(store, level)
         volume = FileVolume(store, format)
     else:
-        volume = _open_stored(store, format, level, mode == "r+", missing == "error")
+        raise _not_found(store, format)
     if mode == "r+":
         writable(volume)
     if dims is not None:
         frame = replace(volume.spec.frame, dims=checked_dims(dims, len(volume.spec.shape)))
         volume.spec = replace(volume.spec, frame=frame)
     return Array(View.of(volume))
+
+
+@contextmanager
+def if_readable() -> Iterator[None]:
+    """For a look around an array, which is whole without it. An outage must not change what is seen, though."""
+    try:
+        yield
+    except TransientError:
+        raise
+    except (CorruptDataError, StoreError):
+        pass
 
 
 def levels_around(store: Store, format: str) -> tuple[Store, list[ome.Level], int] | None:
@@ -78,44 +96,44 @@ def levels_around(store: Store, format: str) -> tuple[Store, list[ome.Level], in
     return (group, levels, paths.index(store.name)) if store.name in paths else None
 
 
-def _open_stored(store: Store, format: str | None, level: int | None, write: bool, strict: bool) -> StoredVolume:
-    node = _existing(store, format)
-    chosen: ome.Level | None
+def _open_stored(store: Store, node: Node, level: int | None, write: bool, strict: bool) -> StoredVolume:
+    chosen: ome.Level | None = None
     if node.is_group:
         chosen = _choose_level(store, node, 0 if level is None else level)
         store = store.child(chosen.path)
-        node = _existing(store, node.format)
+        if (inner := read_node(store, node.format)) is None:
+            raise _not_found(store, node.format)
+        node = inner
     else:
         _single_level(store, level)
-        try:
-            image = levels_around(store, node.format)
-        except (CorruptDataError, StoreError):
-            image = None  # The array is whole without the folder around it.
-        chosen = image[1][image[2]] if image else None
+        with if_readable():
+            if image := levels_around(store, node.format):
+                chosen = image[1][image[2]]
     layout = node.layout(store.url)
     spec = chosen.place(layout.spec) if chosen else None
     return StoredVolume(store, layout, writable=write, strict=strict, spec=spec)
 
 
-def _existing(store: Store, format: str | None) -> Node:
-    node = read_node(store, format)
-    if node is not None:
-        return node
-    if store.names():
-        raise NotFoundError(f"{store.url} holds no {format or 'Zarr'} metadata; give the folder of an array")
-    parent = store.parent()
-    nearest = suggest(store.name, parent.names()[:1000]) if parent else ""
-    raise NotFoundError(f"{store.url} does not exist; {nearest if nearest.startswith('did') else 'check the path'}")
+def _not_found(store: Store, format: str | None) -> NotFoundError:
+    with if_readable():
+        if not store.names():
+            parent = store.parent()
+            nearest = suggest(store.name, parent.names()[:1000]) if parent else ""
+            advice = nearest if nearest.startswith("did") else "check the path"
+            return NotFoundError(f"{store.url} does not exist; {advice}")
+    return NotFoundError(
+        f"{store.url} holds no {format or 'Zarr'} metadata; check the path, and give an array's folder"
+    )
 
 
 def _choose_level(store: Store, node: Node, level: int) -> ome.Level:
     levels = ome.read_levels(node.attributes, store.url)
     if not levels:
-        members = [name for name in store.names() if not name.startswith(".") and name != "zarr.json"]
-        raise NotFoundError(
-            f"{store.url} is a group, not an array; add a member's name to the path: "
-            f"{', '.join(members[:20]) or 'it has none'}"
-        )
+        members = "its members cannot be listed"
+        with if_readable():
+            names = [name for name in store.names() if not name.startswith(".") and name != "zarr.json"]
+            members = ", ".join(names[:20]) or "it has none"
+        raise NotFoundError(f"{store.url} is a group, not an array; add a member's name to the path: {members}")
     if not is_whole(level) or not -len(levels) <= level < len(levels):
         raise NotFoundError(f"{store.url} has no level {level!r}; choose from 0 to {len(levels) - 1}")
     return levels[level]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.commit import Content, commit
+from arrayflow.array.commit import Content, commit, require_conditions
 from arrayflow.array.digest import digest
 from arrayflow.array.objects import Piece, StoredObject, pieces
 from arrayflow.array.trace import Trace
@@ -19,6 +20,7 @@ from arrayflow.formats.layout import Layout
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
+from arrayflow.geometry.grid import split_range
 from arrayflow.stores import Buffer, Store, Version, retry
 from arrayflow.stores.lanes import for_each
 
@@ -56,6 +58,14 @@ class StoredVolume(Volume):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self.store.versions(keys)
 
+    def check_write(self, ranges: Ranges) -> None:
+        """Refuse, before any object has changed, a write that this store cannot make safely."""
+        if not self.store.conditional:
+            for indices, size, n in zip(ranges, self.spec.object_shape, self.spec.shape, strict=True):
+                if any(len(inner) < min(size, n - cell * size) for cell, inner, _ in split_range(indices, size)):
+                    way_out = f"write whole objects of {self.spec.object_shape}"
+                    require_conditions(self.store, "writing part of a chunk or shard", way_out)
+
     def confirm(self) -> None:
         """Refuse to go on if the array is gone or replaced: its absent chunks would pass for fill."""
         key = self.layout.metadata_key
@@ -77,7 +87,7 @@ class StoredVolume(Volume):
         self.confirm()
         count, parts = pieces(ranges, self.spec.object_shape)
         lanes = trace.lanes(self.store.read_lanes, count, self.read_overhead)
-        each = self._each(trace, lanes)
+        each = self._each(trace, lanes, self.store.read_lanes // max(lanes, 1))
 
         def read_object(piece: Piece) -> None:
             trace.check()
@@ -96,6 +106,7 @@ class StoredVolume(Volume):
         for_each(read_object, parts, lanes)
 
     def write(self, ranges: Ranges, data: NDArray[Any], trace: Trace) -> None:
+        self.check_write(ranges)
         self.confirm()
         count, parts = pieces(ranges, self.spec.object_shape)
         lanes = trace.lanes(self.store.write_lanes, count, self.write_overhead)
@@ -123,28 +134,43 @@ class StoredVolume(Volume):
         self, ranges: Ranges, change: Callable[[Piece, NDArray[Any]], NDArray[Any]], token: str, trace: Trace
     ) -> None:
         """Replace each object's piece by `change` of it, once for each `token`."""
+        require_conditions(self.store, "an update", "write the new values to another array")
         self.confirm()
-        each = self._each(trace, 1)
-        # One object at a time, because `change` is a user's function and need not be thread-safe.
-        for piece in pieces(ranges, self.spec.object_shape)[1]:
+        count, parts = pieces(ranges, self.spec.object_shape)
+        # Threads only wait for a remote store. `change` is a user's function, and need not be thread-safe.
+        lanes = min(self.store.read_lanes, trace.lanes(self.store.read_lanes, count, 2 * self.write_overhead))
+        each, alone = self._each(trace, lanes), threading.Lock()
+
+        def update_object(piece: Piece) -> None:
             key = self.layout.key(piece.cell)
             stored = self._object(key, piece)
 
-            def merge(old: bytes | None, piece: Piece = piece, stored: StoredObject = stored) -> Content:
+            def merge(old: bytes | None) -> Content:
                 values = np.empty(tuple(map(len, piece.ranges)), self.spec.dtype)
                 stored.decode(stored.unpack(old), values)
-                return stored.merge(change(piece, values), old, each)
+                with alone:
+                    values = change(piece, values)
+                return stored.merge(values, old, each)
 
             trace.wrote(self.identity, key, commit(self.store, key, merge, trace, blank=stored.blank, token=token))
+
+        for_each(update_object, parts, lanes)
 
     def _object(self, key: str, piece: Piece) -> StoredObject:
         return StoredObject(self.layout, piece, self.store.locate(key), self.strict)
 
-    def _each(self, trace: Trace, busy: int) -> Callable[..., None]:
-        """How to work through the chunks of one shard: in parallel, unless the shards already are."""
+    def _each(self, trace: Trace, busy: int, requests: int = 0) -> Callable[..., None]:
+        """How to work through the chunks of one shard: in parallel, unless the shards already are.
+
+        Where that work is `requests` to a remote store, so many may be in flight for each busy shard.
+        """
 
         def each(work: Callable[[Any], None], items: Sequence[Any]) -> None:
-            for_each(work, items, 1 if busy > 1 else trace.lanes(1, len(items), 2 * self.spec.chunk_bytes))
+            if requests > 1:
+                lanes = trace.lanes(requests * busy, len(items) * busy, self.read_overhead) // busy
+            else:
+                lanes = 1 if busy > 1 else trace.lanes(1, len(items), 2 * self.spec.chunk_bytes)
+            for_each(work, items, lanes)
 
         return each
 

@@ -112,11 +112,12 @@ def clean(
 def info(
     url: Annotated[str, typer.Argument(metavar="URL", help="An array, an OME-Zarr image, a TIFF or a .npy file.")],
     level: Annotated[int | None, typer.Option(help="The level of a multiscale image.")] = None,
+    storage_options: Annotated[str | None, typer.Option(metavar="JSON", help="Options of a remote store.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show an array's shape, type, storage and coordinates."""
     with reported():
-        array = af.open(url, level=level)
+        array = af.open(url, level=level, storage_options=_parsed(storage_options))
         facts: dict[str, Any] = {name: getattr(array, name) for name in _STORAGE + _COORDINATES} | {
             "attrs": dict(array.attrs)
         }
@@ -143,6 +144,13 @@ def _placement(
     if engine == "dask" and not scheduler and workers is None:
         workers = cores()
     return {"engine": engine, "workers": workers, "client": scheduler, "options": flags or None}
+
+
+def _parsed(storage_options: str | None) -> Any:
+    try:
+        return json.loads(storage_options or "null")
+    except ValueError:
+        raise af.ConfigError("""--storage-options is not JSON; write it like '{"anon": true}'""") from None
 
 
 def _show(result: str | dict[str, Any]) -> None:

@@ -29,7 +29,7 @@ def copy(source: Source, target: Destination, **options: Unpack[Options]) -> Pla
 
     Where no block within the budget suits both grids, the data goes through scratch in two stages.
     """
-    with Request(copy, options) as request:
+    with Request(copy, options, target, source) as request:
         view = request.source(source)
         out = request.target(target, view.spec, carry=view)
         request.per(view.frame.dims)

@@ -33,7 +33,7 @@ def downsample(
             mode takes the smallest of tied values, and the median the lower middle.
         nodata: a value to leave out of every window; NaN is allowed.
     """
-    with Request(downsample, options) as request:
+    with Request(downsample, options, target, source) as request:
         view = request.source(source)
         spec, dims = view.spec, view.frame.dims
         reduction = Reduction.of(method, nodata, spec, options.get("kind") or "", request.rounding)

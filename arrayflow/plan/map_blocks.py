@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
+from arrayflow.array.commit import require_conditions
 from arrayflow.array.halo import padded_reach, read_padded
-from arrayflow.array.handle import Array
+from arrayflow.array.handle import Array, view_of
 from arrayflow.array.opening import open
 from arrayflow.array.specs import checked_dims
 from arrayflow.array.view import View
@@ -71,8 +72,9 @@ def map_blocks(
         resources: Dask resources and Beam resource hints.
         version: stands in for the fingerprint of `fn` and `setup`; change it when they compute other values.
     """
-    with Request(map_blocks, options) as request:
-        given: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+    given: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+    files = [depends_on] if isinstance(depends_on, str | os.PathLike) else list(depends_on or ())
+    with Request(map_blocks, options, target, *given, *files) as request:
         views = _aligned([request.source(each, rename=not new_axes and drop_axes is None) for each in given])
         first, dims = views[0], views[0].frame.dims
         call = Call.of(fn, len(views), kwargs or {}, setup, version)
@@ -103,9 +105,7 @@ def map_blocks(
                 request.rounding,
                 mask and mask.parameters,
             ),
-            files=tuple(
-                map(open_store, [depends_on] if isinstance(depends_on, str | os.PathLike) else depends_on or ())
-            ),
+            files=tuple(open_store(file, options=request.options_for(file)) for file in files),
             resources=checked_resources(resources),
             in_place=in_place is not None,
             call=call,
@@ -306,19 +306,27 @@ def _in_place(
     request: Request, views: tuple[View, ...], target: Destination, natural: Spec, halo: Index
 ) -> Target | None:
     """The target, if it is one of the sources."""
-    url = (
-        target.url if isinstance(target, Array) else isinstance(target, str | os.PathLike) and request.store(target).url
-    )
-    shared = [view for view in views if view.volume.url == url]
-    if not shared:
+    if not isinstance(target, Array | str | os.PathLike):
         return None
+    store = view_of(target).volume.store if isinstance(target, Array) else request.store(target)
+    shared = [view for view in views if store is not None and view.volume.url == store.url]
+    if store is None or not shared:
+        return None
+    url = store.url
+    if any(view.volume.store and view.volume.store.service != store.service for view in shared):
+        raise ConfigError(
+            f"the source and the target are both {url}, with different endpoints; to work in place give both the "
+            "same storage_options, or else give the target another name"
+        )
     if shared[0].producer is not None:
         raise ConfigError(f"another plan writes {url}, and its rerun would undo a change in place; use another target")
     if not isinstance(target, Array):
-        target = open(target, "r+", format=shared[0].volume.spec.format, durable=request.options.get("durable", True))
+        format, options = shared[0].volume.spec.format, request.options_for(target)
+        target = open(target, "r+", format=format, durable=store.durable, storage_options=options)
     out = request.target(target, natural) if target.shape == natural.shape else None
     if out is None or not any(_same(view, out.view) for view in shared):
         return None
     if any(halo):
         raise ConfigError(f"halo={halo} reads parts of {url} that other tasks overwrite; write to a different target")
+    require_conditions(store, "a plan that works in place", "write to a different target")
     return out

@@ -51,12 +51,13 @@ def pyramid(
             even out the voxels. A single number leaves time and channel alone.
         method, nodata: as for `downsample`.
     """
-    with Request(pyramid, options) as request:
+    with Request(pyramid, options, target, source) as request:
         view = request.source(source)
         view = replace(view, frame=replace(view.frame, dims=ome.image_dims(view.frame.dims)))
         if target is None:
             group, paths = image_around(view)
             group = group.child("", durable=options.get("durable", True))
+            group.check_writable()
             base = _existing_base(view, options)
         elif isinstance(target, str | os.PathLike):
             group, paths = request.store(target), []

@@ -36,6 +36,7 @@ from arrayflow.runtime.ordering import overlap
 from arrayflow.runtime.plan import Plan
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Location, Store, open_store
+from arrayflow.stores.urls import shared_options
 
 Source = Location | Array | Plan | NDArray[Any]
 Destination = Location | Array
@@ -62,12 +63,16 @@ class Options(SpecOptions, total=False):
 class Request:
     """One call of a builder. As a context manager, it makes every refusal of an argument a PlanError."""
 
-    def __init__(self, builder: Callable[..., Plan], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, builder: Callable[..., Plan], options: Mapping[str, Any], target: object, *sources: object
+    ) -> None:
         self.name, self.options = builder.__name__, options
         with self:
             own = [name for name in inspect.signature(builder).parameters if name != "options"]
             check_keywords(self.name, options, [*own, *Options.__annotations__])
             self.budget = parse_bytes("memory", "512MiB" if options.get("memory") is None else options["memory"])
+            others = [options.get(name) for name in ("mask", "like", "scratch")]
+            self.options_for = shared_options(options.get("storage_options"), target, *sources, *others)
 
     def __enter__(self) -> Request:
         return self
@@ -87,7 +92,7 @@ class Request:
         elif isinstance(value, np.ndarray):
             return View.of(HeldVolume(value))
         elif isinstance(value, str | os.PathLike):
-            value = open(value)
+            value = open(value, storage_options=self.options_for(value))
         if not isinstance(value, Array):
             raise ConfigError(f"a {role} is a path, URL, Array, plan or NumPy array, not {type(value).__name__}")
         return view_of(value)
@@ -103,7 +108,10 @@ class Request:
         return find_axes("per", self.options.get("per"), dims)
 
     def store(self, url: Location) -> Store:
-        return open_store(url, durable=self.options.get("durable", True), options=self.options.get("storage_options"))
+        """A place that the plan writes to."""
+        store = open_store(url, durable=self.options.get("durable", True), options=self.options_for(url))
+        store.check_writable()
+        return store
 
     def spec(self, store: Store, natural: Spec) -> Spec:
         """The spec of a new target, where `natural` is what it inherits."""

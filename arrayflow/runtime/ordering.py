@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from arrayflow.array.attributes import writable
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.geometry import Box
@@ -43,6 +44,7 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
                 wanted[key] = None if before is None or region == operation.main.box else before.hull(need)
     jobs.reverse()
     _check_interference(jobs)
+    _check_whole_objects(jobs)
     _check_folders([job.operation for job in jobs])
     return jobs
 
@@ -88,6 +90,16 @@ def _check_interference(jobs: list[Job]) -> None:
                     f"{job.operation.label} reads {url}, which {other.operation.label} writes; pass that plan "
                     "(in a job file, 'step:NAME') as the source, or write to a different target"
                 )
+
+
+def _check_whole_objects(jobs: list[Job]) -> None:
+    """A store without conditions takes whole objects only. Just the tasks at a region's corners can cut one."""
+    for job in jobs:
+        for stage in () if job.home.conditional else job.stages:
+            for index in {0, stage.count - 1} if stage.count else ():
+                for view, box in stage.task(index).writes:
+                    if box.size:
+                        writable(view.volume).check_write(view.map.crop(box).ranges())
 
 
 def _check_folders(operations: list[Operation]) -> None:

@@ -83,7 +83,7 @@ class Plan:
         Args:
             workers: threads for "local" (one a core by default), processes of a temporary cluster for "dask",
                 or workers of the local runner for "beam".
-            retries: how often to retry a task whose function or store fails.
+            retries: how often to retry a task whose function fails. After a transient error, at least twice.
             progress: whether the local engine shows a bar. By default it does on a terminal.
             client: for "dask", a Client or a scheduler's address.
             options: for "beam", a list of Beam's flags or a PipelineOptions.

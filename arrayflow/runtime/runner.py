@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from arrayflow.array.commit import OvertakenError
 from arrayflow.array.trace import Cancelled, Trace
-from arrayflow.errors import ArrayflowError, ConflictError, StoreError
+from arrayflow.errors import ArrayflowError, ConflictError, TransientError
 from arrayflow.runtime import receipts
 from arrayflow.runtime.attempt import Attempt, MissingScratchError
 from arrayflow.runtime.claims import Claim
@@ -17,6 +17,8 @@ from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.stores import retry
+
+_TRANSIENT_RETRIES = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +41,38 @@ def run_task(
     """Make sure that the task is done, and add what that took to `counts`."""
     failures = 0
     spare = job.operation.budget - (stage.cost.memory or job.operation.budget)
+    while True:
+        try:
+            return _run_until_committed(job, stage, task, claim, settings, counts, max(spare, 0), stop)
+        except Exception as error:
+            if failures >= _retries_after(error, settings):
+                raise
+        failures += 1
+        counts["retries"] += 1
+        retry.wait(failures)
+
+
+def _retries_after(error: Exception, settings: Settings) -> int:
+    if isinstance(error, TransientError | ConnectionError | TimeoutError):
+        return max(settings.retries, _TRANSIENT_RETRIES)
+    return 0 if isinstance(error, ArrayflowError | Cancelled | PermissionError) else settings.retries
+
+
+def _run_until_committed(
+    job: Job,
+    stage: Stage,
+    task: Task,
+    claim: Claim,
+    settings: Settings,
+    counts: Counter[Hashable],
+    spare: int,
+    stop: threading.Event | None,
+) -> Receipt:
     for _ in retry.attempts():
         found = receipts.candidates(job, stage, task)
         if done := first_current(job, found, claim, settings):
             return done
-        trace = Trace(threads=1, spare=max(spare, 0), stop=stop)
+        trace = Trace(threads=1, spare=spare, stop=stop)
         try:
             receipt = Attempt(job, claim, trace).run(task, found[0][1] if found else None)
             receipts.save(job, stage, task, receipt)
@@ -54,12 +83,6 @@ def run_task(
             if done := first_current(job, receipts.candidates(job, stage, task), claim, settings):
                 return done
             raise
-        except Exception as error:
-            hopeless = isinstance(error, ArrayflowError | Cancelled) and not isinstance(error, StoreError)
-            if hopeless or failures == settings.retries:
-                raise
-            failures += 1
-            counts["retries"] += 1
         else:
             counts["tasks_run"] += 1
             return receipt

@@ -15,6 +15,7 @@ from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.runner import Settings
 from arrayflow.runtime.tally import MOST_FAILURES, Failure, Tally
+from arrayflow.stores import retry
 
 R = TypeVar("R")
 
@@ -38,14 +39,22 @@ class Phase:
 
     def run(self, indices: Iterable[int], state: Tally, stop: Stop = None) -> Tally:
         """Failures go into the tally, so that one bad task does not undo the work of the others."""
-        tally = Tally()
+        tally, resent = Tally(), list[int]()
+
+        def before_resending() -> None:
+            if stop is not None and stop.is_set():
+                raise Cancelled
+            resent.append(1)  # Any of a task's threads may be here.
+
         for index in indices if self.size(state) else ():
             try:
-                self.work(index, state, tally, stop)
+                with retry.watched(before_resending):
+                    self.work(index, state, tally, stop)
             except ArrayflowError as error:
                 tally.add(Tally(failures=[Failure(None, error)]))
             if len(tally.failures) >= MOST_FAILURES:
                 break
+        tally.counts["retries"] += len(resent)
         return tally
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 Buffer = bytes | bytearray | memoryview
 
 Version = str
-"""Opaque, and changed by every write."""
+"""Opaque, and changed by every write of other bytes."""
 
 ABSENT: Version = ""
 """The version of a key that holds nothing."""
@@ -34,7 +34,19 @@ class Store(ABC):
     url: str
     """Absolute, and free of credentials."""
 
+    service: str = ""
+    """The server that the user named for this URL, if any."""
+
     durable: bool = True
+
+    conditional: bool = True
+    """Whether `put` checks its condition atomically. If not, the commit loop merges into no object."""
+
+    deletes_conditionally: bool = True
+    """Whether `delete` does. If not, the commit loop stores an all-fill object in place of deleting one."""
+
+    versions_repeat: bool = False
+    """Whether a version follows the bytes alone, so that it comes back with them and does not guard the tag."""
 
     read_lanes: int = 1
     write_lanes: int = 1
@@ -42,11 +54,16 @@ class Store(ABC):
 
     @abstractmethod
     def get(self, key: str, span: slice | None = None) -> Entry:
-        """The object, or the slice `span` of its bytes; NOTHING if it is absent. A failed read raises."""
+        """The object or the slice `span` of its bytes, without its tag; NOTHING if absent. A failed read raises."""
 
     @abstractmethod
     def head(self, key: str) -> Entry:
-        """Like `get`, without the bytes."""
+        """Like `get`, with the tag and without the bytes."""
+
+    @contextmanager
+    def editing(self, key: str) -> Iterator[Entry]:
+        """The object with both bytes and tag, for a conditional write that follows inside the block."""
+        yield self.get(key)
 
     @abstractmethod
     def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
@@ -79,6 +96,9 @@ class Store(ABC):
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
+
+    def check_writable(self) -> None:  # noqa: B027
+        """Raise UnwritableError if this store takes no writes at all."""
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {key: self.head(key).version for key in keys}

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TypeVar
+
+from arrayflow.stores import retry
 
 T = TypeVar("T")
 
@@ -21,6 +24,10 @@ def _new_pool() -> None:
 
 _new_pool()
 os.register_at_fork(after_in_child=_new_pool)  # A child has the pool, but none of its threads.
+
+
+class _Abandoned(BaseException):
+    """Another lane has failed, so this one need not retry. Its argument is the event that said so."""
 
 
 def cores() -> int:
@@ -37,27 +44,35 @@ def for_each(work: Callable[[T], object], items: Iterable[T], lanes: int) -> Non
         for item in pending:
             work(item)
         return
-    lock, stop = threading.Lock(), threading.Event()
+    lock, failed = threading.Lock(), threading.Event()
+
+    def give_up() -> None:
+        if failed.is_set():
+            raise _Abandoned(failed)
 
     def lane() -> None:
         try:
-            while not stop.is_set():
-                with lock:
-                    try:
-                        item = next(pending)
-                    except StopIteration:
-                        return
-                work(item)
-        finally:
-            stop.set()
+            with retry.watched(give_up):
+                while not failed.is_set():
+                    with lock:
+                        try:
+                            item = next(pending)
+                        except StopIteration:
+                            return
+                    work(item)
+        except BaseException as error:
+            failed.set()
+            if not (isinstance(error, _Abandoned) and error.args[0] is failed):
+                raise
 
     helpers: list[Future[None]] = []
     try:
         with suppress(RuntimeError):  # The pool takes no work while the interpreter exits.
-            helpers.extend(_pool.submit(lane) for _ in range(lanes - 1))
+            helpers.extend(_pool.submit(contextvars.copy_context().run, lane) for _ in range(lanes - 1))
         lane()
+        wait([helper for helper in helpers if not helper.cancel()])
     finally:
-        stop.set()
+        failed.set()
         errors = [helper.exception() for helper in helpers if not helper.cancel()]
     for error in errors:
         if error is not None:

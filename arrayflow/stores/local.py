@@ -14,13 +14,13 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from arrayflow.errors import ConflictError, StoreError
-from arrayflow.stores import locks
+from arrayflow.errors import ConflictError, StoreError, TransientError
+from arrayflow.stores import locks, tags
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Store, Version
-from arrayflow.stores.tags import read_tag, write_tag
 
 TEMPORARY = ".__tmp"
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
+_PASSING = {errno.EAGAIN, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOLCK, errno.ESTALE, errno.ETIMEDOUT}
 
 
 class LocalStore(Store):
@@ -31,24 +31,24 @@ class LocalStore(Store):
         self._unsynced: set[str] | None = None
 
     def get(self, key: str, span: slice | None = None) -> Entry:
-        path = self.locate(key)
-        try:
-            fd = os.open(path, os.O_RDONLY)
-        except _NOT_THERE:
-            return self._nothing(path)
-        except OSError as error:
-            raise _failure("read", path, error) from error
-        try:
-            status = os.fstat(fd)
-            start, stop, _ = (span or slice(None)).indices(status.st_size)
-            return Entry(file_version(status), status.st_size, read_tag(fd), _read(fd, start, stop))
-        except OSError as error:
-            raise _failure("read", path, error) from error
-        finally:
-            os.close(fd)
+        fd, entry = self._open(key, span or slice(None), tagged=False)
+        _close(fd)
+        return entry
 
     def head(self, key: str) -> Entry:
-        return self.get(key, slice(0))
+        fd, entry = self._open(key, slice(0), tagged=True)
+        _close(fd)
+        return entry
+
+    @contextmanager
+    def editing(self, key: str) -> Iterator[Entry]:
+        # While the file is open, no other gets its inode. Without that, two writes by another library within one
+        # tick of the clock could bring this version back.
+        fd, entry = self._open(key, slice(None), tagged=True)
+        try:
+            yield entry
+        finally:
+            _close(fd)
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {key: file_version(_status(self.locate(key))) for key in keys}
@@ -57,12 +57,14 @@ class LocalStore(Store):
         path = self.locate(key)
         # A loser of a race finds out here, before it pays for a write and a sync.
         old = None if expect == ABSENT else _checked(path, expect)
-        temporary = f"{path}.{secrets.token_hex(6)}{TEMPORARY}"
+        temporary = _temporary(path)
         version = ABSENT
         try:
-            version = self._fill(temporary, data, tag, old)
+            version, attached = self._fill(temporary, data, tag, old)
             with locks.KeyLock(path):
                 _checked(path, expect)
+                if tag is not None and not attached:
+                    self._write_sidecar(path, tags.sidecar({expect: self.head(key).tag, version: tag}))
                 os.rename(temporary, path)
             self._sync_folders(path)
         except BaseException as error:
@@ -83,6 +85,8 @@ class LocalStore(Store):
             with locks.KeyLock(path):
                 _checked(path, expect)
                 os.unlink(path)
+                with suppress(FileNotFoundError):
+                    os.unlink(path + tags.SUFFIX)
             self._sync_folders(path)
         except OSError as error:
             raise _failure("delete", path, error) from error
@@ -102,7 +106,7 @@ class LocalStore(Store):
             return []
         except OSError as error:
             raise _failure("list", self.locate(folder), error) from error
-        return sorted(name for name in names if not name.endswith((TEMPORARY, locks.SUFFIX)))
+        return sorted(name for name in names if not name.endswith((TEMPORARY, locks.SUFFIX, tags.SUFFIX)))
 
     def clear(self, folder: str = "") -> None:
         path = self.locate(folder)
@@ -155,13 +159,39 @@ class LocalStore(Store):
         except OSError as error:
             raise _failure("sync", self.url, error) from error
 
-    def _nothing(self, path: str) -> Entry:
-        # Data managers such as git-annex leave a dangling link for content that is not fetched.
-        if os.path.islink(path):
-            raise StoreError(f"cannot read {path}: it is a link to a file that is not there; restore that file")
-        return NOTHING
+    def _open(self, key: str, span: slice, tagged: bool) -> tuple[int | None, Entry]:
+        path, fd = self.locate(key), None
+        try:
+            fd = os.open(path, os.O_RDONLY)
+            status = os.fstat(fd)
+            if not key and stat.S_ISDIR(status.st_mode):
+                return fd, NOTHING  # The store is a folder, so there is no object at its own path.
+            version, (start, stop, _) = file_version(status), span.indices(status.st_size)
+            data = _read(fd, start, stop)
+            return fd, Entry(version, status.st_size, tags.read(fd, path, version) if tagged else None, data)
+        except _NOT_THERE:
+            _close(fd)
+            # Data managers such as git-annex leave a dangling link for content that is not fetched.
+            if os.path.islink(path):
+                raise StoreError(f"cannot read {path}: it links to a file that is not there; restore that") from None
+            return None, NOTHING
+        except OSError as error:
+            _close(fd)
+            raise _failure("read", path, error) from error
 
-    def _fill(self, path: str, data: Buffer, tag: str | None, old: os.stat_result | None) -> Version:
+    def _write_sidecar(self, path: str, content: bytes) -> None:
+        temporary = _temporary(path)
+        try:
+            self._fill(temporary, content, None, None)
+            os.rename(temporary, path + tags.SUFFIX)
+        finally:
+            with suppress(OSError):
+                os.unlink(temporary)
+        if self.durable:
+            _sync_folder(os.path.dirname(path))
+
+    def _fill(self, path: str, data: Buffer, tag: str | None, old: os.stat_result | None) -> tuple[Version, bool]:
+        """Write a new file. The result is its version, and whether it carries the tag."""
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
             fd = os.open(path, flags, 0o666)
@@ -172,12 +202,11 @@ class LocalStore(Store):
             rest = memoryview(data).cast("B")
             while rest:
                 rest = rest[os.write(fd, rest) :]
-            if tag is not None:
-                write_tag(fd, tag, self.url)
+            attached = tag is not None and tags.attach(fd, tag)
             version = _stamp(fd, 0 if old is None else old.st_mtime_ns)
             if self.durable:
                 os.fsync(fd)
-            return version
+            return version, attached
         finally:
             os.close(fd)
 
@@ -204,6 +233,15 @@ class LocalStore(Store):
 
 def file_version(status: os.stat_result | None) -> Version:
     return ABSENT if status is None else f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
+
+
+def _temporary(path: str) -> str:
+    return f"{path}.{secrets.token_hex(6)}{TEMPORARY}"
+
+
+def _close(fd: int | None) -> None:
+    if fd is not None:
+        os.close(fd)
 
 
 def _stamp(fd: int, after: int) -> Version:
@@ -253,4 +291,6 @@ def _sync_folder(folder: str) -> None:
 
 
 def _failure(action: str, path: str, error: OSError) -> StoreError:
-    return StoreError(f"cannot {action} {path}: {error.strerror or error}")
+    kind = TransientError if error.errno in _PASSING else StoreError
+    advice = "; free some space and run it again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    return kind(f"cannot {action} {path}: {error.strerror or error}{advice}")

@@ -7,6 +7,7 @@ import os
 import threading
 import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from arrayflow.errors import ConflictError, StoreError
 from arrayflow.stores.base import NOTHING, Buffer, Entry, Store, Version
@@ -26,10 +27,14 @@ class MemoryStore(Store):
 
     def get(self, key: str, span: slice | None = None) -> Entry:
         entry = _objects.get(self._path(key), NOTHING)
-        return entry if span is None else entry._replace(data=entry.data[span])
+        return Entry(entry.version, entry.size, None, entry.data[span or slice(None)])
 
     def head(self, key: str) -> Entry:
-        return self.get(key, slice(0))
+        return _objects.get(self._path(key), NOTHING)._replace(data=b"")
+
+    @contextmanager
+    def editing(self, key: str) -> Iterator[Entry]:
+        yield _objects.get(self._path(key), NOTHING)
 
     def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
         payload = bytes(data)

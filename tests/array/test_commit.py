@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import arrayflow as af
-from arrayflow.stores import open_store, retry
+from arrayflow.stores import open_store
 from tests.support import assert_same, counting, stored
+
+pytestmark = pytest.mark.on("local", "memory", "gcs", "minio")
 
 
 def write_at_once(array, values, pieces):
@@ -55,8 +57,7 @@ def test_a_rival_between_read_and_write_is_merged(root):
     assert array.read().tolist() == [1, 6]
 
 
-def test_endless_rivals_end_in_a_conflict_error(root, monkeypatch):
-    monkeypatch.setattr(retry, "POLICY", retry.Backoff(first=0, deadline=0))
+def test_endless_rivals_end_in_a_conflict_error(root, brief_retries):
     array, rival = stored([0, 0], 2, root), itertools.count(1)
     with pytest.raises(af.ConflictError, match="kept changing"):
         array[:1].update(lambda part: (array[1].write(next(rival)), part + 1)[1])

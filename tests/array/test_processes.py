@@ -6,8 +6,8 @@ import arrayflow as af
 from tests.support import assert_same, counting, race
 
 READY = "import sys; rank = int(sys.argv[1]); print(flush=True); sys.stdin.readline()\n"
-OURS = f"""import arrayflow as af; array = af.open("a.zarr", "r+", durable=False); {READY}
-for i in range(rank, 400, 8): array[i] = i + 1
+OURS = f"""import arrayflow as af; array = af.open(%r, "r+", durable=False, storage_options=%r); {READY}
+for i in range(rank, len(array), 8): array[i] = i + 1
 """
 THEIRS = f"""import tensorstore as ts
 array = ts.open({{"driver": "zarr3", "kvstore": {{"driver": "file", "path": "a.zarr"}}}}).result(); {READY}
@@ -15,10 +15,21 @@ for i in range(rank, 400, 8): array[i] = i + 1
 """
 
 
-@pytest.mark.parametrize("storage", [{"chunks": 400}, {"chunks": 20, "shards": 400}], ids=["chunk", "shard"])
-@pytest.mark.parametrize("tensorstores", [0, 4])
-def test_eight_processes_lose_nothing(storage, tensorstores):
+storages = pytest.mark.parametrize("storage", [{"chunks": 400}, {"chunks": 20, "shards": 400}], ids=["chunk", "shard"])
+
+
+@storages
+@pytest.mark.on("local", "gcs", "minio")
+def test_eight_processes_lose_nothing(place, storage):
+    size = 120 if place.server else 400
+    array = af.create(place.url, size, dtype="int32", compression=None, **storage)
+    assert race([OURS % (place.url, place.options)] * 8) == [0] * 8
+    assert_same(array.read(), counting(size))
+    assert not place.server or any(request.status == 412 for request in place.server.log)
+
+
+@storages
+def test_nor_do_tensorstore_processes_among_them(storage):
     array = af.create("a.zarr", 400, dtype="int32", compression=None, **storage)
-    codes = [THEIRS] * tensorstores + [OURS] * (8 - tensorstores)
-    assert race(codes) == [0] * 8
+    assert race([THEIRS, OURS % ("a.zarr", None)] * 4) == [0] * 8
     assert_same(array.read(), counting(400))

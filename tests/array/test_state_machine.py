@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import arrayflow as af
 from arrayflow.array import commit
@@ -25,9 +25,10 @@ class Crash(BaseException):
 
 
 class Shard(RuleBasedStateMachine):
-    def __init__(self, root, faults):
+    def __init__(self, place, faults):
         super().__init__()
-        self.array = af.create(f"{root}/{uuid.uuid4().hex}", 4, dtype="int64", chunks=2, shards=4, durable=False)
+        self.array = af.create(f"{place.url}/{uuid.uuid4().hex}", 4, dtype="int64", chunks=2, shards=4, durable=False)
+        self.server = place.server
         self.model, self.applied, self.faults = np.zeros(4, "int64"), set(), faults
 
     def do(self, action):
@@ -78,6 +79,19 @@ class Shard(RuleBasedStateMachine):
         self.under(fault, action)
         self.expect(action)
 
+    @precondition(lambda self: self.server)
+    @rule(action=UPDATES, rivals=st.lists(ACTIONS, max_size=2))
+    def reply_dropped_by_the_server(self, action, rivals):
+        def fault(do):
+            if do()[0] == 200:
+                self.expect(action)
+            self.meanwhile(rivals)
+
+        self.server.inject(fault, "write", r"^\w+/\w+/c/0$")
+        self.do(action)
+        self.server.reset()
+        self.expect(action)
+
     @rule(action=ACTIONS, landed=st.booleans())
     def crashed(self, action, landed):
         def fault(change):
@@ -97,9 +111,10 @@ class Shard(RuleBasedStateMachine):
         assert_same(self.array.read(), self.model)
 
 
+@pytest.mark.on("local", "sidecars", "memory", "gcs")
 @pytest.mark.parametrize("removed", [None, "the write condition", "the markers"])
-def test_commits_follow_the_model_and_need_both_safeguards(root, monkeypatch, removed):
-    kind, faults = type(open_store(root)), []
+def test_commits_follow_the_model_and_need_both_safeguards(place, monkeypatch, removed):
+    kind, faults = type(open_store(place.url)), []
 
     def faulty(original):
         def change(store, key, *data, expect, **options):
@@ -119,7 +134,7 @@ def test_commits_follow_the_model_and_need_both_safeguards(root, monkeypatch, re
         monkeypatch.setattr(commit, "_mark", lambda *_: None)
     monkeypatch.setattr(retry, "POLICY", retry.Backoff(first=0))
     quick = settings(stateful_step_count=15, phases=[Phase.generate], report_multiple_bugs=False)
-    run = partial(run_state_machine_as_test, lambda: Shard(root, faults), settings=quick)
+    run = partial(run_state_machine_as_test, lambda: Shard(place, faults), settings=quick)
     if removed is None:
         run()
     else:

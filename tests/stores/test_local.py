@@ -1,13 +1,15 @@
 import errno
 import os
 import pickle
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import arrayflow as af
 from arrayflow.stores import ABSENT, open_store
-from tests.support import python, race
+from tests.support import python, race, stored
 
 OURS = """
 import sys, arrayflow as af
@@ -82,6 +84,45 @@ def test_a_coarse_clock_still_changes_the_version(monkeypatch):
     for _ in range(20):
         versions.append(store.put("k", b"x", expect=versions[-1]))
     assert len(set(versions)) == 21
+
+
+def test_rivals_within_one_tick_of_the_clock_do_not_bring_a_version_back():
+    array, calls = stored([0, 3], 2, "a.zarr", compression=None), []
+    moment = os.stat("a.zarr/c/0").st_mtime_ns
+
+    def add(part):
+        # As TensorStore writes: two renames, after which many file systems are back at the first inode.
+        for value in () if calls else (4, 5):
+            Path("new").write_bytes(np.array([0, value]).tobytes())
+            os.utime("new", ns=(moment, moment))
+            os.rename("new", "a.zarr/c/0")
+        calls.append(1)
+        return part + 1
+
+    array[0].update(add)
+    assert array.read().tolist() == [1, 5]
+
+
+@pytest.mark.on("sidecars")
+def test_a_writer_that_dies_after_its_sidecar_leaves_the_old_tag(root, monkeypatch):
+    store, rename = open_store(root), os.rename
+    version = store.put("k", b"old", expect=ABSENT, tag="first")
+    monkeypatch.setattr(os, "rename", lambda old, new: rename(old, new) if new.endswith(".__tag") else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        store.put("k", b"new", expect=version, tag="second")
+    assert "second" in Path(f"{root}/k.__tag").read_text()
+    assert store.head("k") == (version, 3, "first", b"")
+
+
+def test_a_marker_is_on_disk_before_the_tag_that_it_stands_for_is_replaced(monkeypatch):
+    array = stored([0, 0], 2, "a.zarr")
+    array.update(lambda part: part + 1)
+    shutil.rmtree("a.zarr/_arrayflow")
+    events, sync, rename = [], os.fsync, os.rename
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), sync(fd)))
+    monkeypatch.setattr(os, "rename", lambda old, new: (events.append(new), rename(old, new)))
+    af.open("a.zarr", "r+")[0] = 5
+    assert events.index(os.stat("a.zarr/_arrayflow/applied/c/0").st_ino) < events.index(os.path.abspath("a.zarr/c/0"))
 
 
 def test_what_cannot_be_read_is_not_taken_for_absent():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import mmap
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -11,14 +14,22 @@ from numpy.typing import NDArray
 
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
+from arrayflow.stores.lanes import for_each
+from arrayflow.stores.local import LocalStore, file_version
+from arrayflow.stores.reading import ObjectFile
+
+REQUEST_BYTES = 2**22
+"""The most that one request takes of a remote file."""
+
+_GAP = 2**16  # bytes that are cheaper to pass over than another request is
 
 
 class FileReader(Protocol):
     @property
     def spec(self) -> Spec: ...
 
-    def read(self, fd: int, ranges: Ranges, out: NDArray[Any]) -> int:
-        """Fill `out` from the open file, and say how many bytes that read."""
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+        """Fill `out` with up to `lanes` requests in flight, and say how many bytes that read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +48,42 @@ class RawReader:
         chunks = tuple(min(n, 4096 // dtype.itemsize) if axis == row else 1 for axis, n in enumerate(shape))
         return cls(Spec.plain(format, shape, dtype, chunks, frame), dtype, offset, order)
 
-    def read(self, fd: int, ranges: Ranges, out: NDArray[Any]) -> int:
-        with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as mapped:
-            index: tuple[Any, ...] = tuple(slice(r.start, r.stop, r.step) for r in ranges)
-            out[...] = np.ndarray(self.spec.shape, self.dtype, mapped, self.offset, order=self.order)[index]
-        return out.nbytes
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+        if isinstance(file.store, LocalStore):
+            with open(file.store.url, "rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                file.check(file_version(os.fstat(raw.fileno())))
+                index: tuple[Any, ...] = tuple(slice(r.start, r.stop, r.step) for r in ranges)
+                out[...] = np.ndarray(self.spec.shape, self.dtype, mapped, self.offset, order=self.order)[index]
+            return out.nbytes
+        shape, sizes = self.spec.shape, list[int]()
+        if self.order == "F":
+            shape, ranges, out = shape[::-1], ranges[::-1], out.T
+        strides = [math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape))]
+        steps = [r.step * stride for r, stride in zip(ranges, strides, strict=True)]
+
+        def fetch(part: tuple[int, NDArray[Any]]) -> None:
+            start, window = part
+            data = file.read_at(start, _extent(window, steps))
+            window[...] = np.ndarray(window.shape, self.dtype, data, strides=steps)
+            sizes.append(len(data))
+
+        first = self.offset + sum(r.start * stride for r, stride in zip(ranges, strides, strict=True))
+        for_each(fetch, _parts(first, out, steps), lanes)
+        return sum(sizes)
+
+
+def _extent(window: NDArray[Any], steps: list[int]) -> int:
+    """The bytes in the file from a window's first element to the end of its last."""
+    return window.itemsize + sum((n - 1) * step for n, step in zip(window.shape, steps, strict=True))
+
+
+def _parts(start: int, window: NDArray[Any], steps: list[int]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """The window in parts that are each worth one request, with where they start in the file."""
+    extent = _extent(window, steps)
+    if window.size == 1 or (extent <= REQUEST_BYTES and extent - window.nbytes <= max(_GAP, 4 * window.nbytes)):
+        yield start, window
+        return
+    axis = next(axis for axis, n in enumerate(window.shape) if n > 1)
+    half = window.shape[axis] // 2
+    for offset, part in zip((0, half * steps[axis]), np.split(window, [half], axis), strict=True):
+        yield from _parts(start + offset, part, steps)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -16,10 +15,15 @@ from arrayflow.formats.files.reader import FileReader, RawReader
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Dims, Frame, Ranges
 from arrayflow.geometry.grid import split_range
+from arrayflow.stores.lanes import for_each
+from arrayflow.stores.local import LocalStore
+from arrayflow.stores.reading import ObjectFile
 
 
-def open_tiff(path: str) -> FileReader:
-    with require("tifffile", "files", "Reading TIFF").TiffFile(path) as tiff:
+def open_tiff(file: ObjectFile) -> FileReader:
+    tifffile = require("tifffile", "files", "Reading TIFF")
+    # By its path, tifffile finds the other files of a series, so that we can refuse it.
+    with tifffile.TiffFile(file.store.url if isinstance(file.store, LocalStore) else file.buffered()) as tiff:
         if not tiff.series:
             raise ValueError("it holds no image")
         series = tiff.series[0]
@@ -67,13 +71,14 @@ class SegmentReader:
         self._page_shape, self._in_page = first.shaped, in_page
         self._decode, self._tables, self._nodata = first.decode, first.jpegtables, first.nodata
 
-    def read(self, fd: int, ranges: Ranges, out: NDArray[Any]) -> int:
-        total = 0
-        for piece in itertools.product(*map(split_range, ranges, self.spec.chunks)):
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+        sizes = []
+
+        def read_segment(piece: tuple[Any, ...]) -> None:
             cell, inner, places = zip(*piece, strict=True)
             number = int(np.ravel_multi_index(cell, self._counts))
             offset, length = int(self._offsets[number]), int(self._lengths[number])
-            data = os.pread(fd, length, offset)
+            data = file.read_at(offset, length)
             if len(data) < length:
                 raise ValueError("it is shorter than its images")
             out[places] = (
@@ -81,8 +86,10 @@ class SegmentReader:
                 if data
                 else self._nodata
             )
-            total += length
-        return total
+            sizes.append(length)
+
+        for_each(read_segment, itertools.product(*map(split_range, ranges, self.spec.chunks)), lanes)
+        return sum(sizes)
 
     def _segment(self, data: bytes, number: int) -> NDArray[Any]:
         decoded = self._decode(data, number % self._per_page, jpegtables=self._tables)[0]

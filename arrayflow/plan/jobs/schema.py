@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from arrayflow.errors import ConfigError, suggest
 from arrayflow.plan.reduction import Method
+from arrayflow.stores.redaction import redact
 
 T = TypeVar("T")
 
@@ -109,6 +110,7 @@ STEPS: dict[str, type[Step]] = {
 
 class JobFile(_Model):
     version: Literal[1] = 1
+    storage_options: dict[str, Any] | None = None  # for the steps that have none of their own
     steps: dict[str | int, dict[str, Any]] = Field(min_length=1)
 
 
@@ -116,12 +118,15 @@ def parse_steps(document: Any) -> dict[str, Step]:
     if not isinstance(document, dict):
         raise ConfigError("a job file starts with 'steps:', and has a step on each line under that")
     steps = {}
-    for name, fields in _validated(JobFile, document, []).steps.items():
+    job = _validated(JobFile, document, [])
+    for name, fields in job.steps.items():
         op = fields.get("op")
         if not isinstance(op, str) or op not in STEPS:
             problem = "is missing" if op is None else f"{op!r} is not an operation"
             raise ConfigError(f"steps.{name}.op: {problem}; {suggest(op or '', STEPS)}")
-        steps[str(name)] = _validated(STEPS[op], fields, ["steps", str(name)])
+        steps[str(name)] = _validated(
+            STEPS[op], {"storage_options": job.storage_options, **fields}, ["steps", str(name)]
+        )
     return steps
 
 
@@ -144,5 +149,7 @@ def _validated(model: type[M], fields: dict[str, Any], path: list[str]) -> M:
             problem = "this key is missing; add it"
         else:
             text = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            problem = f"{repr(error['input'])[:80]} is wrong here: {text}"
+            # A credential in the wrong place is still one.
+            private = key in ("storage_options", "steps") or "storage_options" in repr(error["input"])
+            problem = f"{'this' if private else redact(repr(error['input']))[:80]} is wrong here: {text}"
         raise ConfigError(f"{'.'.join(where)}: {problem}") from None

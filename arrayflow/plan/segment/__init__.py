@@ -40,7 +40,7 @@ def segment(
         ids: "sequential" numbers objects as `scipy.ndimage.label` does. "stable" is 1 + the flat index of an
             object's first element, so an edit that does not touch an object never renames it.
     """
-    with Request(segment, options) as request:
+    with Request(segment, options, target, source) as request:
         view = request.source(source)
         per = request.per(view.frame.dims)
         joined = tuple(axis not in per for axis in range(view.box.ndim))

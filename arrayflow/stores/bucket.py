@@ -1,0 +1,142 @@
+"""What GCS and S3 share: folders and versions from sorted listings, and writes that know their own."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from arrayflow.errors import ConfigError, ConflictError, StoreError, TransientError
+from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
+from arrayflow.stores.lanes import for_each
+from arrayflow.stores.link import Link
+from arrayflow.stores.remote import RemoteStore
+
+TAG, WRITE = "arrayflow-tag", "arrayflow-write"
+PAGE = 1000
+
+# A listing costs about as much as ten requests for single objects.
+_WORTH_LISTING = 8
+
+Metadata = Mapping[str, str]
+
+
+class Page(NamedTuple):
+    objects: dict[str, Version]  # by their names in the bucket
+    folders: list[str]
+    token: str | None  # asks for the next page
+
+
+class BucketStore(RemoteStore):
+    scheme: str
+
+    def __init__(self, link: Link, location: str) -> None:
+        self._bucket, _, path = location.partition("/")
+        if not re.fullmatch(r"\w[\w.-]*", self._bucket, re.ASCII):
+            raise ConfigError(
+                f"a {self.scheme}:// URL starts with a bucket's name, as in {self.scheme}://bucket/scan.zarr; "
+                "credentials and endpoints go in storage_options"
+            )
+        super().__init__(link, f"{self.scheme}://{self._bucket}", path)
+        self._may_list = True
+
+    @abstractmethod
+    def _stat(self, key: str) -> tuple[Version, int, Metadata] | None: ...
+
+    @abstractmethod
+    def _upload(self, key: str, data: Buffer, expect: Version, metadata: Metadata) -> Version | None:
+        """The new version, or None if the condition failed."""
+
+    @abstractmethod
+    def _remove(self, key: str, expect: Version | None) -> bool:
+        """Whether the object was there, and at `expect` if that is given."""
+
+    @abstractmethod
+    def _page(self, prefix: str, *, size: int, after: str = "", token: str | None = None, flat: bool = True) -> Page:
+        """Names that start with `prefix`, in order. Unless it is `flat`, it stops at the next "/"."""
+
+    def head(self, key: str) -> Entry:
+        found = self._stat(key) if self._name(key) else None
+        return NOTHING if found is None else Entry(found[0], found[1], found[2].get(TAG))
+
+    def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
+        write = uuid.uuid4().hex
+        version = self._upload(key, data, expect, {WRITE: write} if tag is None else {WRITE: write, TAG: tag})
+        if version is not None:
+            return version
+        # After a lost reply the request is sent again, and is refused because of its own first copy.
+        found = self._stat(key)
+        if found is None or found[2].get(WRITE) != write:
+            raise ConflictError(f"{self.locate(key)} was changed by another writer")
+        return found[0]
+
+    def delete(self, key: str, *, expect: Version) -> None:
+        # Where the server may ignore the condition, a look beforehand is the most that can be done.
+        stale = (expect == ABSENT or not self.deletes_conditionally) and self.head(key).version != expect
+        if stale or (expect != ABSENT and not self._remove(key, expect)):
+            raise ConflictError(f"{self.locate(key)} was changed by another writer")
+
+    def walk(self, folder: str = "") -> Iterator[tuple[str, Version]]:
+        if version := self.head(folder).version:
+            yield folder, version
+        for page in self._pages(folder):
+            # Consoles show an empty object whose name ends in "/" as a folder.
+            yield from ((self._key(name), version) for name, version in page.objects.items() if name[-1] != "/")
+
+    def names(self, folder: str = "") -> list[str]:
+        skipped = len(self._prefix(folder))
+        pages = self._pages(folder, flat=False)
+        return sorted({name[skipped:].rstrip("/") for page in pages for name in (*page.objects, *page.folders)} - {""})
+
+    def clear(self, folder: str = "") -> None:
+        if not self._name(folder):
+            raise StoreError(f"refusing to empty the whole bucket {self.url}; use a folder in it")
+        self._remove(folder, None)
+        bucket = self.child("")._move("")
+        for page in self._pages(folder):
+            for_each(lambda name: bucket._remove(name, None), page.objects, min(self.write_lanes, len(page.objects)))
+
+    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
+        """One listing answers for neighbours: all keys if the array is small, or else those of a row."""
+        keys = list(keys)
+        found = self._listed(sorted(keys))
+        rest = sorted(key for key in keys if key not in found)
+        rows = [list(row) for _, row in itertools.groupby(rest, lambda key: key.rstrip("0123456789"))]
+        if rows := [row for row in rows if _WORTH_LISTING <= len(row) < len(keys)]:
+            for_each(lambda row: found.update(self._listed(row)), rows, min(self.read_lanes, len(rows)))
+        return found | super().versions(key for key in rest if key not in found)
+
+    def _listed(self, keys: list[str]) -> dict[str, Version]:
+        """The versions of as many of the sorted `keys` as one page reaches."""
+        if len(keys) < _WORTH_LISTING or not self._may_list:
+            return {}
+        names = [self._name(key) for key in keys]
+        before = f"{names[0][:-1]}{chr(ord(names[0][-1]) - 1)}~"
+        shared = next(names[0][:n] for n in range(len(names[0]), -1, -1) if names[-1].startswith(names[0][:n]))
+        try:
+            page = self._page(shared, size=min(4 * len(keys), PAGE), after=before)
+        except TransientError:
+            raise
+        except StoreError:
+            self._may_list = False  # Reading an object takes another permission, which may have been given.
+            return {}
+        last = max(page.objects, default="") if page.token else names[-1]
+        return {key: page.objects.get(name, ABSENT) for key, name in zip(keys, names, strict=True) if name <= last}
+
+    def _pages(self, folder: str, flat: bool = True) -> Iterator[Page]:
+        page = self._page(self._prefix(folder), size=PAGE, flat=flat)
+        yield page
+        while page.token:
+            yield (page := self._page(self._prefix(folder), size=PAGE, token=page.token, flat=flat))
+
+    def _prefix(self, folder: str) -> str:
+        return f"{name}/" if (name := self._name(folder)) else ""
+
+    def _key(self, name: str) -> str:
+        return name[len(self._prefix("")) :]
+
+    def _no_bucket(self) -> StoreError:
+        return StoreError(f"there is no bucket {self._root}; check its name, or create it first")

@@ -1,0 +1,152 @@
+"""The way to one remote service: its client, its credentials, and the retries of its requests."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import pickle
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Container, Mapping
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import aiohttp
+import fsspec.asyn
+import fsspec.config
+
+from arrayflow.errors import ArrayflowError, StoreError, TransientError
+from arrayflow.stores import retry
+from arrayflow.stores.redaction import guard_logs, own_request, redact
+
+T = TypeVar("T")
+
+IN_FLIGHT = 32
+"""The requests that one read or write has under way at once."""
+
+# Beside HTTP's statuses: no connection, no whole reply, and a request that can never work.
+UNREACHED, BROKEN, HOPELESS = 1, 2, 3
+
+_TRANSIENT = {UNREACHED, BROKEN, 408, 409, 429, 499, 500, 502, 503, 504}
+_SETTINGS = ("AWS_", "GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_")
+_MOST_CLIENTS = 64
+
+_log = logging.getLogger("arrayflow")
+_clients: dict[object, Any] = {}
+_lock = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class BadReply(Exception):
+    def __init__(self, status: int, text: str = "") -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class Link(ABC):
+    """All stores that come from one opened URL share it. It pickles as its options, and survives a fork."""
+
+    denied_advice = "check the credentials in storage_options, and what they may do"
+
+    def __init__(self, options: Mapping[str, Any], *secrets: str) -> None:
+        self.options, self._secrets = dict(options), secrets
+        self._reached = False
+        self._gave_up: float | None = None
+        self._held: tuple[int, Any] | None = None
+
+    @abstractmethod
+    def connect(self) -> Any:
+        """A new fsspec file system that caches nothing and retries nothing."""
+
+    def status(self, error: Exception) -> int:
+        """What the server answered, or what happened instead."""
+        if isinstance(error, BadReply):
+            return error.status
+        if isinstance(error, aiohttp.ClientSSLError):
+            return HOPELESS
+        if isinstance(error, aiohttp.ClientConnectorError | ConnectionRefusedError):
+            return UNREACHED
+        broken = aiohttp.ClientConnectionError | aiohttp.ClientPayloadError | ConnectionError | TimeoutError
+        return BROKEN if isinstance(error, broken | json.JSONDecodeError) else HOPELESS
+
+    def send(self, action: str, url: str, request: Callable[[Any], T], answers: Container[int] = ()) -> T | int:
+        """The result of `request` on the client, or the status that it failed with if that is in `answers`."""
+        started = time.monotonic()
+        for attempt in retry.attempts():
+            if attempt:
+                retry.announce()
+            try:
+                with own_request():
+                    result = request(self._client())
+            except ArrayflowError:
+                raise
+            except Exception as error:
+                # Only its text is kept: the exception may hold the request, with its credentials.
+                status, text = self.status(error), str(error) or type(error).__name__
+            else:
+                self._reached = True
+                return result
+            self._reached |= status not in (UNREACHED, HOPELESS)
+            if status in answers:
+                return status
+            if status not in _TRANSIENT:
+                advice = self.denied_advice if status in (401, 403) else "check the URL and storage_options"
+                raise StoreError(f"cannot {action} {url}: {self._explain(status, text)}; {advice}")
+            if attempt + 1 >= retry.POLICY.least and not self._is_worth_waiting():
+                break
+            if _log.isEnabledFor(logging.INFO):
+                _log.info("try %d to %s %s failed: %s", attempt + 1, action, url, self._explain(status, text))
+        self._gave_up = time.monotonic() if self._reached else None
+        advice = f"try again later, or raise {retry.SETTING}" if self._reached else "check the address and the network"
+        raise TransientError(
+            f"cannot {action} {url}: {self._explain(status, text)}, after {attempt + 1} tries in "
+            f"{time.monotonic() - started:.0f} s; {advice}"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_held": None, "_gave_up": None}
+
+    def _is_worth_waiting(self) -> bool:
+        """Not for an address that never answered, nor once more for each request during a long outage."""
+        return self._reached and (self._gave_up is None or time.monotonic() > self._gave_up + retry.POLICY.seconds)
+
+    def _explain(self, status: int, text: str) -> str:
+        text = " ".join(redact(text, self.options, self._secrets, fsspec.config.conf).split())[:300]
+        if status < 100:
+            return text
+        phrase = next((known.phrase for known in HTTPStatus if known == status), "")
+        return f"the server answered {status} {phrase}" + (f" ({text})" if text else "")
+
+    def _client(self) -> Any:
+        if self._held is None or self._held[0] != os.getpid():
+            settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+            key = os.getpid(), type(self), _frozen([self.options, self._secrets, settings, fsspec.config.conf])
+            with _lock:
+                if key not in _clients:
+                    guard_logs()
+                    _clients[key] = self.connect()
+                self._held = os.getpid(), _clients[key]
+                if len(_clients) > _MOST_CLIENTS:
+                    del _clients[next(iter(_clients))]
+        return self._held[1]
+
+
+def awaited(request: Callable[[Any], Awaitable[T]]) -> Callable[[Any], T]:
+    """A request that runs on the client's event loop."""
+    return lambda client: fsspec.asyn.sync(client.loop, request, client)
+
+
+def _frozen(value: object) -> object:
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return repr(value)  # The client keeps the objects alive, so their addresses stay theirs.

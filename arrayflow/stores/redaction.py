@@ -1,0 +1,72 @@
+"""Keeps credentials out of text that users and logs see."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from urllib.parse import quote
+
+HIDDEN = "***"
+
+_USER = re.compile(r"(?<=://)[^/]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
+_HEADER = re.compile(r"\b(Bearer |Basic |Credential=|Signature=)[^\s,'\"<]+")
+_PUBLIC_OPTIONS = {"endpoint_url", "host", "port", "project", "region_name", "protocol", "target_protocol"}
+_PUBLIC_VALUES = {"anon", "browser", "cache", "cloud", "google_default"}
+_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_CLIENTS = ("aiobotocore", "aiohttp", "botocore", "fsspec", "gcsfs", "google", "s3fs", "urllib3")
+
+_in_request = ContextVar("in_request", default=False)
+
+
+def guard_logs() -> None:
+    """Drop the clients' debug records of our requests, which hold signed headers. Other users' records stay."""
+    for name, logger in logging.root.manager.loggerDict.copy().items():
+        if name.partition(".")[0] in _CLIENTS and isinstance(logger, logging.Logger):
+            logger.addFilter(_is_harmless)
+
+
+@contextmanager
+def own_request() -> Iterator[None]:
+    before = _in_request.set(True)
+    try:
+        yield
+    finally:
+        _in_request.reset(before)
+
+
+def _is_harmless(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.DEBUG or not _in_request.get()
+
+
+def public_url(url: str) -> str:
+    """The URL without its user, password and query."""
+    return _QUERY.sub(r"\1", _USER.sub("", url))
+
+
+def redact(text: str, *private: Any) -> str:
+    """`text` without anything that looks like a credential, and without any text that `private` holds."""
+    secrets = {*_texts(private), *(os.environ.get(name, "") for name in _VARIABLES)} - _PUBLIC_VALUES
+    secrets |= {quote(secret, safe="", errors="replace") for secret in secrets}
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        # A short one counts only as a word, or it would be found inside others.
+        text = re.sub(re.escape(secret) if len(secret) > 7 else rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
+    text = re.sub(r"\S*://\S*", lambda url: public_url(url[0]), text)
+    return _HEADER.sub(rf"\1{HIDDEN}", text)
+
+
+def _texts(value: Any, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, bytes):
+        yield value.decode(errors="replace")
+    elif isinstance(value, Mapping):
+        yield from _texts([item for name, item in value.items() if name not in _PUBLIC_OPTIONS], depth)
+    elif isinstance(value, list | tuple) and depth < 16:
+        for item in value:
+            yield from _texts(item, depth + 1)
