@@ -1,8 +1,11 @@
 PYTHON ?= python3
 ENGINE ?= local
 BIN := .venv/bin
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
-.PHONY: demo test test-install lint bench
+export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
+
+.PHONY: demo test test-install lint bench chaos minio
 
 # Starts afresh, so that the chosen engine does all the work.
 demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
@@ -14,6 +17,16 @@ test: .venv/has-dev
 
 test-install: .venv/has-dev
 	$(BIN)/pytest -m install
+
+chaos: .venv/has-dev $(if $(shell command -v minio),,minio)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# The S3 server for the tests of races. Without it they skip, or with CI=true fail.
+minio: .venv/minio/bin/minio
+
+.venv/minio/bin/minio: | $(BIN)/pip
+	@test -n "$(CONDA)" || { echo "MinIO comes from conda-forge; install micromamba, or put minio on PATH"; exit 1; }
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/minio --override-channels --channel conda-forge minio-server
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

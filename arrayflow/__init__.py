@@ -16,6 +16,7 @@ from arrayflow.errors import (
     TaskError,
 )
 from arrayflow.geometry import Box
+from arrayflow.runtime.cleaning import clean
 from arrayflow.runtime.plan import Plan
 from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
 
@@ -38,6 +39,7 @@ __all__ = [
     "StoreError",
     "TaskError",
     "Verification",
+    "clean",
     "create",
     "open",
     "plan",

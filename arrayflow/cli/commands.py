@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import sys
 from typing import Annotated, Any
 
@@ -30,6 +31,7 @@ BeamFlags = Annotated[list[str] | None, typer.Argument(metavar="[-- BEAM FLAGS]"
 Engine = Annotated[str | None, typer.Option(help="local (the default), dask or beam.")]
 Workers = Annotated[int | None, typer.Option(help="Threads, or processes of a temporary Dask cluster.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="The Dask scheduler to use.")]
+StorageOptions = Annotated[str | None, typer.Option(metavar="JSON", help="The options of a remote URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -40,7 +42,7 @@ def run(
     engine: Engine = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
-    retries: Annotated[int, typer.Option(help="How often to retry a task that fails.")] = 0,
+    retries: Annotated[int, typer.Option(help="How often to retry a task whose function fails.")] = 0,
     check: Annotated[str, typer.Option(help="versions, or receipts to trust them.")] = "versions",
     again: Annotated[bool, typer.Option("--again", help="Apply a finished in-place job once more.")] = False,
     progress: Annotated[bool | None, typer.Option(help="Show a bar. By default, on a terminal.")] = None,
@@ -97,13 +99,19 @@ def verify(
 
 @app.command()
 def clean(
-    job: Job,
+    what: Annotated[str, typer.Argument(metavar="JOB.yaml|URL", help="A job file, or an array or group.")],
     marker_days: Annotated[float, typer.Option(help="Keep the markers of updates for this long.")] = 7,
+    storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
-    """Remove a job's scratch, temporary files and old markers. No data is removed."""
+    """Remove scratch, temporary files and old markers. No data is removed."""
     with reported():
-        gone = af.plan.load(job).clean(marker_days=marker_days)
+        if os.path.isfile(what) or what.endswith((".yaml", ".yml")):
+            if storage_options:
+                raise af.ConfigError("--storage-options is for a URL; put a job's storage_options in its file")
+            gone = af.plan.load(what).clean(marker_days=marker_days)
+        else:
+            gone = af.clean(what, marker_days=marker_days, storage_options=_parsed(storage_options))
     text = f"removed {gone.scratch:,} scratch objects, {gone.temporary:,} temporary files and {gone.markers:,} markers"
     _show(dataclasses.asdict(gone) if as_json else text)
 
@@ -112,7 +120,7 @@ def clean(
 def info(
     url: Annotated[str, typer.Argument(metavar="URL", help="An array, an OME-Zarr image, a TIFF or a .npy file.")],
     level: Annotated[int | None, typer.Option(help="The level of a multiscale image.")] = None,
-    storage_options: Annotated[str | None, typer.Option(metavar="JSON", help="Options of a remote store.")] = None,
+    storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
     """Show an array's shape, type, storage and coordinates."""

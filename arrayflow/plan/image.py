@@ -34,8 +34,9 @@ class Image:
     def prepare(self) -> None:
         if self.check():
             self.store.clear()
-        with suppress(ExistsError):
-            write_metadata(self.store, self.specs[0].format, encoded_group(self.specs[0].format))
+        if read_node(self.store) is None:
+            with suppress(ExistsError):
+                write_metadata(self.store, self.specs[0].format, encoded_group(self.specs[0].format))
 
     def publish(self) -> None:
         """List the levels. This comes last, so that no viewer shows one that is not written yet."""

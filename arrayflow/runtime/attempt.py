@@ -96,9 +96,10 @@ class Attempt:
         return arrays
 
     def files(self) -> Mapping[str, str]:
-        versions = self._job.file_versions()
-        self.trace.saw(FILES, versions)
-        return versions
+        # Looked up once, before the first use, so a later change leaves the task stale.
+        if FILES not in self.trace.seen:
+            self.trace.saw(FILES, self._job.file_versions())
+        return self.trace.seen[FILES]
 
     def _pin(self, volume: str, versions: Mapping[str, Version], earlier: Receipt | None) -> None:
         # Where the last receipt still describes an object, its checksum spares us reading it to compare.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache, partial
 
+from arrayflow.array.attributes import writable
 from arrayflow.array.digest import checksum
 from arrayflow.array.trace import Stamp
 from arrayflow.runtime import claims, receipts
@@ -16,6 +17,8 @@ from arrayflow.runtime.reports import Status, Verification
 from arrayflow.runtime.runner import first_current
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks
 from arrayflow.runtime.tally import Tally
+from arrayflow.stores import Store
+from arrayflow.stores.lanes import for_each
 
 
 class StatusCheck(Schedule[Status]):
@@ -73,21 +76,24 @@ def _problems(job: Job, stage: Stage, task: Task, claim: Claim | None) -> list[s
 
 def _compare(job: Job, stage: Stage, task: Task, owner: Task, receipt: Receipt) -> list[str]:
     """Read the task's objects, and compare them with the receipt that `owner` left."""
-    problems = []
+    problems: list[str] = []
     outputs = {name: dict(table) for name, table in receipt.outputs.items()}
     for view, box in task.writes:
-        store, stamps = view.volume.store, outputs.get(job.names[view.volume.identity], {})
-        assert store is not None
-        for key in view.keys(box):
+        volume, stamps = writable(view.volume), outputs.get(job.names[view.volume.identity], {})
+
+        def compare(key: str, store: Store = volume.store, stamps: dict[str, Stamp] = stamps) -> None:
             entry, stamp = store.get(key), stamps.get(key, Stamp("unknown"))
             if stamp.checksum is None and entry.version == stamp.version:
-                continue
+                return
             if entry.version and checksum(entry.data) == stamp.checksum:
-                continue
+                return
             problems.append(f"{'altered' if entry.version else 'missing'}: {store.locate(key)}")
             if entry.version == stamp.version:
                 # The damage left the version as it was, so only the receipt can tell the next run of it.
                 stamps[key] = stamp._replace(version="damaged")
+
+        fitting = job.operation.budget // max(volume.spec.object_bytes, 1)
+        for_each(compare, view.keys(box), min(volume.store.read_lanes, fitting))
     if outputs != receipt.outputs:
         receipts.save(job, stage, owner, replace(receipt, outputs=outputs))
     return problems

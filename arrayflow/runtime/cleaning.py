@@ -3,24 +3,63 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from arrayflow.array.commit import drop_markers
+from arrayflow.errors import ConfigError, NotFoundError
+from arrayflow.formats.layout import PRIVATE
+from arrayflow.formats.nodes import read_node
+from arrayflow.geometry.axes import real_numbers
 from arrayflow.runtime import claims
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.reports import Cleaning
+from arrayflow.stores import Location, Store, open_store
+
+_DEEPEST = 32
 
 
-def clean(jobs: list[Job], marker_days: float) -> Cleaning:
+def clean(url: Location, *, marker_days: float = 7, storage_options: Mapping[str, Any] | None = None) -> Cleaning:
+    """Remove the scratch, temporary files and old markers in an array, or in each array of a group. No data goes.
+
+    A token whose markers are gone may take effect again, so `marker_days` must outlast any retry.
+    """
+    store = open_store(url, options=storage_options)
+    store.check_writable()
+    if read_node(store) is None:
+        raise NotFoundError(f"there is no Zarr array or group at {store.url}; check the path")
+    arrays = list(_arrays(store, _DEEPEST))
+    return _clean([array.child(f"{PRIVATE}/scratch") for array in arrays], arrays, marker_days)
+
+
+def clean_jobs(jobs: list[Job], marker_days: float) -> Cleaning:
+    targets = [target.store for job in jobs for target in job.operation.targets if target.obstacle() is None]
+    return _clean([job.scratch_area for job in jobs], targets, marker_days)
+
+
+def _clean(areas: list[Store], arrays: list[Store], marker_days: float) -> Cleaning:
+    if real_numbers("marker_days", [marker_days])[0] < 0:
+        raise ConfigError(f"marker_days={marker_days} is in the future; give 0 or more")
     scratch = temporary = markers = 0
     before = time.time() - marker_days * 86_400
-    for job in jobs:
-        temporary += job.scratch_area.sweep()
-        scratch += sum(1 for _ in job.scratch_area.walk())
-        job.scratch_area.clear()
-        for target in job.operation.targets:
-            if target.obstacle() is None:
-                temporary += target.store.sweep()
-                # An in-place plan that has not finished resumes by its markers, however old they are.
-                needed = {old.token for old in claims.read_claims(target.store) if old.nonce and not old.finished}
-                markers += drop_markers(target.store, before, needed)
+    for area in areas:
+        temporary += area.sweep()
+        scratch += sum(1 for _ in area.walk())
+        area.clear()
+    for array in arrays:
+        temporary += array.sweep()
+        # An in-place plan that has not finished resumes by its markers, however old they are.
+        needed = {old.token for old in claims.read_claims(array) if old.nonce and not old.finished}
+        markers += drop_markers(array, before, needed)
     return Cleaning(scratch, temporary, markers)
+
+
+def _arrays(store: Store, depth: int) -> Iterator[Store]:
+    node = read_node(store)
+    if node is not None and not node.is_group:
+        yield store
+    elif node is not None:
+        if not depth:
+            raise ConfigError(f"{store.url} lies over {_DEEPEST} groups deep; clean the arrays in it one by one")
+        for name in store.names():
+            yield from _arrays(store.child(name), depth - 1)

@@ -13,9 +13,9 @@ from typing import Any, Literal, TypeVar
 
 from arrayflow.array.handle import Array
 from arrayflow.errors import ConfigError, PlanError, require, suggest
-from arrayflow.geometry.axes import real_numbers, whole_numbers
+from arrayflow.geometry.axes import whole_numbers
 from arrayflow.runtime.checking import StatusCheck, Verify
-from arrayflow.runtime.cleaning import clean
+from arrayflow.runtime.cleaning import clean_jobs
 from arrayflow.runtime.explain import explain
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import order_jobs
@@ -115,9 +115,7 @@ class Plan:
 
         A token whose markers are gone may take effect again, so `marker_days` must outlast any retry.
         """
-        if real_numbers("marker_days", [marker_days])[0] < 0:
-            raise ConfigError(f"marker_days={marker_days} is in the future; give 0 or more")
-        return clean(self._jobs, marker_days)
+        return clean_jobs(self._jobs, marker_days)
 
     def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """A Delayed that runs the plan and computes to its report."""

@@ -1,10 +1,13 @@
 import os
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import arrayflow as af
-from tests.support import assert_same, counting, files, noise, stored
+from arrayflow.stores import open_store
+from tests.support import assert_same, counting, files, noise, python, stored
 
 
 def test_clean_removes_leftovers_and_nothing_else():
@@ -49,3 +52,25 @@ def test_a_write_whose_temporary_file_is_cleaned_away_still_lands(monkeypatch):
     monkeypatch.setattr(os, "rename", rename_after_losing_the_file)
     array[...] = -counting(2)
     assert_same(array.read(), -counting(2))
+
+
+@pytest.mark.on("local", "sidecars", "gcs", "moto")
+def test_a_group_is_cleaned_by_its_url(root):
+    array = stored(counting(4), 2, f"{root}/group.zarr/deep/a")
+    array.update(np.negative, token="once")
+    labels = af.plan.segment(array, f"{root}/group.zarr/labels")
+    labels.run()
+    store = open_store(root)
+    data = {key: version for key, version in store.walk() if not re.search("/(scratch|applied)/", key)}
+    assert af.clean(f"{root}/group.zarr").markers == 0
+    assert af.clean(f"{root}/group.zarr", marker_days=0) == af.Cleaning(scratch=0, temporary=0, markers=2)
+    assert (dict(store.walk()), labels.run().tasks_run) == (data, 0)
+    array.update(np.negative, token="once")  # The last update of an object is its tag too.
+    assert_same(array.read(), -counting(4))
+    with pytest.raises(af.NotFoundError, match="no Zarr array or group"):
+        af.clean(root)
+
+
+def test_the_command_takes_an_array():
+    stored(counting(4), 2, "a.zarr").update(np.negative)
+    assert "2 markers" in python("-m", "arrayflow", "clean", "a.zarr", "--marker-days", 0).stdout

@@ -11,7 +11,18 @@ import scipy.ndimage as ndi
 import zarr
 
 import arrayflow as af
-from tests.support import assert_same, counting, noise, read_by_all, stored
+from arrayflow.stores import open_store
+from tests.support import (
+    assert_same,
+    counting,
+    downsampled,
+    files,
+    noise,
+    python,
+    read_by_all,
+    stored,
+    tensorstore_open,
+)
 
 
 def test_only_what_is_downstream_of_an_edit_runs():
@@ -26,6 +37,76 @@ def test_only_what_is_downstream_of_an_edit_runs():
     report = plan.run()
     assert (report.tasks_run, report.objects_written) == (1, 0)
     assert_same(read_by_all("c.zarr"), ndi.maximum_filter(np.minimum(source.read(), 10), 3))
+
+
+@pytest.mark.parametrize(("shape", "levels"), [((128, 128, 128), 4), ((128, 128, 128), None), ((512, 512), None)])
+def test_after_an_edit_of_one_chunk_in_4096_a_pyramid_reads_little(shape, levels):
+    values = noise(shape)
+    stored(values, 8, "a.zarr")
+    plan = af.plan.pyramid("a.zarr", "b.zarr", levels=levels, durable=False)
+    first = plan.run()
+    edit = (slice(40, 48),) * len(shape)
+    values[edit] = 255 - values[edit]
+    tensorstore_open("a.zarr")[edit] = values[edit]
+    assert 0 < plan.run().bytes_read < 0.05 * first.bytes_read
+    for level in range(4):
+        assert_same(af.open("b.zarr", level=level).read(), values)
+        values = downsampled(values, (2,) * len(shape), "mean")[0]
+
+
+@pytest.mark.on("gcs", "minio")
+def test_a_rerun_with_no_change_moves_no_chunk_and_an_edit_moves_few(place):
+    source = stored(noise((16, 16)), 4, f"{place.url}/a")
+    smooth = af.plan.map_blocks(np.invert, source, f"{place.url}/b", block=8)
+    labels = af.plan.segment(smooth, f"{place.url}/labels", threshold=200, ids="stable", block=8)
+    plan = af.plan.together(labels, af.plan.pyramid(smooth, f"{place.url}/image", levels=2))
+    plan.run()
+    place.server.reset()
+    assert (plan.status().done, plan.run().tasks_run) == (plan.task_count, 0)
+    assert place.server.requests("read", "/c/") == []
+    assert {request.name.rpartition("/")[2] for request in place.server.requests("write|delete")} == {"claims.json"}
+    source[1, 1] = 0
+    place.server.reset()
+    assert 0 < plan.run().tasks_run < plan.task_count / 2
+    read = {request.name.partition("/")[2] for request in place.server.requests("read", "/c/")}
+    assert max(int(index) for name in read for index in name.split("/")[-2:]) == 1  # All in the first block.
+    assert plan.verify().ok
+
+
+@pytest.mark.on("gcs", "moto")
+def test_verify_finds_damage_in_a_bucket(place):
+    plan = af.plan.copy(stored(counting(6), 2), place.url, compression=None, block=6)
+    plan.run()
+    store = open_store(place.url)
+    store.clear("c/0")
+    store.put("c/2", bytes(8), expect=store.head("c/2").version)
+    assert plan.verify().problems == [f"altered: {place.url}/c/2", f"missing: {place.url}/c/0"]
+    assert (plan.run().objects_written, plan.verify().ok) == (2, True)
+
+
+def test_a_disk_that_fills_leaves_whole_objects_and_the_next_run_does_the_rest():
+    values = np.stack([np.ones(9000, "uint8"), noise(9000)])
+    stored(values, (1, 9000), "a.zarr")
+    # The kernel takes the first 4,096 bytes of a file and then refuses.
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))"
+    run = f"import arrayflow as af; plan = af.plan.copy('a.zarr', 'b.zarr'); {limit}; plan.run()"
+    assert "1 task failed" in python("-B", "-c", run, check=False).stderr
+    assert [name for name in files("b.zarr") if "/c/" in name] == ["b.zarr/c/0/0"]
+    assert af.plan.copy("a.zarr", "b.zarr").run().tasks_run == 1
+    assert_same(read_by_all("b.zarr"), values)
+
+
+@pytest.mark.parametrize(("error", "calls"), [(ConnectionError, 3), (ValueError, 2), (PermissionError, 1)])
+def test_how_often_a_task_is_tried_depends_on_its_error(brief_retries, error, calls):
+    made = []
+
+    def fail(block):
+        made.append(1)
+        raise error
+
+    with pytest.raises(af.TaskError):
+        af.plan.map_blocks(fail, counting(2), "b.zarr", block=2).run(retries=1)
+    assert len(made) == calls
 
 
 def test_other_parameters_or_another_source_run_again():

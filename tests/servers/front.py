@@ -37,12 +37,12 @@ class Server:
     - a status, which is sent in place of doing the request;
     - "reset": hang up without doing it;
     - "drop": do it, then hang up with no reply;
-    - "cut": do it, and send half of the reply's body;
-    - "slow": do it late, which is too late for a client with a short timeout;
+    - "cut": do it, and send half of the reply's body, or no reply if it has none;
+    - "slow": do it late, so that later requests overtake it;
     - a function, which gets a function that does the request, and gives the reply or None to hang up.
     """
 
-    SLOW = 0.3
+    SLOW = 0.1
 
     def __init__(self, backend):
         self.backend, self._lock = backend, threading.Lock()
@@ -72,6 +72,11 @@ class Server:
     def requests(self, action=".*", name=""):
         return [request for request in self.log if _matches(request, action, name)]
 
+    def settle(self):
+        """Wait for the requests that killed clients left behind."""
+        while self._in_flight:
+            time.sleep(0.01)
+
     def handle(self, request):
         request.action, request.name = self.backend.describe(request)
         with self._lock:
@@ -92,7 +97,7 @@ class Server:
             if callable(fault):
                 return fault, fault(lambda: self.backend.answer(request))
             reply = None if fault == "reset" else self.backend.answer(request)
-            return fault, None if fault == "drop" else reply
+            return fault, None if fault == "drop" or (fault == "cut" and not reply[2]) else reply
         finally:
             self._in_flight.discard(id(request))
 

@@ -1,0 +1,60 @@
+"""The pipelines, and the arrays that they must leave."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.ndimage as ndi
+
+import arrayflow as af
+
+NAMES = ("chain", "pyramid", "segment", "in-place")
+OUTPUTS = {"chain": ["smooth", "slices", "half"], "pyramid": ["image/0", "image/1", "image/2"], "segment": ["labels"]}
+
+
+def values():
+    data = ndi.uniform_filter(np.random.default_rng(0).integers(0, 200, (8, 16, 24)), 2).astype("uint8")
+    data[:4, :8, :16] = 0  # Chunks that are absent.
+    return data
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    name: str
+    folder: str
+    options: dict | None = None
+
+    def start(self, data):
+        url = f"{self.folder}/source"
+        af.create(url, data.shape, dtype=data.dtype, chunks=(4, 8, 8), storage_options=self.options)[...] = data
+
+    def array(self, name):
+        return af.open(f"{self.folder}/{name}", "r+", storage_options=self.options)
+
+    def plan(self):
+        source, at, common = f"{self.folder}/source", f"{self.folder}/{{}}".format, {"storage_options": self.options}
+        if self.name == "pyramid":
+            return af.plan.pyramid(source, at("image"), levels=3, chunks=4, block=8, **common)
+        if self.name == "segment":
+            return af.plan.segment(source, at("labels"), threshold=110, block=8, **common)
+        if self.name == "in-place":
+            return af.plan.map_blocks(_plus_one, source, source, block=8, **common)
+        smooth = af.plan.map_blocks(
+            ndi.maximum_filter, source, at("smooth"), halo=1, kwargs={"size": 3}, block=8, **common
+        )
+        # So small a budget sends the rechunk through scratch.
+        slices = af.plan.copy(smooth, at("slices"), chunks=(1, 16, 24), memory=2000, **common)
+        return af.plan.downsample(slices, at("half"), factors=2, chunks=2, shards=4, **common)
+
+    def results(self):
+        return [self.array(name).read() for name in OUTPUTS.get(self.name, ["source"])]
+
+
+def _plus_one(block):
+    return block + 1
+
+
+def fault_free(name):
+    pipeline = Pipeline(name, f"memory://fault-free/{name}")
+    pipeline.start(values())
+    pipeline.plan().run()
+    return pipeline.results()
