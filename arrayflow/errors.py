@@ -44,6 +44,10 @@ class TransientError(StoreError):
     """A store failed in a way that may pass."""
 
 
+class NoBucketError(StoreError, NotFoundError):
+    """Callers catch it as either parent."""
+
+
 class UnwritableError(StoreError, ConfigError):
     """A store cannot make this kind of write safely. Callers catch it as either parent."""
 

@@ -115,11 +115,6 @@ def edit_document(store: Store, key: str, edit: Callable[[Document], object]) ->
     return document
 
 
-def has_landed(store: Store, token: str) -> bool:
-    """Whether an update with this token has marked any object."""
-    return any(key.endswith(f"/{token}") for key, _ in store.walk(_MARKERS))
-
-
 def drop_markers(store: Store, before: float, needed: Container[str]) -> int:
     """Remove the markers that were written before that time, except those of the `needed` tokens."""
     dropped = []

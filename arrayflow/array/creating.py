@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,11 +16,12 @@ from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ConflictError, ExistsError
 from arrayflow.formats.documents import Document, dump_document
-from arrayflow.formats.nodes import Node, new_array, new_group, read_node
+from arrayflow.formats.nodes import METADATA_KEYS, Node, new_array, new_group, read_node
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame
 from arrayflow.geometry.axes import is_sequence, whole_numbers
 from arrayflow.stores import ABSENT, Location, Store, open_store
+from arrayflow.stores.local import LocalStore
 from arrayflow.stores.urls import shared_options
 
 
@@ -56,9 +58,24 @@ def create(
     if is_occupied(store):
         if not overwrite:
             raise ExistsError(f"{store.url} already exists; open it with mode='r+', or pass overwrite=True")
-        store.clear()
+        erase(store)
     write_metadata(store, spec.format, encoded)
     return Array(View.of(StoredVolume(store, layout, writable=True)))
+
+
+def erase(store: Store) -> None:
+    """Delete an array or an image. Metadata goes first, or a kill would leave an array whose holes read as fill."""
+    store.check_removable()
+    names = store.names()
+    is_group = False
+    with if_readable():
+        is_group = bool(names and (node := read_node(store)) and node.is_group)
+    for folder in (store, *(map(store.child, names) if is_group else ())):
+        # What lies behind a link is not ours to delete.
+        if not (isinstance(folder, LocalStore) and os.path.islink(folder.url)):
+            for key in METADATA_KEYS:
+                folder.clear(key)
+    store.clear()
 
 
 def is_occupied(store: Store) -> bool:

@@ -26,7 +26,7 @@ class FileVolume(Volume):
     store: Store
 
     def __init__(self, store: Store, format: str | None) -> None:
-        self.store, self.url, self.identity = store, store.url, digest(store.url)
+        self.store, self.url, self.identity = store, store.url, digest(store.identity)
         with self._explained():
             file = ObjectFile(store)
             format = format or detect_file(file)
@@ -71,7 +71,7 @@ class FileVolume(Volume):
 
 def _reader(format: str, file: ObjectFile) -> FileReader:
     """Parsed once in each process, for each version of the file."""
-    key = format, file.store.url, file.store.service, file.version
+    key = format, file.store.identity, file.store.service, file.version
     if (reader := _readers.get(key)) is None:
         if len(_readers) >= _MOST_READERS:
             _readers.clear()

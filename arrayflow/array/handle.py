@@ -16,7 +16,7 @@ from arrayflow.array.casting import cast
 from arrayflow.array.digest import digest
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
-from arrayflow.errors import ConfigError
+from arrayflow.errors import ConfigError, UnwritableError
 from arrayflow.geometry import Box, Dims, Index
 from arrayflow.geometry.axes import find_axes, is_sequence
 from arrayflow.geometry.indexmap import expand_key
@@ -156,6 +156,7 @@ class Array:
         """Replace the values by `fn(values)`, exactly once for each stored object and `token`.
 
         `fn` sees one stored object's part at a time, and is called again if another writer gets in between.
+        Give each update its own token: a second part of one chunk under the same token would be skipped.
         """
 
         def change(box: Box, values: NDArray[Any]) -> NDArray[Any]:
@@ -166,7 +167,13 @@ class Array:
                 raise ConfigError("the function given to update returned None; return the new values")
             return self._storable(result, box.shape)
 
-        self._view.update(self.box, change, uuid.uuid4().hex if token is None else digest(str(token)), Trace())
+        own = uuid.uuid4().hex
+        try:
+            self._view.update(self.box, change, digest(own if token is None else str(token)), Trace())
+        except BaseException as error:
+            if token is None and not isinstance(error, UnwritableError):
+                error.add_note(f"Some chunks may be updated. To update just the others, repeat it with token={own!r}.")
+            raise
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:

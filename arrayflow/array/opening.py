@@ -14,7 +14,15 @@ from arrayflow.array.specs import checked_dims
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
-from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, StoreError, TransientError, suggest
+from arrayflow.errors import (
+    ConfigError,
+    CorruptDataError,
+    NoBucketError,
+    NotFoundError,
+    StoreError,
+    TransientError,
+    suggest,
+)
 from arrayflow.formats import ome
 from arrayflow.formats.files import OPENERS, SUFFIXES
 from arrayflow.formats.nodes import Node, read_node
@@ -79,7 +87,7 @@ def if_readable() -> Iterator[None]:
     """For a look around an array, which is whole without it. An outage must not change what is seen, though."""
     try:
         yield
-    except TransientError:
+    except (TransientError, NoBucketError):
         raise
     except (CorruptDataError, StoreError):
         pass

@@ -36,7 +36,7 @@ class StoredVolume(Volume):
     ) -> None:
         self.store, self.layout, self.writable, self.strict = store, layout, writable, strict
         self.spec = spec or layout.spec
-        self.url, self.identity = store.url, digest(store.url)
+        self.url, self.identity = store.url, digest(store.identity)
         self._confirmed: Version | None = None
 
     @property

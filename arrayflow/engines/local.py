@@ -15,6 +15,7 @@ from arrayflow.runtime.tally import MOST_FAILURES, Tally
 from arrayflow.stores.lanes import cores
 
 _GRACE_SECONDS = 1.0
+_MOST_WAITING = 64
 
 
 def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
@@ -23,7 +24,8 @@ def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
         for phase in schedule.phases:
             if size := phase.size(state):
                 advance = start_bar(phase.name, size, phase.has_tasks)
-                state.add(_run_phase(phase, state, min(placement.workers or cores(), size), advance))
+                workers = placement.workers or max(cores(), min(cores() * phase.crowd, _MOST_WAITING))
+                state.add(_run_phase(phase, state, min(workers, size), advance))
     return state
 
 

@@ -10,6 +10,8 @@ from arrayflow.formats.layout import Layout
 from arrayflow.formats.spec import Spec
 from arrayflow.stores import Store
 
+METADATA_KEYS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+
 
 @dataclass(frozen=True, slots=True)
 class Node:

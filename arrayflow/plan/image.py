@@ -6,17 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from arrayflow.array.attributes import edit_attributes
-from arrayflow.array.creating import encoded_group, is_occupied, write_metadata
+from arrayflow.array.creating import encoded_group, erase, is_occupied, write_metadata
 from arrayflow.array.opening import levels_around
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, CorruptDataError, ExistsError
 from arrayflow.formats import ome
-from arrayflow.formats.nodes import read_node
+from arrayflow.formats.nodes import METADATA_KEYS, read_node
 from arrayflow.formats.spec import WRITABLE_FORMATS, Spec
 from arrayflow.runtime.target import Target, refuse
 from arrayflow.stores import Store
-
-_METADATA = {"zarr.json", ".zgroup", ".zattrs"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +31,7 @@ class Image:
 
     def prepare(self) -> None:
         if self.check():
-            self.store.clear()
+            erase(self.store)
         if read_node(self.store) is None:
             with suppress(ExistsError):
                 write_metadata(self.store, self.specs[0].format, encoded_group(self.specs[0].format))
@@ -44,7 +42,7 @@ class Image:
         edit_attributes(self.store, format, lambda attrs: ome.write_levels(attrs, self.paths, self.specs, self.method))
 
     def _obstacle(self, base: Target) -> str | None:
-        members = set(self.store.names()) - _METADATA
+        members = set(self.store.names()) - set(METADATA_KEYS)
         if not is_occupied(self.store):
             return None
         try:

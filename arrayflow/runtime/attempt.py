@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -50,11 +51,18 @@ class Attempt:
         )
 
     def write(self, view: View, box: Box, data: NDArray[Any]) -> None:
-        claims.check(self._job.home, self._claim)
+        claims.check_and_begin(self._job.home, self._claim)
         view.write(box, data, self.trace)
 
     def update(self, view: View, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]]) -> None:
-        view.update(box, change, self._claim.token, self.trace)
+        begin = functools.cache(lambda: claims.check_and_begin(self._job.home, self._claim))
+
+        def change_and_begin(part: Box, values: NDArray[Any]) -> NDArray[Any]:
+            changed = change(part, values)
+            begin()  # Not sooner: a function that fails at once has changed nothing.
+            return changed
+
+        view.update(box, change_and_begin, self._claim.token, self.trace)
 
     def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
         carried: scratch.Carried | None = None

@@ -17,6 +17,7 @@ from arrayflow.runtime.reports import Status, Verification
 from arrayflow.runtime.runner import first_current
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks
 from arrayflow.runtime.tally import Tally
+from arrayflow.runtime.target import MARK
 from arrayflow.stores import Store
 from arrayflow.stores.lanes import for_each
 
@@ -30,7 +31,8 @@ class StatusCheck(Schedule[Status]):
             done = (claim and claim.finished) or first_current(job, found, claim, self.settings, need_scratch=False)
             tally.counts["done" if done else "stale" if found else "missing"] += 1
 
-        return [Phase(f"{job.operation.label} status", job.task_count, over_tasks(job, job.stages, check))]
+        work = over_tasks(job, job.stages, check)
+        return [Phase(f"{job.operation.label} status", job.task_count, work, crowd=job.crowd())]
 
     def _result(self, tally: Tally) -> Status:
         return Status(tally.counts["done"], tally.counts["stale"], tally.counts["missing"])
@@ -45,9 +47,20 @@ class Verify(Schedule[Verification]):
             tally.counts["problems"] += len(problems)
             tally.add(Tally(problems=problems))
 
+        def check_metadata(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+            for target in job.operation.targets:
+                key = target.volume.layout.metadata_key
+                if not target.store.head(key).version and target.store.head(MARK).version:
+                    tally.counts["problems"] += 1
+                    tally.problems.append(f"missing: {target.store.locate(key)}")
+
         stages = [stage for stage in job.stages if stage.count and stage.task(0).writes]
         count = sum(stage.count for stage in stages)
-        return [Phase(f"{job.operation.label} verify", count, over_tasks(job, stages, check))]
+        label = f"{job.operation.label} verify"
+        return [
+            Phase(f"{label} metadata", 1, check_metadata, has_tasks=False),
+            Phase(label, count, over_tasks(job, stages, check), crowd=job.crowd(job.stages[-1])),
+        ]
 
     def _result(self, tally: Tally) -> Verification:
         return Verification(sorted(tally.problems), tally.counts["problems"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from dataclasses import asdict, dataclass, replace
 
-from arrayflow.array.commit import edit_document, has_landed
+from arrayflow.array.commit import edit_document
 from arrayflow.array.digest import digest
 from arrayflow.errors import ConflictError, CorruptDataError, PlanError
 from arrayflow.formats.documents import Document, read_document
@@ -33,6 +33,8 @@ class Claim:
     resumed: bool = False  # whether this operation has had the target before
     nonce: str | None = None  # in place: tells this application from earlier and later ones
     version: str = ""  # in place: what stands for its function
+    begun: bool = False  # in place: whether this application may have changed an object
+    wrote: int = 0  # the last epoch in which this operation wrote; noted only where in-place plans have run
     finished: bool = False
     seal: str | None = None  # the sum of all receipts when the operation last finished
 
@@ -46,6 +48,9 @@ class Claim:
 
     def displaces(self, other: Claim) -> bool:
         return self.epoch > other.epoch and self.fingerprint != other.fingerprint and self.box.overlaps(other.box)
+
+    def wrote_over(self, other: Claim) -> bool:
+        return self.wrote > other.epoch and self.displaces(other)
 
 
 def claim(operation: Operation, region: Box, run: str, again: bool) -> Claim:
@@ -65,6 +70,7 @@ def claim(operation: Operation, region: Box, run: str, again: bool) -> Claim:
             tiling_key=operation.tiling_key,
             tiling=operation.tiling,
             resumed=bool(mine),
+            wrote=max((old.wrote for old in mine), default=0),
             seal=next((old.seal for old in reversed(mine) if old.box == box), None),
         )
         rivals = [old.epoch for old in claims if new.displaces(old)] + [old.trusted_after for old in mine]
@@ -77,7 +83,7 @@ def claim(operation: Operation, region: Box, run: str, again: bool) -> Claim:
             if last is None or (again and last.finished and last.run != run):
                 new = replace(new, nonce=run)
             else:
-                new = replace(new, nonce=last.nonce, finished=last.finished)
+                new = replace(new, nonce=last.nonce, begun=last.begun, finished=last.finished)
         others = [old for old in claims if not (old in mine and box.contains(old.box))]
         # An in-place claim is the only proof that its work was done, so age does not remove it.
         lasting = [old for old in others[:-_KEPT] if old.nonce and old == standing(claims, old.fingerprint)]
@@ -87,16 +93,21 @@ def claim(operation: Operation, region: Box, run: str, again: bool) -> Claim:
 
 
 def standing(claims: list[Claim], fingerprint: str) -> Claim | None:
-    """The in-place application that a new run continues: an unfinished one, or the last one finished there."""
+    """The in-place application that a new run continues, unless others have since changed what it applied to."""
     last = next((old for old in reversed(claims) if old.fingerprint == fingerprint), None)
-    return None if last is None or (last.finished and any(other.displaces(last) for other in claims)) else last
+    if last is None:
+        return None
+    later = [other for other in claims if other.wrote_over(last)]
+    # Half of an application is forgotten only once a whole new output has replaced it.
+    replaced = any(other.finished and not other.nonce and other.box.contains(last.box) for other in later)
+    return None if replaced or (later and last.finished) else last
 
 
 def _refuse_half_applied(store: Store, new: Claim, claims: list[Claim]) -> None:
     """Mending a function that failed in place makes it a new one, which would change the done part again."""
     for old in claims:
-        is_open = old.nonce and not old.finished and not any(other.displaces(old) for other in claims)
-        if is_open and new.displaces(old) and has_landed(store, old.token):
+        is_open = old.begun and not old.finished and not any(other.wrote_over(old) for other in claims)
+        if is_open and new.displaces(old):
             raise PlanError(
                 f"another in-place plan has changed only part of {store.url}, and this one would change that part "
                 f"again; to finish it with a mended function, build it as before with version={old.version!r}, "
@@ -110,6 +121,23 @@ def check(store: Store, mine: Claim) -> list[Claim]:
     if not claims or claims[0].record != mine.record or any(other.displaces(mine) for other in claims):
         raise ConflictError(f"a newer run has taken over {store.url}, so this one stops; let the newer one finish")
     return claims
+
+
+def check_and_begin(store: Store, mine: Claim) -> None:
+    """What comes before a write. Only the first writers of a run change the record, and only if it matters."""
+
+    def is_unnoted(old: Claim) -> bool:
+        is_mine = (old.fingerprint, old.nonce) == (mine.fingerprint, mine.nonce) and old.box.contains(mine.box)
+        return is_mine and old.wrote < old.epoch
+
+    def note(document: Document) -> None:
+        for stored, old in zip(document.get("claims", []), _claims(document, store), strict=True):
+            if is_unnoted(old):
+                stored.update(wrote=old.epoch, begun=bool(old.nonce))
+
+    claims = check(store, mine)
+    if any(old.nonce for old in claims) and any(map(is_unnoted, claims)):
+        edit_document(store, KEY, note)
 
 
 def finish(store: Store, mine: Claim, seal: str | None) -> None:

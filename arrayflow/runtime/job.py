@@ -15,6 +15,8 @@ from arrayflow.stores import Store, Version
 SCRATCH = "scratch"
 FILES = "files"
 
+_MOST_CROWD = 16
+
 Lookup = Callable[[Iterable[str]], dict[str, Version]]
 
 
@@ -71,6 +73,19 @@ class Job:
         views = [*self.operation.sources, *(target.view for target in self.operation.targets)]
         lookups: dict[str, Lookup] = {self.names[view.volume.identity]: view.volume.versions for view in views}
         return lookups | {SCRATCH: self.scratch.versions, FILES: lambda _: self.file_versions()}
+
+    def crowd(self, stage: Stage | None = None) -> int:
+        """How many tasks are worth running for each core, within one budget. With no stage, they only check."""
+        operation = self.operation
+        stores = [self.home, self.scratch_area, *(view.volume.store for view in operation.sources)]
+        if not any(store and store.read_lanes > 1 for store in stores):
+            return 1
+        if stage is None:
+            return _MOST_CROWD
+        if operation.version or stage.cost.memory is None:
+            return 1  # Nobody knows what a user's function takes.
+        # A task's requests in flight can take four times its own memory.
+        return max(min(operation.budget // (5 * stage.cost.memory or 1), _MOST_CROWD), 1)
 
     def file_versions(self) -> dict[str, Version]:
         return {digest(file.url)[:16]: digest(sorted(file.walk())) for file in self.operation.files}

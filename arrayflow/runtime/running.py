@@ -47,10 +47,13 @@ class _JobRun:
         phases = [Phase(f"{label} open", 1, self._open, has_tasks=False)]
         if job.operation.scratch_use:
             survey = over_tasks(job, job.stages, self._survey)
-            phases.append(Phase(f"{label} survey", job.task_count, survey, self._resumed, has_tasks=False))
+            phases.append(
+                Phase(f"{label} survey", job.task_count, survey, self._resumed, has_tasks=False, crowd=job.crowd())
+            )
         for stage in job.stages:
             work = over_tasks(job, [stage], self._run)
-            phases.append(Phase(title(job, stage), stage.count, work, self._has_work, job.operation.resources))
+            name, resources = title(job, stage), job.operation.resources
+            phases.append(Phase(name, stage.count, work, self._has_work, resources, crowd=job.crowd(stage)))
         return [*phases, Phase(f"{label} close", 1, self._close, has_tasks=False)]
 
     def figures(self, state: Tally) -> dict[str, int]:
@@ -105,11 +108,11 @@ class _JobRun:
 
     def _close(self, index: int, state: Tally, tally: Tally, stop: Stop) -> None:
         job, claim = self.job, state.claims[self.number]
-        latest = claims.check(job.home, claim)[-1].epoch == claim.epoch
+        record = claims.check(job.home, claim)
         job.operation.finish()
-        if job.operation.in_place or job.operation.scratch_use == "kept":
+        if any(each.nonce for each in record) or job.operation.scratch_use == "kept":
             claims.finish(job.home, claim, self._seal(state, "run" if self._has_work(state) else "survey"))
-        if latest:  # A later twin may still be using the scratch.
+        if record[-1].epoch == claim.epoch:  # A later twin may still be using the scratch.
             kept = job.scratch.name if job.operation.scratch_use == "kept" else None
             for name in set(job.scratch_area.names()) - {kept}:
                 job.scratch_area.clear(name)

@@ -32,6 +32,7 @@ class Phase:
     needed: Callable[[Tally], bool] = lambda _: True
     resources: Mapping[str, Any] = field(default_factory=dict)
     has_tasks: bool = True  # False for bookkeeping, which progress does not show
+    crowd: int = 1  # how many tasks to run for each core, where they mostly wait
 
     def size(self, state: Tally) -> int:
         """How many of the indices have to be run."""

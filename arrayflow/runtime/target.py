@@ -8,7 +8,8 @@ from typing import Any
 
 from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
-from arrayflow.array.creating import is_file, write_metadata
+from arrayflow.array.creating import erase, is_file, write_metadata
+from arrayflow.array.digest import digest
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
@@ -45,12 +46,13 @@ class Target:
         names = set(self.store.names())
         if self.documents is None or names == {PRIVATE} or not (names or is_file(self.store)):
             return None
-        if not self.store.head(MARK).version:
+        if not (mark := self.store.get(MARK)).version:
             return "data that no arrayflow plan created"
         try:
             node = read_node(self.store)
             if node is None or node.is_group:
-                return None if names <= {PRIVATE, *self.documents} and not node else "an output with no metadata"
+                ours = names <= {PRIVATE, *self.documents} or self._encoding.encode() in mark.data
+                return None if ours and not node else "an output with no metadata"
             found = node.layout(self.store.url).spec
         except CorruptDataError:
             return "an output with damaged metadata"
@@ -69,8 +71,8 @@ class Target:
         """Create the array, or grow the one that is there. Any number of runs may do this at once."""
         if self.documents is not None:
             if self.check():
-                self.store.clear()
-            edit_document(self.store, MARK, lambda mark: mark.setdefault("version", 1))
+                erase(self.store)
+            edit_document(self.store, MARK, lambda mark: mark.update(version=1, encoding=self._encoding))
             if read_node(self.store) is None:
                 with suppress(ExistsError):
                     write_metadata(self.store, self.volume.spec.format, self.documents)
@@ -79,6 +81,11 @@ class Target:
             if self.attributes:
                 edit_attributes(self.store, self.volume.spec.format, lambda stored: stored.update(self.attributes))
         self.volume.confirm()
+
+    @property
+    def _encoding(self) -> str:
+        """The mark has it, so that lost metadata is written again only over chunks that it describes."""
+        return digest(self.volume.layout.encoding)
 
     def _grow(self, metadata: Document) -> None:
         if "shape" in metadata:

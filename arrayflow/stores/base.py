@@ -100,6 +100,9 @@ class Store(ABC):
     def check_writable(self) -> None:  # noqa: B027
         """Raise UnwritableError if this store takes no writes at all."""
 
+    def check_removable(self) -> None:  # noqa: B027
+        """Raise StoreError if this folder is too much for `clear`, as a home directory or a whole bucket is."""
+
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {key: self.head(key).version for key in keys}
 
@@ -111,6 +114,11 @@ class Store(ABC):
     def batch(self) -> Iterator[Store]:
         """A store whose writes are sure to be durable only once the block ends, which can be much cheaper."""
         yield self
+
+    @property
+    def identity(self) -> str:
+        """Differs for two stores that may hold different objects."""
+        return self.url
 
     def locate(self, key: str) -> str:
         return f"{self.url}/{key}" if key else self.url

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from arrayflow.errors import ConfigError, ConflictError, StoreError, TransientError
+from arrayflow.errors import ConfigError, ConflictError, NoBucketError, StoreError, TransientError
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
 from arrayflow.stores.lanes import for_each
 from arrayflow.stores.link import Link
@@ -35,9 +35,9 @@ class BucketStore(RemoteStore):
 
     def __init__(self, link: Link, location: str) -> None:
         self._bucket, _, path = location.partition("/")
-        if not re.fullmatch(r"\w[\w.-]*", self._bucket, re.ASCII):
+        if not re.fullmatch(r"\w[\w.-]*", self._bucket, re.ASCII) or re.search(r"\?.*(sig|token|key)\w*=", path, re.I):
             raise ConfigError(
-                f"a {self.scheme}:// URL starts with a bucket's name, as in {self.scheme}://bucket/scan.zarr; "
+                f"a {self.scheme}:// URL is a bucket's name and a path, as in {self.scheme}://bucket/scan.zarr; "
                 "credentials and endpoints go in storage_options"
             )
         super().__init__(link, f"{self.scheme}://{self._bucket}", path)
@@ -91,9 +91,12 @@ class BucketStore(RemoteStore):
         pages = self._pages(folder, flat=False)
         return sorted({name[skipped:].rstrip("/") for page in pages for name in (*page.objects, *page.folders)} - {""})
 
-    def clear(self, folder: str = "") -> None:
-        if not self._name(folder):
+    def check_removable(self) -> None:
+        if not self._path:
             raise StoreError(f"refusing to empty the whole bucket {self.url}; use a folder in it")
+
+    def clear(self, folder: str = "") -> None:
+        self.child(folder).check_removable()
         self._remove(folder, None)
         bucket = self.child("")._move("")
         for page in self._pages(folder):
@@ -139,4 +142,4 @@ class BucketStore(RemoteStore):
         return name[len(self._prefix("")) :]
 
     def _no_bucket(self) -> StoreError:
-        return StoreError(f"there is no bucket {self._root}; check its name, or create it first")
+        return NoBucketError(f"there is no bucket {self._root}; check its name, or create it first")

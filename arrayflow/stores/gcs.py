@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
+import fsspec.config
 import google.auth.exceptions
 import requests
 from gcsfs.core import GCSFileSystem
@@ -19,7 +20,7 @@ from arrayflow.errors import ConflictError
 from arrayflow.stores import retry
 from arrayflow.stores.base import Buffer, Entry, Version
 from arrayflow.stores.bucket import BucketStore, Metadata, Page
-from arrayflow.stores.link import BROKEN, BadReply, Link
+from arrayflow.stores.link import BROKEN, TRANSIENT, BadReply, Link
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 
 
@@ -33,12 +34,20 @@ class _Client(GCSFileSystem):  # type: ignore[misc]
         return await once(self, *arguments, data=io.BytesIO(data) if len(data or "") > 2**20 else data, **options)
 
 
+async def _raise_if_transient(reply: Any) -> None:
+    """gcsfs would take a 499 for success, and a 503 that has the word "invalid" for a bad request."""
+    if reply.status in TRANSIENT:
+        raise BadReply(reply.status, (await reply.read())[:1000].decode(errors="replace"))
+
+
 class _GcsLink(Link):
     denied_advice = "check which account is logged in or is named by storage_options={'token': ...}, and its roles"
 
     def connect(self) -> Any:
         fixed = {"use_listings_cache": False, "skip_instance_cache": True, "version_aware": False}
-        return _Client(**{**self.options, **fixed, "asynchronous": False})
+        options = fsspec.config.apply_config(GCSFileSystem, self.options)
+        session = {**(options.get("session_kwargs") or {}), "raise_for_status": _raise_if_transient}
+        return _Client(**{**options, **fixed, "asynchronous": False, "session_kwargs": session})
 
     def status(self, error: Exception) -> int:
         if isinstance(error, HttpError):

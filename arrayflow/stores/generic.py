@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Self, TypeVar
 
+import aiohttp
 import fsspec
 import xxhash
 
 from arrayflow.errors import ConfigError, ConflictError, StoreError, UnwritableError, suggest
 from arrayflow.stores.base import NOTHING, Buffer, Entry, Store, Version
-from arrayflow.stores.link import BROKEN, BadReply, Link
+from arrayflow.stores.link import BROKEN, HOPELESS, BadReply, Link
 from arrayflow.stores.redaction import public_url
 from arrayflow.stores.remote import RemoteStore
+from arrayflow.stores.urls import open_store
 
 T = TypeVar("T")
 
@@ -27,23 +29,36 @@ _CHANGING = re.compile(r"e_?tag|generation|version_?id|crc|md5|sha\d*|oid|blob_i
 
 
 class _GenericLink(Link):
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        passwords = re.findall(r"://[^/:]*:([^/]*)@", url)
-        super().__init__(options, url, *passwords)
+    def __init__(self, url: str, options: Mapping[str, Any], container: Store | None) -> None:
+        super().__init__(options, url, *re.findall(r"://[^/:]*:([^/]*)@", url))
+        self._container = container
 
     def connect(self) -> tuple[Any, AbstractContextManager[Any]]:
         fresh = {"use_listings_cache": False, "skip_instance_cache": True}
-        system = fsspec.core.url_to_fs(self._secrets[0], **self.options | fresh)[0]
+        try:
+            system = fsspec.core.url_to_fs(self._secrets[0], **self.options | fresh)[0]
+        except FileNotFoundError as error:
+            raise OSError(f"{error} cannot be opened") from error  # It must not pass for one absent object.
         # One that is not asynchronous may have a single connection, or a single open archive.
         return system, nullcontext() if system.async_impl else threading.Lock()
 
+    def stamp(self) -> object:
+        """A file system reads the index of its archive once."""
+        return self._container and self._container.head("").version
+
     def status(self, error: Exception) -> int:
-        if isinstance(error, FileNotFoundError | NotADirectoryError):
-            return 404
-        if isinstance(error, PermissionError):
-            return 403
-        status = getattr(error, "status", None) or getattr(error, "status_code", None)
-        return status if isinstance(status, int) else super().status(error)
+        # Some file systems report any failure as an absent file, with the true error as its cause.
+        cause: BaseException | None = error
+        while isinstance(cause, Exception):
+            status = getattr(cause, "status", None) or getattr(cause, "status_code", None)
+            if isinstance(cause, PermissionError):
+                return 403
+            if (status := status if isinstance(status, int) else super().status(cause)) not in (404, HOPELESS):
+                return status
+            if isinstance(cause, aiohttp.ClientSSLError):
+                return HOPELESS
+            cause = cause.__cause__
+        return 404 if isinstance(error, FileNotFoundError | NotADirectoryError) else HOPELESS
 
 
 class GenericStore(RemoteStore):
@@ -59,8 +74,9 @@ class GenericStore(RemoteStore):
             _check_protocol(link.partition("://")[0])
         url = "::".join(links)
         self._opted_in = options.get(OPT_IN) is True
-        self._link = _GenericLink(url, {name: value for name, value in options.items() if name != OPT_IN})
         first = next(n for n, link in enumerate(links) if "://" in link)
+        options = {name: value for name, value in options.items() if name != OPT_IN}
+        self._link = _GenericLink(url, options, _container("::".join(links[first + 1 :]), options))
         self._head = "".join(f"{link}::" for link in links[:first])
         self._tail = "".join(f"::{public_url(link)}" for link in links[first + 1 :])
         shown = public_url(links[first]).partition("?")[0].rstrip("/")
@@ -87,8 +103,14 @@ class GenericStore(RemoteStore):
         return super().parent() if self._path.rfind("/") else None
 
     def head(self, key: str) -> Entry:
+        if not key:
+            self._link.renew()
         found = self._send("read", key, lambda system: _look(system, self._name(key)), 404)
         return NOTHING if isinstance(found, int) else found
+
+    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
+        self._link.renew()  # Each read and each check starts here, and so sees an archive that has been replaced.
+        return super().versions(keys)
 
     def check_writable(self) -> None:
         if not self._opted_in:
@@ -128,10 +150,13 @@ class GenericStore(RemoteStore):
         inside = [] if isinstance(listed, int) else [name for name in listed if name.strip("/") != path.strip("/")]
         return sorted({name.rstrip("/").rpartition("/")[2] for name in inside})
 
+    def check_removable(self) -> None:
+        if "/" not in self._path.strip("/"):
+            raise StoreError(f"refusing to remove {self.url}, which may be a whole bucket; use a folder in it")
+
     def clear(self, folder: str = "") -> None:
         self.check_writable()
-        if "/" not in self._name(folder).strip("/"):
-            raise StoreError(f"refusing to remove {self.locate(folder)}, which may be a whole bucket; use a subfolder")
+        self.child(folder).check_removable()
         # File by file, because a recursive `rm` takes its path for a pattern.
         for key, _ in self.walk(folder):
             self._send("delete", key, lambda system, key=key: system.rm_file(self._name(key)), 404)  # type: ignore[misc]
@@ -176,8 +201,22 @@ class GenericStore(RemoteStore):
         return self._link.send(action, self.locate(key), locked, answers)
 
 
+def _container(rest: str, options: Mapping[str, Any]) -> Store | None:
+    """The archive or list of references that a file system is made from."""
+    url = rest or options.get("fo")
+    if not isinstance(url, str):
+        return None
+    by_scheme = {name: options[name] for name in re.findall(r"(?:^|::)(\w+)", url) if name in options}
+    return open_store(url, options=by_scheme or options.get("target_options"))
+
+
 def _look(system: Any, path: str) -> Entry:
-    info = system.info(path)
+    try:
+        info = system.info(path)
+    except FileNotFoundError as error:
+        if path in getattr(system, "references", ()):
+            raise OSError("the file that it refers to cannot be read") from error
+        raise
     if info["type"] == "directory":
         return NOTHING
     marks = sorted((name, str(value)) for name, value in info.items() if value and _CHANGING.fullmatch(name))

@@ -53,6 +53,11 @@ class HttpStore(RemoteStore):
         root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}"
         super().__init__(_HttpLink(options, password, parts.query), root, unquote(parts.path))
 
+    @property
+    def identity(self) -> str:
+        """A query may be a credential, or may choose the data."""
+        return f"{self.url}?{xxhash.xxh3_128_hexdigest(self._query.encode())}" if self._query else self.url
+
     def head(self, key: str) -> Entry:
         async def request(client: Any) -> Entry | None:
             async with await self._request(client, "HEAD", key, {}) as reply:

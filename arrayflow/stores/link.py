@@ -29,7 +29,7 @@ IN_FLIGHT = 32
 # Beside HTTP's statuses: no connection, no whole reply, and a request that can never work.
 UNREACHED, BROKEN, HOPELESS = 1, 2, 3
 
-_TRANSIENT = {UNREACHED, BROKEN, 408, 409, 429, 499, 500, 502, 503, 504}
+TRANSIENT = {UNREACHED, BROKEN, 408, 409, 429, 499, 500, 502, 503, 504}
 _SETTINGS = ("AWS_", "GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_")
 _MOST_CLIENTS = 64
 
@@ -67,6 +67,13 @@ class Link(ABC):
     def connect(self) -> Any:
         """A new fsspec file system that caches nothing and retries nothing."""
 
+    def stamp(self) -> object:
+        """Whatever, besides the options, makes a client out of date when it changes."""
+        return None
+
+    def renew(self) -> None:
+        self._held = None
+
     def status(self, error: Exception) -> int:
         """What the server answered, or what happened instead."""
         if isinstance(error, BadReply):
@@ -98,19 +105,21 @@ class Link(ABC):
             self._reached |= status not in (UNREACHED, HOPELESS)
             if status in answers:
                 return status
-            if status not in _TRANSIENT:
+            if status not in TRANSIENT:
                 advice = self.denied_advice if status in (401, 403) else "check the URL and storage_options"
                 raise StoreError(f"cannot {action} {url}: {self._explain(status, text)}; {advice}")
             if attempt + 1 >= retry.POLICY.least and not self._is_worth_waiting():
                 break
             if _log.isEnabledFor(logging.INFO):
                 _log.info("try %d to %s %s failed: %s", attempt + 1, action, url, self._explain(status, text))
-        self._gave_up = time.monotonic() if self._reached else None
+        else:
+            self._gave_up = time.monotonic()
+        waited = f"{time.monotonic() - started:.0f} s"
+        if self._gave_up is not None and time.monotonic() - started < retry.POLICY.seconds:
+            waited += f", and an earlier request's {retry.POLICY.seconds:g} s"
         advice = f"try again later, or raise {retry.SETTING}" if self._reached else "check the address and the network"
-        raise TransientError(
-            f"cannot {action} {url}: {self._explain(status, text)}, after {attempt + 1} tries in "
-            f"{time.monotonic() - started:.0f} s; {advice}"
-        )
+        problem = self._explain(status, text)
+        raise TransientError(f"cannot {action} {url}: {problem}, after {attempt + 1} tries in {waited}; {advice}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_held": None, "_gave_up": None}
@@ -127,17 +136,23 @@ class Link(ABC):
         return f"the server answered {status} {phrase}" + (f" ({text})" if text else "")
 
     def _client(self) -> Any:
-        if self._held is None or self._held[0] != os.getpid():
+        held = self._held
+        if held is None or held[0] != os.getpid():
             settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
-            key = os.getpid(), type(self), _frozen([self.options, self._secrets, settings, fsspec.config.conf])
+            key = (
+                os.getpid(),
+                type(self),
+                self.stamp(),
+                _frozen([self.options, self._secrets, settings, fsspec.config.conf]),
+            )
             with _lock:
                 if key not in _clients:
                     guard_logs()
                     _clients[key] = self.connect()
-                self._held = os.getpid(), _clients[key]
+                held = self._held = os.getpid(), _clients[key]
                 if len(_clients) > _MOST_CLIENTS:
                     del _clients[next(iter(_clients))]
-        return self._held[1]
+        return held[1]
 
 
 def awaited(request: Callable[[Any], Awaitable[T]]) -> Callable[[Any], T]:

@@ -108,11 +108,14 @@ class LocalStore(Store):
             raise _failure("list", self.locate(folder), error) from error
         return sorted(name for name in names if not name.endswith((TEMPORARY, locks.SUFFIX, tags.SUFFIX)))
 
+    def check_removable(self) -> None:
+        for kept in (os.getcwd(), os.path.expanduser("~")):
+            if self.holds(LocalStore(os.path.realpath(kept))):
+                raise StoreError(f"refusing to remove {self.url}, which holds {kept}; use a folder of its own")
+
     def clear(self, folder: str = "") -> None:
         path = self.locate(folder)
-        for kept in (os.getcwd(), os.path.expanduser("~")):
-            if LocalStore(path).holds(LocalStore(os.path.realpath(kept))):
-                raise StoreError(f"refusing to remove {path}, which holds {kept}; use a folder of its own")
+        self.child(folder).check_removable()
         while os.path.lexists(path):
             try:
                 if os.path.isdir(path) and not os.path.islink(path):

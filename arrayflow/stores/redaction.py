@@ -14,7 +14,7 @@ from urllib.parse import quote
 HIDDEN = "***"
 
 _USER = re.compile(r"(?<=://)[^/]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
 _HEADER = re.compile(r"\b(Bearer |Basic |Credential=|Signature=)[^\s,'\"<]+")
 _PUBLIC_OPTIONS = {"endpoint_url", "host", "port", "project", "region_name", "protocol", "target_protocol"}
 _PUBLIC_VALUES = {"anon", "browser", "cache", "cloud", "google_default"}
@@ -66,7 +66,9 @@ def _texts(value: Any, depth: int = 0) -> Iterator[str]:
     elif isinstance(value, bytes):
         yield value.decode(errors="replace")
     elif isinstance(value, Mapping):
-        yield from _texts([item for name, item in value.items() if name not in _PUBLIC_OPTIONS], depth)
+        yield from _texts(
+            [item for name, item in value.items() if name not in _PUBLIC_OPTIONS or "@" in str(item)], depth
+        )
     elif isinstance(value, list | tuple) and depth < 16:
         for item in value:
             yield from _texts(item, depth + 1)

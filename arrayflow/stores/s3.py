@@ -47,6 +47,8 @@ class _S3Link(Link):
             return _CODES.get(cause.response.get("Error", {}).get("Code"), int(status))
         if isinstance(error, boto.NoCredentialsError):
             return 401
+        if isinstance(error, boto.HTTPClientError) and isinstance(error.kwargs.get("error"), ValueError):
+            return HOPELESS  # The request could not be formed.
         if isinstance(error, boto.ConnectionError):
             return HOPELESS if isinstance(error, boto.SSLError) else UNREACHED
         return BROKEN if isinstance(error, _BROKEN) else super().status(error)

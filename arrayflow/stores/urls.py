@@ -18,6 +18,8 @@ StorageOptions = Mapping[str, Any]
 
 _SCHEME = re.compile(r"((?:\w+::)*[A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _SAME = {"": "file", "local": "file", "gcs": "gs", "s3a": "s3", "https": "http"}
+# fsspec's caches give old bytes beside the new version, which would make a stale output pass for current.
+_CACHES = re.compile(r"(?:^|(?<=::))(?:simplecache|filecache|blockcache|cached)(?:://)?::")
 _NEARBY = ("file", "memory")
 
 
@@ -27,6 +29,9 @@ def open_store(url: Location, *, durable: bool = True, options: StorageOptions |
         raise ConfigError(f"this {type(url).__name__} is not a path or URL; give one such as 'out/raw.zarr'")
     if lost := re.match(r"(gs|gcs|s3|https?):/(?!/)", text):
         raise ConfigError(f"a {lost[1]}: URL needs two slashes; pass it as text, since pathlib.Path drops one")
+    if "://" in text and not _SCHEME.fullmatch(text):
+        raise ConfigError("this is neither a path nor a URL; remove what stands before the scheme, such as a space")
+    text = _CACHES.sub("", text) if "://" in text else text
     scheme, path = _split(text)
     options = _options_for(text, options)
     if scheme not in _NEARBY:
@@ -68,6 +73,8 @@ def _is_by_scheme(options: StorageOptions | None) -> bool:
     """Whether the options are like {"gs": {...}, "s3": {...}}, rather than those of one store."""
     if options is not None and not (isinstance(options, Mapping) and all(isinstance(name, str) for name in options)):
         raise ConfigError(f"storage_options must be a dict of names and values, not {type(options).__name__}")
+    if not all(re.fullmatch(r"[\w+-]+", name) for name in options or ()):
+        raise ConfigError("a name in storage_options is not a plain word; in YAML, put a space after each colon")
     if not options or not all(isinstance(value, Mapping) for value in options.values()):
         return False
     import fsspec
@@ -83,7 +90,7 @@ def _options_for(url: str, options: StorageOptions | None) -> StorageOptions:
 
 
 def _split(url: str) -> tuple[str, str]:
-    match = _SCHEME.fullmatch(url)
+    match = _SCHEME.fullmatch(_CACHES.sub("", url))
     scheme, path = (match[1].lower(), match[2]) if match else ("", url)
     return _SAME.get(scheme, scheme), path
 

@@ -108,3 +108,11 @@ def test_a_shard_is_read_at_one_version(root, monkeypatch):
 
     monkeypatch.setattr(kind, "get", replace_after_the_index)
     assert array.read().tolist() == [0, 0, 0, 0, 9, 9, 9, 9]
+
+
+def test_an_update_that_fails_part_way_gives_the_token_that_finishes_it(root):
+    array = stored(counting(4), 2, root)
+    with pytest.raises(AttributeError) as failure:
+        array.update(lambda part: part + 10 if 1 in part else part.typo)
+    array.update(lambda part: part + 10, token=failure.value.__notes__[0].split("'")[1])
+    assert_same(array.read(), counting(4) + 10)

@@ -182,6 +182,40 @@ def test_retries():
     assert_same(read_by_all("b.zarr"), counting(4))
 
 
+def test_nor_is_one_that_was_killed_before_its_first_marker(monkeypatch):
+    array = stored(counting(4), 2)
+    monkeypatch.setattr("arrayflow.array.commit._mark", lambda *_: 1 / 0)
+    with pytest.raises(af.TaskError):
+        af.plan.map_blocks(lambda x: x + 1, array, array, block=4).run()
+    with pytest.raises(af.PlanError, match="only part"):
+        af.plan.map_blocks(lambda x: 1 + x, array, array).run()
+    assert array.read().tolist() == [2, 3, 3, 4]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_plan_that_wrote_nothing_does_not_undo_a_finished_one(in_place):
+    array = stored(counting(4), 2)
+    for _ in range(2):
+        af.plan.map_blocks(lambda x: x + 1, array, array).run()
+        with pytest.raises(af.TaskError):
+            af.plan.map_blocks(lambda x: x.typo, array if in_place else counting(4), array).run()
+    assert_same(array.read(), counting(4) + 1)
+
+
+def test_a_script_that_copies_and_then_works_in_place_can_be_run_again_after_a_failure():
+    def script():
+        af.plan.copy(source, "b.zarr").run()
+        af.plan.map_blocks(lambda x: x + 10 if 1 in x or Path("mended").exists() else x.typo, "b.zarr", "b.zarr").run()
+
+    source = stored(counting(4), 2)
+    with pytest.raises(af.TaskError):
+        script()
+    Path("mended").touch()
+    for _ in range(2):
+        script()
+        assert_same(read_by_all("b.zarr"), counting(4) + 10)
+
+
 def test_in_place_takes_effect_once_through_a_failure():
     def increment(block):
         if Path("broken").exists() and 3 in block:

@@ -39,19 +39,39 @@ def test_only_what_is_downstream_of_an_edit_runs():
     assert_same(read_by_all("c.zarr"), ndi.maximum_filter(np.minimum(source.read(), 10), 3))
 
 
-@pytest.mark.parametrize(("shape", "levels"), [((128, 128, 128), 4), ((128, 128, 128), None), ((512, 512), None)])
+@pytest.mark.parametrize(("shape", "levels"), [((512, 512, 512), 4), ((8192, 16384), None)])
 def test_after_an_edit_of_one_chunk_in_4096_a_pyramid_reads_little(shape, levels):
+    def bytes_read_by(work):
+        """All that this process reads, so receipts too."""
+        before = int(Path("/proc/self/io").read_text().split()[1])
+        work()
+        return int(Path("/proc/self/io").read_text().split()[1]) - before
+
+    af.plan.pyramid(noise((4, 4)), "warm.zarr", levels=2).run()
     values = noise(shape)
-    stored(values, 8, "a.zarr")
+    stored(values, [n // round(4096 ** (1 / len(shape))) for n in shape], "a.zarr")
     plan = af.plan.pyramid("a.zarr", "b.zarr", levels=levels, durable=False)
-    first = plan.run()
+    first = bytes_read_by(plan.run)
     edit = (slice(40, 48),) * len(shape)
     values[edit] = 255 - values[edit]
     tensorstore_open("a.zarr")[edit] = values[edit]
-    assert 0 < plan.run().bytes_read < 0.05 * first.bytes_read
-    for level in range(4):
-        assert_same(af.open("b.zarr", level=level).read(), values)
+    assert bytes_read_by(plan.run) < 0.05 * first
+    assert_same(af.open("b.zarr")[edit].read(), values[edit])
+    for _ in range(3):
         values = downsampled(values, (2,) * len(shape), "mean")[0]
+    assert_same(af.open("b.zarr", level=3).read(), values)
+
+
+def test_lost_metadata_is_named_and_written_again():
+    source = stored(counting(4), 2)
+    af.plan.copy(source, "b.zarr").run()
+    os.unlink("b.zarr/zarr.json")
+    with pytest.raises(af.PlanError, match="no metadata"):
+        af.plan.copy(source, "b.zarr", chunks=3)
+    plan = af.plan.copy(source, "b.zarr")
+    assert plan.verify().problems == [f"missing: {os.getcwd()}/b.zarr/zarr.json"]
+    assert plan.run().tasks_run == 0
+    assert_same(read_by_all("b.zarr"), counting(4))
 
 
 @pytest.mark.on("gcs", "minio")

@@ -11,7 +11,6 @@ import json
 import re
 import threading
 import time
-from http import HTTPStatus
 from typing import NamedTuple
 
 from tests.servers.front import BUCKET, ranged
@@ -44,7 +43,7 @@ class Gcs:
 
     def error(self, status, request):
         # With all that the client sent, as some proxies do, so that tests see whether errors pass it on.
-        message = f"{HTTPStatus(status).phrase}. {request.headers.get('Authorization', '')}"
+        message = f"Error {status}. {request.headers.get('Authorization', '')}"
         return _json({"error": {"code": status, "message": message, "errors": [{"message": message}]}}, status)
 
     def answer(self, request):

@@ -78,9 +78,10 @@ def test_http_credentials_are_sent_and_show_nowhere(where, caplog, brief_retries
     assert_clean(caplog.text)
 
 
-@pytest.mark.parametrize("scheme", ["gs", "s3", "http", "nope"])
+@pytest.mark.parametrize("scheme", ["gs", "s3", "http", "nope", " http", "simplecache::http"])
 def test_a_url_that_is_refused_is_not_repeated(scheme):
     assert_clean(failure(lambda: af.open(f"{scheme}://me:{SECRET}@127.0.0.1/a")))
+    assert_clean(failure(lambda: af.plan.load(f"{scheme}://me:{SIGNS[0]}@127.0.0.1/job.yaml")))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,9 @@ def test_a_url_that_is_refused_is_not_repeated(scheme):
     [
         f"steps: {{a: {{op: copy, source: a, target: b, storage_options: {SECRET}}}}}",
         f"storage_options: [{SECRET}]\nsteps: {{a: {{op: copy, source: a, target: b}}}}",
+        "storage_options: {secret: !s3cr3t x}",
+        "storage_options: {secret: *s3cr3t}",
+        "steps: {a: {op: copy, source: a, target: b, storage_options: {secret:s3cr3t}}}",
         f"steps: [{{op: copy, storage_options: {{token: {SECRET}}}}}]",
         "steps: {a: {op: copy, source: ['http://127.0.0.1/a?sig=s3cr3t'], target: b}}",
     ],

@@ -1,8 +1,10 @@
 """Real gcsfs, s3fs and aiohttp against servers that misbehave."""
 
 import math
+import shutil
 import socket
 import threading
+from pathlib import Path
 
 import aiohttp
 import numpy as np
@@ -17,7 +19,7 @@ on = pytest.mark.on
 pytestmark = on("gcs", "moto")
 readable = on("gcs", "moto", "http")
 CHUNK = r"(?<!applied)/c/\d+$"
-PASSING = [408, 429, 500, 502, 503, "reset", "drop", "cut"]
+PASSING = [408, 429, 499, 500, 502, 503, "reset", "drop", "cut"]
 
 
 @pytest.fixture
@@ -143,6 +145,49 @@ def test_an_address_where_nothing_listens_is_not_waited_for(url):
             af.open(url.replace("http", address), storage_options=login)
 
 
+@on("gcs")
+@pytest.mark.parametrize("fault", [499, lambda _: (503, {}, b'{"error": {"message": "invalid state"}}')])
+def test_failures_that_gcsfs_misreads_are_retried(place, fault):
+    array = stored([7, 7], 2, place.url)
+    place.server.inject(fault, "delete")
+    array[...] = 0
+    assert array.read().tolist() == [0, 0]
+
+
+@on("local")
+@pytest.mark.parametrize("way", ["simplecache", "zip", "whole", "range"])
+def test_a_failure_behind_another_file_system_is_never_fill(root, brief_retries, way):
+    stored(counting(4), 2, "a", compression=None)
+    shutil.make_archive("a", "zip", ".", "a")
+    with Server(Web(".")) as server:
+        span = [0, 8] if way == "range" else []
+        references = {f"a/c/{n}": [f"{server.url}/a/c/{n}", *span] for n in (0, 1)}
+        options = {"fo": {"a/zarr.json": Path("a/zarr.json").read_text(), **references}, "remote_protocol": "http"}
+        url = {"simplecache": f"simplecache::{server.url}/a", "zip": f"zip://a::{server.url}/a.zip"}.get(way)
+
+        def read():
+            return af.open(url or "reference://a", storage_options=None if url else options).read()
+
+        for status in (403, 503, *([] if way == "simplecache" else [404])):
+            server.inject(status, name="c/1|zip$", times=math.inf)
+            with pytest.raises(af.StoreError):
+                read()
+            server.reset()
+        server.inject(503, name="c/1|zip$", times=2)
+        assert_same(read(), counting(4))
+
+
+@on("gcs")
+def test_an_overwrite_that_stops_half_way_leaves_no_array_with_holes(place):
+    af.plan.pyramid(counting(4, 4), place.url, levels=2, chunks=1).run()
+    place.server.inject(403, "delete", "/0/c/3/3")
+    with pytest.raises(af.StoreError):
+        af.create(place.url, 2, dtype="uint8", overwrite=True)
+    place.server.settle()
+    order = [request.name.partition("/")[2] for request in place.server.requests("delete", r"/c/|/\d/zarr.json$")]
+    assert order[:2] == ["0/zarr.json", "1/zarr.json"]
+
+
 def test_a_denied_write_fails_at_once(place):
     array = stored(counting(2), 2, place.url)
     place.server.inject(403, "write", times=math.inf)
@@ -254,6 +299,13 @@ def test_many_requests_are_in_flight(source):
         use()
         assert not barrier.broken
     assert len(source.server.faults) == 32 * len(uses)
+
+
+@on("gcs")
+def test_so_are_many_small_tasks(source):
+    barrier = gathered(source.server, "read", 16)
+    assert af.plan.copy(source.url, "b.zarr").run().tasks_run == 32
+    assert not barrier.broken
 
 
 @pytest.mark.parametrize("value", ["soon", "-1", "inf"])

@@ -98,7 +98,7 @@ def test_places_that_are_refused(place):
     for error, match, call in [
         (af.NotFoundError, "did you mean 'scan.zarr'", lambda: af.open(f"{place.url}/scna.zarr")),
         (af.ArrayflowError, "no bucket", lambda: af.create(f"{scheme}://nowhere/a", 2, dtype="uint8")),
-        (af.ArrayflowError, "nowhere", lambda: af.open(f"{scheme}://nowhere/a")),
+        (af.NotFoundError, "no bucket", lambda: af.open(f"{scheme}://nowhere/a")),
         (af.ConfigError, "bucket's name", lambda: af.open(f"{scheme}://")),
         (af.ConfigError, r"'\.\.'", lambda: af.open(f"{place.url}/x/../scan.zarr")),
         (af.ConfigError, "two slashes", lambda: af.create(Path(place.url), 2, dtype="uint8")),
@@ -176,6 +176,24 @@ def test_a_remote_file_is_read_by_region(name):
             array.read()
 
 
+def test_a_cache_in_a_url_hides_no_edit(tmp_path):
+    source = stored(counting(2), 2, "a.zarr")
+    plan = af.plan.copy(f"simplecache::file://{tmp_path}/a.zarr", "b.zarr")
+    plan.run()
+    source[0] = 9
+    plan.run()
+    assert read_by_all("b.zarr").tolist() == [9, 2]
+
+
+def test_urls_that_differ_in_their_query_are_different_sources():
+    with Server(Web(".", validator="Last-Modified")) as server:
+        for number in (1, 2):
+            np.save("a.npy", [number])
+            os.utime("a.npy", (0, 0))
+            af.plan.copy(f"{server.url}/a.npy?id={number}", "b.zarr").run()
+            assert read_by_all("b.zarr").tolist() == [number]
+
+
 def test_a_zip_is_a_source(tmp_path):
     values = noise((16, 16))
     af.plan.pyramid(values, "a.ome.zarr", levels=2, chunks=4, shards=8).run()
@@ -185,6 +203,9 @@ def test_a_zip_is_a_source(tmp_path):
     plan = af.plan.copy(level, "b.zarr")
     assert (plan.run().tasks_run, plan.run().tasks_run) == (1, 0)
     assert_same(read_by_all("b.zarr"), downsampled(values, (2, 2), "mean")[0])
+    af.open("a.ome.zarr", "r+", level=1)[...] = 7
+    os.replace(shutil.make_archive("next", "zip", ".", "a.ome.zarr"), "packed.zip")
+    assert (plan.run().tasks_run, read_by_all("b.zarr").mean(), level.read().mean()) == (1, 7, 7)
     with pytest.raises(af.ArrayflowError, match=r"absent\.zip"):
         af.open("zip://a.ome.zarr::absent.zip")
 

@@ -24,6 +24,7 @@ from arrayflow.runtime.fingerprint import is_installed
 from arrayflow.runtime.ordering import MOST_STEPS
 from arrayflow.runtime.plan import Plan, operations_of
 from arrayflow.stores import Location
+from arrayflow.stores.redaction import public_url
 
 _BUILDERS: dict[str, Callable[..., Plan]] = {
     builder.__name__: builder for builder in (copy, map_blocks, downsample, pyramid, segment)
@@ -42,7 +43,7 @@ def build_job(path: Location) -> Plan:
         read = {name for step in steps.values() for name in _references(step.model_copy(update={"like": None}))}
         return together(*(plans[name] for name in steps if name not in read))
     except ArrayflowError as error:
-        raise type(error)(f"{path}: {error}") from error.__cause__
+        raise type(error)(f"{public_url(str(path))}: {error}") from error.__cause__
 
 
 def _references(step: Step) -> list[str]:

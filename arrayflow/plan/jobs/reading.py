@@ -63,9 +63,10 @@ def read_yaml(path: str) -> Any:
         for sign, name in ((b"\t", "a tab"), ("\N{NO-BREAK SPACE}".encode(), "a no-break space")):
             if any(sign in text for text in line):
                 raise ConfigError(f"{place}this line has {name}; use plain spaces") from None
-        raise ConfigError(
-            f"{place}this is not valid YAML: {' '.join(filter(None, [error.context, error.problem]))}"
-        ) from None
+        problem = " ".join(filter(None, [error.context, error.problem]))
+        if b"storage_options" in data:  # What it quotes may be a credential.
+            problem = re.sub(r"'[^']{3,}'", "'...'", problem)
+        raise ConfigError(f"{place}this is not valid YAML: {problem}") from None
     except yaml.YAMLError:
         raise ConfigError("it is not text; save the job as UTF-8") from None
     except ConfigError:
