@@ -1,4 +1,4 @@
-"""The volume that the benchmarks run on."""
+"""The volumes that the benchmarks run on."""
 
 from __future__ import annotations
 
@@ -10,18 +10,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 import arrayflow as af
+from benchmarks.jobs import Job
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-FLYEM = Path(os.environ.get("ARRAYFLOW_TEST_DATA", CHECKOUT.parent / "shared" / "data")) / "flyem" / "slices"
+FLYEM = Path(os.environ.get("ARRAYFLOW_TEST_DATA", CHECKOUT.parent / "shared" / "data")) / "flyem"
 
 
 def load(source: str, shape: tuple[int, ...]) -> NDArray[Any]:
-    """A folder of PNG slices, or anything that `af.open` reads, mirrored out or cut to `shape`."""
+    """A folder of PNG slices, an .npz or anything that `af.open` reads, mirrored out or cut to `shape`."""
     if slices := sorted(Path(source).glob("*.png")):
         from PIL import Image
 
         data = np.stack([np.asarray(Image.open(path)) for path in slices])
+    elif source.endswith(".npz"):
+        with np.load(source) as archive:
+            data = archive[archive.files[0]]
     else:
         data = af.open(source)[tuple(map(slice, shape))].read()
     data = data[tuple(map(slice, shape))]
     return np.pad(data, [(0, want - have) for want, have in zip(shape, data.shape, strict=True)], "symmetric")
+
+
+class Volumes:
+    """The stored sources of the jobs, each made when it is first asked for."""
+
+    def __init__(self, folder: str, image: str, labels: str, shape: tuple[int, ...]) -> None:
+        self._folder, self._image, self._labels, self._shape = folder, image, labels, shape
+
+    def path(self, job: Job, small: bool = False) -> str:
+        shape = tuple(min(n, 128) for n in self._shape) if small else self._shape
+        chunks, shards = ((1, *shape[1:]), None) if job.volume == "slices" else (job.chunks, job.shards)
+        path = f"{self._folder}/{job.volume}-{shape[1]}-{chunks[0]}-{bool(shards)}-{small}"
+        if not os.path.exists(path):
+            if job.volume.startswith("uint"):
+                # Fewer slices, so that the labels take twice the bytes of the image.
+                depth = shape[0] if small else max(shape[0] * 2 // np.dtype(job.volume).itemsize // 8 * 8, 8)
+                values = load(self._labels, (depth, *shape[1:])).astype(job.volume)
+            else:
+                values = load(self._image, shape)
+            options: dict[str, Any] = {"dtype": values.dtype, "chunks": chunks, "shards": shards, "dims": "zyx"}
+            af.create(path, values.shape, durable=False, **options)[...] = values
+        return path

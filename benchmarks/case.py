@@ -1,0 +1,38 @@
+"""What every tool is asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+LEVELS = 4
+THRESHOLD = 150
+
+Values = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str
+    target: str
+    chunks: tuple[int, ...]  # of the target
+    shards: tuple[int, ...] | None
+    synced: bool
+    method: str
+    first_level: int  # of a pyramid: 1 leaves out the copy of level 0
+
+
+Work = Callable[[], Values | None]
+Tool = Callable[[Case], Work]
+"""Gets ready, and gives the part that is timed. That gives its result, or else leaves it at the target."""
+
+
+def edges(block: Values) -> Values:
+    """The cheap function with a halo of 1: the larger of each element's neighbours along the diagonal."""
+    out = np.empty_like(block)
+    np.maximum(block[:-2, :-2, :-2], block[2:, 2:, 2:], out=out[1:-1, 1:-1, 1:-1])
+    return out

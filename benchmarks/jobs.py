@@ -1,0 +1,68 @@
+"""The rows of the benchmark, with the peers of each and the ratio that we mean to hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+MIB = 2**20
+OURS = "arrayflow"
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    tools: dict[str, str]  # each is "module:function" in benchmarks.tools, and ours is the first
+    goals: dict[str, float]  # by how a peer's name starts: how many times as long its fastest way should take
+    volume: str = "image"  # or "slices", "uint32" or "uint64"
+    chunks: tuple[int, ...] = (64, 64, 64)
+    shards: tuple[int, ...] | None = None
+    synced: bool = False
+    method: str = "mean"
+    first_level: int = 0
+    most_memory: int | None = None
+    tolerances: dict[str, str] = field(default_factory=dict)  # the peers whose answer is rightly another, and why
+
+
+def _tools(ours: str, **peers: str) -> dict[str, str]:
+    return {OURS: f"ours:{ours}", **{name.replace("_", " "): tool for name, tool in peers.items()}}
+
+
+def _tensorstore(job: str) -> dict[str, str]:
+    return {f"TensorStore_{way}": f"tensorstore:{job}_{way}" for way in ("in_memory", "streamed")}
+
+
+_READ = Job("read", _tools("read", TensorStore="tensorstore:read", zarrs="zarr:read"), {"": 1.1})
+_WRITE = Job("write", _tools("write", TensorStore="tensorstore:write", zarrs="zarr:write"), {"TensorStore": 1.0})
+_PYRAMID = Job("mean pyramid", _tools("pyramid", **_tensorstore("pyramid")), {"TensorStore": 1.5})
+_SEGMENT = Job("segment", _tools("segment", cc3d="tensorstore:cc3d"), {"cc3d": 1.2}, most_memory=1024 * MIB)
+_RECHUNK = Job(
+    "rechunk", _tools("rechunk", **_tensorstore("rechunk")), {"TensorStore": 1.5}, "slices", most_memory=600 * MIB
+)
+_HALO = Job("halo map", _tools("halo", Dask="dask:halo"), {"Dask": 2})
+_KERNEL = Job("", _tools("kernel", tinybrain="tensorstore:tinybrain"), {"tinybrain": 1})
+_LABELS = ("uint32", "uint64")
+
+JOBS = [
+    _READ,
+    _WRITE,
+    Job("write, synced", _tools("write", TensorStore="tensorstore:write"), {"TensorStore": 1.2}, synced=True),
+    replace(_PYRAMID, tools=_PYRAMID.tools | {"Dask": "dask:pyramid"}),
+    replace(_PYRAMID, name="mean pyramid, no level 0", first_level=1),
+    *(replace(_PYRAMID, name=f"mode pyramid, {dtype}", volume=dtype, method="mode") for dtype in _LABELS),
+    replace(_KERNEL, name="mean kernel", tolerances={"tinybrain": "rounding"}),
+    *(
+        replace(_KERNEL, name=f"mode kernel, {dtype}", volume=dtype, method="mode", tolerances={"tinybrain": "ties"})
+        for dtype in _LABELS
+    ),
+    _SEGMENT,
+    replace(_RECHUNK, tools=_RECHUNK.tools | {"Dask": "dask:rechunk", "Cubed": "zarr:cubed_rechunk"}),
+    _HALO,
+    *(
+        replace(job, name=f"{job.name}, {label}", goals={"": 1}, most_memory=None, **storage)  # type: ignore[arg-type]
+        for label, storage in (("sharded", {"shards": (256, 256, 256)}), ("32^3", {"chunks": (32, 32, 32)}))
+        for job in (_READ, _WRITE, _PYRAMID, _SEGMENT, _RECHUNK, _HALO)
+    ),
+    Job("pyramid, Dask cluster", _tools("pyramid_on_cluster", Dask="dask:pyramid_on_cluster"), {"Dask": 3}),
+    Job("halo map, Dask cluster", _tools("halo_on_cluster", Dask="dask:halo_on_cluster"), {"Dask": 3}),
+    Job("pyramid, Beam", {OURS: "ours:pyramid_on_beam", "xarray-beam": "beam:pyramid"}, {"xarray-beam": 3}),
+]

@@ -1,0 +1,75 @@
+"""dask.array in blocks of 256^3, which is much quicker than a task for each chunk."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing.util
+from typing import Any
+
+import dask.array as da
+import distributed
+import numpy as np
+
+from arrayflow.stores.lanes import cores
+from benchmarks.case import LEVELS, Case, Work, edges
+from benchmarks.tools.zarr import created
+
+BLOCK = 256
+
+
+@functools.cache
+def cluster() -> Any:
+    """One process for each core."""
+    client = distributed.Client(
+        n_workers=cores(), threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=50
+    )
+    multiprocessing.util.Finalize(None, client.shutdown, exitpriority=100)
+    return client
+
+
+def pyramid(case: Case) -> Work:
+    def work() -> None:
+        levels = [da.from_zarr(case.source, chunks=(BLOCK,) * 3)]
+        while len(levels) < LEVELS:
+            total = da.coarsen(window_sum, levels[-1], dict.fromkeys(range(3), 2))
+            levels.append((total / 8).round().astype(levels[0].dtype).rechunk(BLOCK))
+        outs = [created(case, f"/{level}", levels[level]) for level in range(case.first_level, LEVELS)]
+        da.store(levels[case.first_level :], outs, lock=False)
+
+    return work
+
+
+def rechunk(case: Case) -> Work:
+    def work() -> None:
+        data = da.from_zarr(case.source).rechunk(((case.shards or case.chunks)[0], -1, -1))
+        da.store(data, created(case, "", data), lock=False)
+
+    return work
+
+
+def halo(case: Case) -> Work:
+    def work() -> None:
+        data = da.from_zarr(case.source, chunks=(BLOCK,) * 3)
+        data = data.map_overlap(edges, depth=1, boundary="nearest", meta=np.empty((0, 0, 0), data.dtype))
+        da.store(data, created(case, "", data), lock=False)
+
+    return work
+
+
+def pyramid_on_cluster(case: Case) -> Work:
+    cluster()
+    return pyramid(case)
+
+
+def halo_on_cluster(case: Case) -> Work:
+    cluster()
+    return halo(case)
+
+
+def window_sum(windows: Any, axis: tuple[int, ...] = ()) -> Any:
+    """Adding the halves of one axis at a time is several times quicker than a sum over all three at once."""
+    wide = np.result_type(windows.dtype, np.float32)
+    for each in sorted(axis):
+        first, second = np.split(windows, 2, each)
+        windows = np.add(first, second, dtype=wide)
+    return windows.squeeze(axis).astype(wide, copy=False)

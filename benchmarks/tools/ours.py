@@ -1,0 +1,73 @@
+"""arrayflow with its defaults: receipts, conditional commits and a budget of 512 MiB."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from typing import Any
+
+import arrayflow as af
+from benchmarks.case import LEVELS, THRESHOLD, Case, Work, edges
+
+
+def read(case: Case) -> Work:
+    return lambda: af.open(case.source).read()
+
+
+def write(case: Case) -> Work:
+    data = af.open(case.source).read()
+    return lambda: af.create(case.target, data.shape, dtype=data.dtype, **_storage(case)).write(data)
+
+
+def pyramid(case: Case, **engine: Any) -> Work:
+    options = {"levels": LEVELS, "factors": 2, "method": case.method, **_storage(case)}
+    if not case.first_level:
+        return lambda: _run(af.plan.pyramid(case.source, case.target, **options), engine)
+    shutil.copytree(case.source, f"{case.target}/0", copy_function=os.link)
+    return lambda: _run(af.plan.pyramid(f"{case.target}/0", **options), engine)
+
+
+def kernel(case: Case) -> Work:
+    from arrayflow.kernels.downsample import downsample
+
+    data = af.open(case.source).read()
+    return lambda: downsample(data, (2, 2, 2), case.method)
+
+
+def segment(case: Case) -> Work:
+    return lambda: _run(af.plan.segment(case.source, case.target, threshold=THRESHOLD, **_storage(case)), {})
+
+
+def rechunk(case: Case) -> Work:
+    return lambda: _run(af.plan.copy(case.source, case.target, **_storage(case)), {})
+
+
+def halo(case: Case, **engine: Any) -> Work:
+    options = {"halo": 1, "boundary": "nearest", **_storage(case)}
+    return lambda: _run(af.plan.map_blocks(edges, case.source, case.target, **options), engine)
+
+
+def pyramid_on_cluster(case: Case) -> Work:
+    from benchmarks.tools.dask import cluster
+
+    return pyramid(case, engine="dask", client=cluster())
+
+
+def halo_on_cluster(case: Case) -> Work:
+    from benchmarks.tools.dask import cluster
+
+    return halo(case, engine="dask", client=cluster())
+
+
+def pyramid_on_beam(case: Case) -> Work:
+    from benchmarks.tools.beam import FLAGS
+
+    return pyramid(case, engine="beam", options=FLAGS)
+
+
+def _storage(case: Case) -> dict[str, Any]:
+    return {"chunks": case.chunks, "shards": case.shards, "durable": case.synced}
+
+
+def _run(plan: af.Plan, engine: dict[str, Any]) -> None:
+    plan.run(progress=False, **engine)

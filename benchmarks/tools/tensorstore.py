@@ -1,0 +1,97 @@
+"""TensorStore, which also reads and writes for cc3d and tinybrain."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+from benchmarks.case import LEVELS, THRESHOLD, Case, Values, Work
+
+_CODECS = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
+
+
+def opened(path: str) -> Any:
+    return ts.open({"driver": "zarr3", "kvstore": f"file://{path}"}).result()
+
+
+def loaded(path: str) -> Values:
+    values: Values = opened(path).read().result()
+    return values
+
+
+def read(case: Case) -> Work:
+    return lambda: loaded(case.source)
+
+
+def write(case: Case) -> Work:
+    data = loaded(case.source)
+    return lambda: _write(case, "", data).result()
+
+
+def pyramid_in_memory(case: Case) -> Work:
+    """Each level is made from the last in memory, while the writes go on in the background."""
+
+    def work() -> None:
+        data, writes = opened(case.source), []
+        for level in range(case.first_level, LEVELS):
+            view = ts.downsample(data, [2, 2, 2], case.method) if level else data
+            data = ts.array(view.read().result(), copy=False)
+            writes.append(_write(case, f"/{level}", data))
+        for pending in writes:
+            pending.result()
+
+    return work
+
+
+def pyramid_streamed(case: Case) -> Work:
+    """Each level is made from the stored one before it, as for a volume that fits no memory."""
+
+    def work() -> None:
+        data = opened(case.source)
+        for level in range(case.first_level, LEVELS):
+            _write(case, f"/{level}", ts.downsample(data, [2, 2, 2], case.method) if level else data).result()
+            data = opened(f"{case.target}/{level}")
+
+    return work
+
+
+def rechunk_in_memory(case: Case) -> Work:
+    return lambda: _write(case, "", loaded(case.source)).result()
+
+
+def rechunk_streamed(case: Case) -> Work:
+    return lambda: _write(case, "", opened(case.source)).result()
+
+
+def cc3d(case: Case) -> Work:
+    from cc3d import connected_components
+
+    def work() -> None:
+        labels = connected_components(
+            loaded(case.source) >= THRESHOLD, connectivity=6, out_dtype=np.uint32, binary_image=True
+        )
+        _write(case, "", labels).result()
+
+    return work
+
+
+def tinybrain(case: Case) -> Work:
+    """On the transpose, which is the Fortran order that it works in."""
+    from tinybrain import downsample_segmentation, downsample_with_averaging
+
+    data = loaded(case.source).T
+    reduce = downsample_with_averaging if case.method == "mean" else downsample_segmentation
+    return lambda: reduce(data, (2, 2, 2))[0].T
+
+
+def _write(case: Case, path: str, data: Any) -> Any:
+    codecs: list[Any] = _CODECS
+    if case.shards:
+        codecs = [{"name": "sharding_indexed", "configuration": {"chunk_shape": case.chunks, "codecs": codecs}}]
+    grid = {"name": "regular", "configuration": {"chunk_shape": case.shards or case.chunks}}
+    metadata = {"shape": data.shape, "data_type": data.dtype.name, "chunk_grid": grid, "codecs": codecs}
+    spec = {"driver": "zarr3", "kvstore": f"file://{case.target}{path}", "metadata": metadata}
+    out = ts.open(spec, create=True, context=ts.Context({"file_io_sync": case.synced})).result()
+    return out.write(data, can_reference_source_data_indefinitely=True)
