@@ -5,7 +5,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 
 export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
 
-.PHONY: demo test test-install lint bench chaos minio
+.PHONY: demo test test-install lint bench bench-scale chaos minio
 
 # Starts afresh, so that the chosen engine does all the work.
 demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
@@ -34,8 +34,11 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-dev
-	$(BIN)/python -m benchmarks.pyramid $(ARGS)
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-scale: .venv/has-dev
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "arrayflow needs Python 3.11 or newer; try make PYTHON=python3.12")'

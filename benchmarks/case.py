@@ -22,7 +22,7 @@ class Case:
     chunks: tuple[int, ...]  # of the target
     shards: tuple[int, ...] | None
     synced: bool
-    method: str
+    method: Any
     first_level: int  # of a pyramid: 1 leaves out the copy of level 0
 
 

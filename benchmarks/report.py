@@ -13,7 +13,9 @@ from benchmarks.jobs import MIB, OURS
 from benchmarks.speed import Row
 
 HEADING = "| Job | Floor | arrayflow | Peers | Ratio | Goal |\n|---|---|---|---|---|---|"
-_FIRST_PYRAMID = "import numpy, arrayflow as af; af.plan.pyramid(numpy.ones((8, 8, 8), 'u1'), 'memory://a', levels=2).run()"
+_FIRST_PYRAMID = (
+    "import numpy, arrayflow as af; af.plan.pyramid(numpy.ones((8, 8, 8), 'u1'), 'memory://a', levels=2).run()"
+)
 
 
 def line(row: Row) -> str:
@@ -40,6 +42,7 @@ def start_up(rows: list[Row]) -> str:
     figures = {
         "`python -c pass`": _seconds("-c", "pass"),
         "`import arrayflow`": _seconds("-c", "import arrayflow"),
+        "that, and the first use of `af.plan`": _seconds("-c", "import arrayflow; arrayflow.plan"),
         "`arrayflow --help`": _seconds("-m", "arrayflow", "--help"),
         "a tiny pyramid": _seconds("-c", _FIRST_PYRAMID),
     }
@@ -68,7 +71,11 @@ def plot(rows: list[Row], path: str) -> None:
         axes.annotate(f"{ratio:.2f}", (max(ratio, goal), place), (5, -3), textcoords="offset points", fontsize=8)
     axes.axvline(1, color="grey", linewidth=0.6)
     axes.set_yticks(range(len(rows)), names, fontsize=8)
-    axes.set(xlabel="the peer's time divided by arrayflow's", ylim=(len(rows) - 0.4, -0.6), xlim=(0, 1.1 * max(*ratios, *goals)))
+    axes.set(
+        xlabel="the peer's time divided by arrayflow's",
+        ylim=(len(rows) - 0.4, -0.6),
+        xlim=(0, 1.1 * max(*ratios, *goals)),
+    )
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 

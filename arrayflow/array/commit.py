@@ -8,7 +8,7 @@ the tag or as a marker, and no ledger is shared between objects.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from arrayflow.array.digest import checksum
@@ -91,6 +91,29 @@ def commit(
         f"other writers kept changing {store.locate(key)} for {retry.POLICY.seconds:g} s; "
         "give each writer whole chunks or shards, or use fewer writers"
     )
+
+
+def commit_new(store: Store, contents: Iterable[tuple[str, Content]], trace: Trace) -> dict[str, Stamp]:
+    """The loop's first try for many objects that were seen absent, which a store can make far cheaper together.
+
+    Those that it gives no stamp for have been created by a rival, and go through `commit`.
+    """
+    stamps: dict[str, Stamp] = {}
+    sent: dict[str, tuple[str, int]] = {}
+
+    def stored() -> Iterator[tuple[str, Buffer]]:
+        for key, data in contents:
+            if data is None:
+                stamps[key] = Stamp(ABSENT)
+            else:
+                sent[key] = checksum(data), len(data)
+                yield key, data
+        trace.check()
+
+    created = store.create(stored())
+    trace.count("objects_written", len(created))
+    trace.count("bytes_written", sum(sent[key][1] for key in created))
+    return stamps | {key: Stamp(version, sent[key][0]) for key, version in created.items()}
 
 
 def require_conditions(store: Store, purpose: str, way_out: str) -> None:

@@ -1,62 +1,114 @@
-"""Moves elements between ndarrays and the bytes of one stored object."""
+"""Moves elements between ndarrays and the bytes of chunks and shards."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array import strips
 from arrayflow.array.commit import Content
+from arrayflow.array.strips import Piece, Strip, assign
 from arrayflow.array.volume import as_slices
 from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.formats.layout import Layout
-from arrayflow.geometry import Index, Ranges
-from arrayflow.geometry.grid import split_range
+from arrayflow.geometry import Ranges
 from arrayflow.stores import Buffer
 
-_REUSED_BYTES = 4 * 2**20
-_buffers = threading.local()
+Encoded = tuple[Buffer | None, str]
+"""A chunk's bytes or None if it is absent, and the URL of its object."""
 
 
-class Piece(NamedTuple):
-    """The part of a selection that falls in one cell of a grid."""
+class Chunks:
+    """The decoding and encoding of one array's chunks."""
 
-    cell: Index
-    ranges: Ranges  # its indices inside the cell
-    places: tuple[Any, ...]  # its index in an ndarray of the whole selection
+    __slots__ = ("_strict", "keeps_fill", "layout", "longest", "spec")
 
+    def __init__(self, layout: Layout, strict: bool, room: int = 0) -> None:
+        """`room` is the memory that a strip may take."""
+        self.layout, self.spec, self._strict = layout, layout.spec, strict
+        self.keeps_fill = layout.keeps_fill or strict  # If an absent chunk is an error, all-fill ones are stored.
+        self.longest = strips.longest(self.spec, room)
 
-def pieces(ranges: Ranges, cell: Index) -> tuple[int, Iterator[Piece]]:
-    """How many cells a selection touches, and its piece of each."""
-    axes = [split_range(indices, size) for indices, size in zip(ranges, cell, strict=True)]
-    cells, inner, places = ([[part[field] for part in axis] for axis in axes] for field in range(3))
-    product = itertools.product
-    return math.prod(map(len, axes)), map(Piece, product(*cells), product(*inner), product(*places, [...]))  # type: ignore[arg-type]
+    def decode(self, strip: Strip, encoded: Iterable[Encoded], out: NDArray[Any]) -> None:
+        """Put a strip in its place in `out`."""
+        if strip.length == 1:
+            ((data, url),) = encoded
+            if data is None:
+                out[strip.first.places] = self._fill(url)
+            else:
+                chunk = self._decode(data, url, strips.spare(self.spec.chunk_bytes))
+                assign(out[strip.first.places], chunk[as_slices(strip.first.ranges)])
+            return
+        stack = strips.stack(self.spec, strip.length)
+        for room, (data, url) in zip(stack, encoded, strict=True):
+            if data is None:
+                room[...] = self._fill(url)
+                continue
+            try:
+                self.layout.codec.decode_into(data, room)
+            except (MemoryError, Warning):
+                raise
+            except Exception as error:
+                raise corrupt(url, error) from error
+        assign(strip.window(out), strip.inside(stack))
 
+    def is_whole(self, strip: Strip) -> bool:
+        """Whether it is several chunks, each with all of its elements."""
+        return strip.length > 1 and tuple(map(len, strip.first.ranges)) == self.spec.chunks
 
-def _assign(out: NDArray[Any], values: NDArray[Any]) -> None:
-    """`out[...] = values`. Short rows are copied as single items, which spares NumPy a loop for each."""
-    size = out.itemsize
-    plain = out.ndim > 1 and out.dtype == values.dtype and out.dtype.kind in "biufc"
-    if plain and out.strides[-1] == values.strides[-1] == size:
-        row = f"V{out.shape[-1] * size}"
-        out, values = out.view(row), values.view(row)
-    out[...] = values
+    def encode_whole(self, strip: Strip, data: NDArray[Any], ready: Sequence[bytes | None] = ()) -> Iterator[Content]:
+        """The chunks of a strip that `is_whole`, of which some may be `ready`. Each is good only until the next."""
+        window = strip.window(data)
+        suspects = self.spec.equals_fill(window[(0,) * (window.ndim - 2)][:, 0]).tolist()
+        if ready and all(ready) and not any(suspects):
+            yield from ready
+            return
+        stack = strips.stack(self.spec, strip.length)
+        assign(strip.inside(stack), window)
+        for chunk, is_suspect, made in itertools.zip_longest(stack, suspects, ready):
+            if is_suspect and self.spec.is_fill(chunk):
+                yield self.layout.codec.encode(chunk) if self.keeps_fill else None
+            else:
+                yield made or self.layout.codec.encode(chunk)
+
+    def encode(self, values: NDArray[Any], ranges: Ranges, old: Buffer | None, url: str) -> Content:
+        """The chunk `old`, with `values` at `ranges`."""
+        spec = self.spec
+        if values.shape == spec.chunks:
+            chunk = values
+            if not values.flags.c_contiguous:
+                assign(chunk := np.empty(spec.chunks, spec.dtype), values)
+        else:
+            chunk = spec.filled(spec.chunks) if old is None else np.array(self._decode(old, url), spec.dtype, order="C")
+            chunk[as_slices(ranges)] = values
+        return None if not self.keeps_fill and spec.is_fill(chunk) else self.layout.codec.encode(chunk)
+
+    def _fill(self, url: str) -> Any:
+        if self._strict:
+            raise NotFoundError(f"a chunk is absent from {url}; write it, or open with missing='fill'")
+        return self.spec.fill_value
+
+    def _decode(self, data: Buffer, url: str, spare: NDArray[Any] | None = None) -> NDArray[Any]:
+        try:
+            return self.layout.codec.decode(data, spare)
+        except (MemoryError, Warning):
+            raise
+        except Exception as error:
+            raise corrupt(url, error) from error
 
 
 class StoredObject:
     """One chunk or shard. An unsharded chunk is handled as a shard of one chunk with no index."""
 
-    __slots__ = ("_layout", "_piece", "_strict", "_url")
+    __slots__ = ("_chunks", "_layout", "_piece", "url")
 
-    def __init__(self, layout: Layout, piece: Piece, url: str, strict: bool) -> None:
-        self._layout, self._piece, self._url = layout, piece, url
-        self._strict = strict  # An absent chunk is an error, so all-fill chunks are stored.
+    def __init__(self, chunks: Chunks, piece: Piece, url: str) -> None:
+        self._chunks, self._layout, self._piece, self.url = chunks, chunks.layout, piece, url
 
     @property
     def covered(self) -> bool:
@@ -65,63 +117,63 @@ class StoredObject:
         sizes = zip(self._piece.cell, self._piece.ranges, spec.object_shape, spec.shape, strict=True)
         return all(len(indices) == min(size, n - cell * size) for cell, indices, size, n in sizes)
 
-    def chunks(self) -> list[tuple[int, Piece]]:
-        """The number in the shard of each chunk that the piece touches, and the piece's part of it."""
+    def strips(self) -> list[tuple[range, Strip]]:
+        """The piece in strips, each with the numbers of its chunks in the shard."""
         spec = self._layout.spec
         if spec.shards is None:
-            return [(0, Piece(self._piece.cell, self._piece.ranges, (...,)))]
+            return [(range(1), Strip(Piece(self._piece.cell, self._piece.ranges, (...,)), 1))]
         counts = [shard // chunk for shard, chunk in zip(spec.shards, spec.chunks, strict=True)]
         strides = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
-        parts = pieces(self._piece.ranges, spec.chunks)[1]
-        return [(sum(map(int.__mul__, part.cell, strides)), part) for part in parts]
+        found = strips.strips(self._piece.ranges, spec.chunks, self._chunks.longest)[1]
+        return [(range(n := sum(map(int.__mul__, each.first.cell, strides)), n + each.length), each) for each in found]
+
+    @property
+    def index_span(self) -> slice:
+        assert self._layout.sharding is not None
+        return self._layout.sharding.index_span
 
     def spans(self, index: Buffer, size: int) -> dict[int, slice]:
         assert self._layout.sharding is not None
         try:
             return self._layout.sharding.spans(index, size)
         except ValueError as error:
-            raise self._corrupt(error) from error
+            raise corrupt(self.url, error) from error
 
     def unpack(self, data: bytes | None) -> dict[int, Buffer]:
         """The encoded chunks in the object's bytes."""
         if data is None or self._layout.sharding is None:
             return {} if data is None else {0: data}
         whole = memoryview(data)
-        spans = self.spans(whole[self._layout.sharding.index_span], len(data))
+        spans = self.spans(whole[self.index_span], len(data))
         return {number: whole[span] for number, span in spans.items()}
 
-    def decode_chunk(self, encoded: Buffer | None, part: Piece, out: NDArray[Any]) -> None:
-        if encoded is not None:
-            _assign(out[part.places], self._decode(encoded)[as_slices(part.ranges)])
-        elif self._strict:
-            raise NotFoundError(f"a chunk is absent from {self._url}; write it, or open with missing='fill'")
-        else:
-            out[part.places] = self._layout.spec.fill_value
-
-    def decode(self, chunks: Mapping[int, Buffer], out: NDArray[Any]) -> None:
-        for number, part in self.chunks():
-            self.decode_chunk(chunks.get(number), part, out)
+    def decode(self, chunks: Mapping[int, Buffer], out: NDArray[Any], only: Iterable[Any] | None = None) -> None:
+        """Fill `out` with the piece, or with `only` some of its `strips`."""
+        for numbers, strip in self.strips() if only is None else only:
+            self._chunks.decode(strip, [(chunks.get(number), self.url) for number in numbers], out)
 
     def merge(self, data: NDArray[Any], old: bytes | None, each: Callable[..., None]) -> Content:
-        """The object's bytes once `data` is written over the piece. `each` runs the work on its chunks."""
-        chunks = self.unpack(old)
-
-        def replace(item: tuple[int, Piece]) -> None:
-            number, part = item
-            encoded = self._encode(data[part.places], part.ranges, chunks.pop(number, None))
-            if encoded is not None:
-                chunks[number] = encoded
-
+        """The object's bytes once `data` is written over the piece. `each` runs the work on its strips."""
         sharding = self._layout.sharding
         if sharding is None:
-            return self._encode(data, self._piece.ranges, old)
-        each(replace, self.chunks())
-        return sharding.pack(chunks) if chunks else None
+            return self._chunks.encode(data, self._piece.ranges, old, self.url)
+        chunks = self.unpack(old)
 
-    def reuse(self, values: NDArray[Any], encoded: bytes | None) -> bytes | None:
-        """`encoded`, the chunk that `values` came from, if they are all of it and it has to be stored."""
-        spec = self._layout.spec
-        return None if encoded is None or values.shape != spec.chunks or spec.is_fill(values) else encoded
+        def replace(item: tuple[range, Strip]) -> None:
+            numbers, strip = item
+            before = [chunks.pop(number, None) for number in numbers]
+            encoded: Iterable[Content]
+            if self._chunks.is_whole(strip):
+                encoded = (made if made is None else bytes(made) for made in self._chunks.encode_whole(strip, data))
+            else:
+                parts = zip(map(strip.piece, range(strip.length)), before, strict=True)
+                encoded = (self._chunks.encode(data[part.places], part.ranges, was, self.url) for part, was in parts)
+            for number, made in zip(numbers, encoded, strict=True):
+                if made is not None:
+                    chunks[number] = made
+
+        each(replace, self.strips())
+        return sharding.pack(chunks) if chunks else None
 
     def blank(self) -> Buffer:
         """The bytes of an object that is all fill."""
@@ -130,32 +182,8 @@ class StoredObject:
             layout.sharding.pack({}) if layout.sharding else layout.codec.encode(layout.spec.filled(layout.spec.chunks))
         )
 
-    def _encode(self, values: NDArray[Any], ranges: Ranges, old: Buffer | None) -> Content:
-        spec = self._layout.spec
-        if values.shape == spec.chunks:
-            chunk = values
-            if not values.flags.c_contiguous:
-                _assign(chunk := np.empty(spec.chunks, spec.dtype), values)
-        else:
-            chunk = spec.filled(spec.chunks) if old is None else np.array(self._decode(old), spec.dtype, order="C")
-            chunk[as_slices(ranges)] = values
-        if not (self._layout.keeps_fill or self._strict) and spec.is_fill(chunk):
-            return None
-        return self._layout.codec.encode(chunk)
 
-    def _decode(self, encoded: Buffer) -> NDArray[Any]:
-        """The result is good only until this thread decodes another chunk."""
-        size = min(self._layout.spec.chunk_bytes, _REUSED_BYTES)
-        if not hasattr(_buffers, "spare") or _buffers.spare.size < size:
-            _buffers.spare = np.empty(size, np.uint8)
-        try:
-            return self._layout.codec.decode(encoded, _buffers.spare)
-        except (MemoryError, Warning):
-            raise
-        except Exception as error:
-            raise self._corrupt(error) from error
-
-    def _corrupt(self, error: Exception) -> CorruptDataError:
-        return CorruptDataError(
-            f"{self._url} does not decode ({error}); restore it, write all of it again, or rerun the plan that made it"
-        )
+def corrupt(url: str, error: Exception) -> CorruptDataError:
+    return CorruptDataError(
+        f"{url} does not decode ({error}); restore it, write all of it again, or rerun the plan that made it"
+    )

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.commit import Content, commit, require_conditions
+from arrayflow.array.commit import Content, commit, commit_new, require_conditions
 from arrayflow.array.digest import digest
-from arrayflow.array.objects import Piece, StoredObject, pieces
-from arrayflow.array.trace import Trace
+from arrayflow.array.objects import Chunks, Encoded, StoredObject
+from arrayflow.array.shards import RUN_BYTES, read_shard
+from arrayflow.array.strips import Piece, Strip, pieces, strips
+from arrayflow.array.trace import Stamp, Trace
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ConflictError, NotFoundError
 from arrayflow.formats.layout import Layout
@@ -21,11 +24,8 @@ from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
 from arrayflow.geometry.grid import split_range
-from arrayflow.stores import Buffer, Store, Version, retry
+from arrayflow.stores import Store, Version
 from arrayflow.stores.lanes import for_each
-
-# Chunks of a shard are fetched in one request if they lie this close, up to this much.
-_GAP, _RUN = 2**16, 2**22
 
 
 class StoredVolume(Volume):
@@ -45,7 +45,7 @@ class StoredVolume(Volume):
 
     @property
     def read_overhead(self) -> int:
-        return 2 * self.spec.chunk_bytes + (min(self.spec.object_bytes, _RUN) if self.layout.sharding else 0)
+        return 2 * self.spec.chunk_bytes + (min(self.spec.object_bytes, RUN_BYTES) if self.layout.sharding else 0)
 
     @property
     def write_overhead(self) -> int:
@@ -53,7 +53,8 @@ class StoredVolume(Volume):
         return self.spec.chunk_bytes + 2 * self.spec.object_bytes
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
-        return (self.layout.key(piece.cell) for piece in pieces(ranges, self.spec.object_shape)[1])
+        axes = ([part[0] for part in split_range(*axis)] for axis in zip(ranges, self.spec.object_shape, strict=True))
+        return map(self.layout.key, itertools.product(*axes))
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self.store.versions(keys)
@@ -83,52 +84,91 @@ class StoredVolume(Volume):
             raise ConflictError(f"the array at {self.url} is not the one that this handle describes; open it again")
         self._confirmed = version
 
+    def is_absent(self, keys: Iterable[str], trace: Trace) -> bool:
+        if self.strict:
+            return False
+        self.confirm()
+        found: dict[str, Version] = {}
+        keys, count = iter(keys), 1
+        # In growing batches, so that where there is data this costs one look.
+        while batch := list(itertools.islice(keys, count)):
+            if any((versions := self.store.versions(batch)).values()):
+                return False
+            found, count = found | versions, min(64 * count, 2**16)
+        trace.saw(self.identity, found)
+        return True
+
     def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         self.confirm()
-        count, parts = pieces(ranges, self.spec.object_shape)
-        lanes = trace.lanes(self.store.read_lanes, count, self.read_overhead)
-        each = self._each(trace, lanes, self.store.read_lanes // max(lanes, 1))
+        chunks, store, is_sharded = self._chunks(trace), self.store, self.layout.sharding is not None
+        count, parts = strips(ranges, self.spec.object_shape, 1 if is_sharded else chunks.longest)
+        lanes = trace.lanes(store.read_lanes, count, self.read_overhead)
+        each = self._each(trace, lanes, store.read_lanes // max(lanes, 1))
 
-        def read_object(piece: Piece) -> None:
+        def read_strip(strip: Strip) -> None:
             trace.check()
-            key = self.layout.key(piece.cell)
-            stored, window = self._object(key, piece), out[piece.places]
-            if self.layout.sharding is not None:
-                version = self._read_shard(key, stored, window, trace, each)
-            else:
-                version, size, _, data = self.store.get(key)
-                trace.count("bytes_read", size)
-                stored.decode({0: data} if version else {}, window)
-                if trace.relay and version:
-                    trace.relay.offer(self.identity, piece.cell, data)
-            trace.saw(self.identity, {key: version})
+            versions, sizes = {}, []
 
-        for_each(read_object, parts, lanes)
+            def fetched() -> Iterator[Encoded]:
+                for cell in strip.cells:
+                    key = self.layout.key(cell)
+                    versions[key], size, _, data = store.get(key)
+                    sizes.append(size)
+                    if trace.relay and versions[key]:
+                        trace.relay.offer(self.identity, cell, data)
+                    yield data if versions[key] else None, store.locate(key)
+
+            chunks.decode(strip, fetched(), out)
+            trace.count("bytes_read", sum(sizes))
+            trace.saw(self.identity, versions)
+
+        def read_one_shard(strip: Strip) -> None:
+            trace.check()
+            key = self.layout.key(strip.first.cell)
+            stored = StoredObject(chunks, strip.first, store.locate(key))
+            trace.saw(self.identity, {key: read_shard(store, key, stored, out[strip.first.places], trace, each)})
+
+        for_each(read_one_shard if is_sharded else read_strip, parts, lanes)
 
     def write(self, ranges: Ranges, data: NDArray[Any], trace: Trace) -> None:
         self.check_write(ranges)
         self.confirm()
-        count, parts = pieces(ranges, self.spec.object_shape)
+        chunks, pinned, relay = self._chunks(trace), trace.pinned.get(self.identity), trace.relay
+        if pinned and not any(data.strides) and not chunks.keeps_fill and self.spec.is_fill(data):
+            stamps = {key: pinned[key] for key in self.keys(ranges)}
+            if not any(stamp.version for stamp in stamps.values()):
+                trace.wrote(self.identity, stamps)
+                return
+        count, parts = strips(ranges, self.spec.object_shape, 1 if self.layout.sharding else chunks.longest)
         lanes = trace.lanes(self.store.write_lanes, count, self.write_overhead)
         each = self._each(trace, lanes)
-        pinned = trace.pinned.get(self.identity)
 
         def write_object(piece: Piece) -> None:
-            key = self.layout.key(piece.cell)
-            stored = self._object(key, piece)
-            merge = functools.partial(stored.merge, data[piece.places], each=each)
+            key, values = self.layout.key(piece.cell), data[piece.places]
+            stored = StoredObject(chunks, piece, store.locate(key))
+            merge = functools.partial(stored.merge, values, each=each)
             content: Content | Callable[[bytes | None], Content]
-            content = stored.reuse(
-                data[piece.places], trace.relay.take(self.identity, piece.cell) if trace.relay else None
-            )
-            if content is None:
+            content = relay.take(self.identity, piece.cell) if relay else None
+            if content is None or values.shape != self.spec.chunks or self.spec.is_fill(values):
                 # A whole object is replaced without being read, so a damaged one is no obstacle.
                 content = merge(None) if stored.covered else merge
             stamp = commit(store, key, content, trace, blank=stored.blank, pinned=pinned[key] if pinned else None)
-            trace.wrote(self.identity, key, stamp)
+            trace.wrote(self.identity, {key: stamp})
+
+        def write_strip(strip: Strip) -> None:
+            keys, stamps = list(map(self.layout.key, strip.cells)), dict[str, Stamp]()
+            if chunks.is_whole(strip) and not any(
+                (pinned[key].version for key in keys) if pinned else store.versions(keys).values()
+            ):
+                ready = [relay.take(self.identity, cell) for cell in strip.cells] if relay else []
+                stamps = commit_new(store, zip(keys, chunks.encode_whole(strip, data, ready), strict=True), trace)
+                trace.wrote(self.identity, stamps)
+            for n, key in enumerate(keys):
+                if key not in stamps:
+                    write_object(strip.piece(n))
 
         with self.store.batch() as store:
-            for_each(write_object, parts, lanes)
+            for_each(write_strip, parts, lanes)
 
     def update(
         self, ranges: Ranges, change: Callable[[Piece, NDArray[Any]], NDArray[Any]], token: str, trace: Trace
@@ -139,11 +179,11 @@ class StoredVolume(Volume):
         count, parts = pieces(ranges, self.spec.object_shape)
         # Threads only wait for a remote store. `change` is a user's function, and need not be thread-safe.
         lanes = min(self.store.read_lanes, trace.lanes(self.store.read_lanes, count, 2 * self.write_overhead))
-        each, alone = self._each(trace, lanes), threading.Lock()
+        chunks, each, alone = self._chunks(trace), self._each(trace, lanes), threading.Lock()
 
         def update_object(piece: Piece) -> None:
             key = self.layout.key(piece.cell)
-            stored = self._object(key, piece)
+            stored = StoredObject(chunks, piece, self.store.locate(key))
 
             def merge(old: bytes | None) -> Content:
                 values = np.empty(tuple(map(len, piece.ranges)), self.spec.dtype)
@@ -152,12 +192,14 @@ class StoredVolume(Volume):
                     values = change(piece, values)
                 return stored.merge(values, old, each)
 
-            trace.wrote(self.identity, key, commit(self.store, key, merge, trace, blank=stored.blank, token=token))
+            stamp = commit(self.store, key, merge, trace, blank=stored.blank, token=token)
+            trace.wrote(self.identity, {key: stamp})
 
         for_each(update_object, parts, lanes)
 
-    def _object(self, key: str, piece: Piece) -> StoredObject:
-        return StoredObject(self.layout, piece, self.store.locate(key), self.strict)
+    def _chunks(self, trace: Trace) -> Chunks:
+        # From a remote store, the chunks of a strip would come one after another.
+        return Chunks(self.layout, self.strict, trace.room if self.store.read_lanes == 1 else 0)
 
     def _each(self, trace: Trace, busy: int, requests: int = 0) -> Callable[..., None]:
         """How to work through the chunks of one shard: in parallel, unless the shards already are.
@@ -173,51 +215,3 @@ class StoredVolume(Volume):
             for_each(work, items, lanes)
 
         return each
-
-    def _read_shard(
-        self, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Callable[..., None]
-    ) -> Version:
-        assert self.layout.sharding is not None
-        parts = dict(stored.chunks())
-
-        def fetch(span: slice, version: Version) -> Buffer:
-            entry = self.store.get(key, span)
-            trace.count("bytes_read", len(entry.data))
-            if entry.version != version:
-                raise ConflictError(f"{self.store.locate(key)} was replaced between its index and its chunks")
-            return memoryview(entry.data)
-
-        for _ in retry.attempts():
-            index = self.store.get(key, self.layout.sharding.index_span)
-            trace.count("bytes_read", len(index.data))
-            spans = stored.spans(index.data, index.size) if index.version else {}
-            for number in parts.keys() - spans.keys():
-                stored.decode_chunk(None, parts[number], out)
-
-            def read_run(run: list[int], spans: dict[int, slice] = spans, version: Version = index.version) -> None:
-                start = spans[run[0]].start
-                data = fetch(slice(start, max(spans[number].stop for number in run)), version)
-                for number in run:
-                    stored.decode_chunk(
-                        data[spans[number].start - start : spans[number].stop - start], parts[number], out
-                    )
-
-            try:
-                each(read_run, _runs(spans, parts.keys() & spans.keys()))
-            except ConflictError:
-                trace.count("conflicts")
-            else:
-                return index.version
-        raise ConflictError(f"{self.store.locate(key)} kept changing while it was read; read it when writers pause")
-
-
-def _runs(spans: dict[int, slice], wanted: Iterable[int]) -> list[list[int]]:
-    """The wanted chunks in groups that are each worth one request."""
-    runs: list[list[int]] = []
-    for number in sorted(wanted, key=lambda n: spans[n].start):
-        span = spans[number]
-        if runs and span.start - spans[runs[-1][-1]].stop <= _GAP and span.stop - spans[runs[-1][0]].start <= _RUN:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return runs

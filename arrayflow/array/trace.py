@@ -35,7 +35,7 @@ class Trace:
         self.relay: Relay | None = None
         self.counts: Counter[str] = Counter()
         self._threads = threads or cores()
-        self._spare = spare
+        self.spare = spare
         self._stop = stop
         self._lock = threading.Lock()
 
@@ -43,7 +43,12 @@ class Trace:
         """How many items to have in flight. Beyond the first, they must fit in the spare memory."""
         # Threads that only pass the GIL around are slower than one.
         threads = self._threads if item_bytes >= 2**15 else 1
-        return min(max(wanted, threads), items, 1 + self._spare // max(item_bytes, 1))
+        return min(max(wanted, threads), items, 1 + self.spare // max(item_bytes, 1))
+
+    @property
+    def room(self) -> int:
+        """The memory that each of a few lanes may take for buffers that only save time."""
+        return self.spare // 16
 
     def saw(self, volume: str, versions: Mapping[str, Version]) -> None:
         with self._lock:
@@ -51,9 +56,9 @@ class Trace:
             for key, version in versions.items():
                 seen[key] = version if seen.get(key, version) == version else CHANGED
 
-    def wrote(self, volume: str, key: str, stamp: Stamp) -> None:
+    def wrote(self, volume: str, stamps: Mapping[str, Stamp]) -> None:
         with self._lock:
-            self.stored[volume][key] = stamp
+            self.stored[volume].update(stamps)
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.attributes import writable
-from arrayflow.array.objects import Piece
 from arrayflow.array.relay import Relay
 from arrayflow.array.stored import StoredVolume
+from arrayflow.array.strips import Piece
 from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
 from arrayflow.formats.spec import WRITABLE_FORMATS, Spec
@@ -61,7 +61,7 @@ class View:
             dtype=self.dtype,
             chunks=seen(stored.chunks),
             shards=stored.shards and seen(stored.shards),
-            fill_value=self._cast_fill(),
+            fill_value=self.fill_value,
             origin=self.box.start,
             frame=self.frame,
         )
@@ -110,6 +110,11 @@ class View:
     def stored_box(self, box: Box) -> Box:
         return self.map.crop(box).stored_box()
 
+    def is_absent(self, box: Box, trace: Trace) -> bool:
+        """Whether nothing is stored in `box`, so that all of it is fill. If so, that counts as a read."""
+        volume = self.volume
+        return bool(box.size) and isinstance(volume, StoredVolume) and volume.is_absent(self.keys(box), trace)
+
     def read(self, box: Box, trace: Trace, out: NDArray[Any] | None = None) -> NDArray[Any]:
         data = np.empty(box.shape, self.volume.spec.dtype) if out is None or self.casts else out
         if box.size:
@@ -147,7 +152,8 @@ class View:
         if box.size:
             volume.update(part.ranges(), change_piece, token, trace)
 
-    def _cast_fill(self) -> Any:
+    @property
+    def fill_value(self) -> Any:
         fill = self.volume.spec.filled(())
         with np.errstate(all="ignore"):
             for dtype in self.casts:

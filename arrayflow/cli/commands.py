@@ -12,8 +12,6 @@ import typer
 
 import arrayflow as af
 from arrayflow.cli.exits import FAILED, reported
-from arrayflow.geometry.sizes import format_bytes
-from arrayflow.stores.lanes import cores
 
 app = typer.Typer(
     help="Resumable, chunk-aligned processing of huge arrays on threads, Dask and Beam.",
@@ -124,6 +122,8 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Show an array's shape, type, storage and coordinates."""
+    from arrayflow.geometry.sizes import format_bytes
+
     with reported():
         array = af.open(url, level=level, storage_options=_parsed(storage_options))
         facts: dict[str, Any] = {name: getattr(array, name) for name in _STORAGE + _COORDINATES} | {
@@ -150,6 +150,8 @@ def _placement(
         if given and engine != owner:
             raise af.ConfigError(f"{name} for --engine {owner}, but the engine is {engine}")
     if engine == "dask" and not scheduler and workers is None:
+        from arrayflow.stores.lanes import cores
+
         workers = cores()
     return {"engine": engine, "workers": workers, "client": scheduler, "options": flags or None}
 

@@ -108,7 +108,9 @@ def _crc(body: bytes) -> bytes:
 def _room(size: int, limit: int, spare: NDArray[Any] | None) -> NDArray[Any]:
     if size > limit:
         raise ValueError(f"it inflates to {size} bytes, past the {limit} that it should hold")
-    return spare[:size] if spare is not None and size <= spare.size else np.empty(size, np.uint8)
+    if spare is None or spare.size < size:
+        return np.empty(size, np.uint8)
+    return spare if spare.size == size else spare[:size]
 
 
 def _zstd_size(data: Buffer) -> int | None:

@@ -20,6 +20,9 @@ class ChunkCodec(Protocol):
     def decode(self, data: Buffer, spare: NDArray[Any] | None = None) -> NDArray[Any]:
         """A whole chunk, perhaps read-only. It may live in `spare`, bytes that the caller reuses."""
 
+    def decode_into(self, data: Buffer, out: NDArray[Any]) -> None:
+        """Fill `out`, a chunk in C order."""
+
     def encode(self, chunk: NDArray[Any]) -> Buffer: ...
 
 

@@ -56,15 +56,33 @@ class Spec:
     def filled(self, shape: Index) -> NDArray[Any]:
         return np.full(shape, self.fill_value, self.dtype)
 
+    def all_fill(self, shape: Index) -> NDArray[Any]:
+        """Like `filled`, but read-only and in no memory. A write knows at a glance that there is nothing to store."""
+        return np.broadcast_to(self.filled(()), shape)
+
     def is_fill(self, data: NDArray[Any]) -> bool:
         """Whether `data` holds only the fill value."""
-        fill = self.filled(())
-        if self.dtype.kind not in "OT":
-            # By bits, so that NaN is equal to itself and -0.0 is not equal to 0.0.
-            size = self.dtype.itemsize
-            bits = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
-            data, fill = data.view(bits), fill.view(bits)
-        return bool(data.flat[0] == fill and data.flat[-1] == fill and (data == fill).all())
+        data, fill = self._comparable(data)
+        if data.flat[0] != fill or data.flat[-1] != fill:
+            return False
+        if not any(data.strides):
+            return True
+        if data.dtype.kind == "u" and not fill:
+            return not data.max()  # It needs no temporary.
+        return bool((data == fill).all())
+
+    def equals_fill(self, data: NDArray[Any]) -> NDArray[np.bool_]:
+        data, fill = self._comparable(data)
+        equal: NDArray[np.bool_] = data == fill
+        return equal
+
+    def _comparable(self, data: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        fill, size = self.filled(()), self.dtype.itemsize
+        if self.dtype.kind in "OT":
+            return data, fill
+        # By bits, so that NaN is equal to itself and -0.0 is not equal to 0.0.
+        bits = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+        return data.view(bits), fill.view(bits)
 
     def facts(self) -> dict[str, str]:
         """Everything but the shape, as text that compares and reads well."""

@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.geometry import Box, Index
+from arrayflow.kernels import bitruns
 from arrayflow.kernels.compiling import inline, kernel
 
 Ints = NDArray[Any]
+
+_STROKE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +33,12 @@ class Components:
     def paint(self, ids: Ints, box: Box | None = None) -> Ints:
         """The block, or the part `box` of it, with `ids[c]` on component `c` and 0 elsewhere."""
         box = box or Box.of(self.shape)
+        if not len(self.first):
+            return np.broadcast_to(np.zeros((), ids.dtype), box.shape)
         rows = np.zeros(1, np.int64)
         for start, stop, size in zip(box.start[:-1], box.stop[:-1], self.shape[:-1], strict=True):
             rows = (rows[:, None] * size + np.arange(start, stop)).reshape(-1)
-        out = np.zeros((len(rows), box.shape[-1]), ids.dtype)
+        out = np.empty((len(rows), box.shape[-1]), ids.dtype)
         bits = f"u{ids.dtype.itemsize}"
         _paint(self.rows, self.starts, self.stops, self.labels, rows, box.start[-1], ids.view(bits), out.view(bits))
         return out.reshape(box.shape)
@@ -47,16 +52,30 @@ def neighbours(joined: tuple[bool, ...], connectivity: int) -> list[Index]:
 
 def label(values: NDArray[Any], joined: tuple[bool, ...], connectivity: int) -> Components:
     """Join neighbours with equal non-zero values, which are booleans or integers. The block has under 2**31."""
+    if not any(values.strides) and not values.flat[0]:
+        rows, runs, none = (
+            np.zeros(values.size // values.shape[-1] + 1, np.int32),
+            np.zeros(0, np.int32),
+            np.zeros(0, np.int64),
+        )
+        return Components(values.shape, rows, runs, runs, runs, none, none)
     flat = np.ascontiguousarray(values).view(f"u{values.dtype.itemsize}").reshape(-1, values.shape[-1])
-    rows, starts, stops = _find_runs(flat, joined[-1])
-    # Each earlier row that touches a row, and whether its runs also touch diagonally.
-    earlier: dict[Index, int] = {}
-    for *across, along in neighbours(joined, connectivity):
-        if tuple(across) < (0,) * len(across):
-            earlier[tuple(across)] = max(earlier.get(tuple(across), 0), along)
-    offsets = np.array(list(earlier), np.int64).reshape(len(earlier), values.ndim - 1)
-    reach, shape = np.array(list(earlier.values()), np.int32), np.array(values.shape[:-1], np.int64)
-    labels = _join_runs(flat, values.dtype.kind != "b", rows, starts, stops, shape, offsets, reach)
+    shape = np.array(values.shape[:-1], np.int64)
+    words = (
+        bitruns.pack(flat) if values.dtype.kind == "b" and joined[-1] and flat.shape[1] >= bitruns.NARROWEST else None
+    )
+    rows, starts, stops = _find_runs(flat, joined[-1]) if words is None else bitruns.find_runs(words)
+    if words is not None and connectivity == 1:
+        labels = bitruns.join_faces(words, rows, shape, np.array(joined))
+    else:
+        # Each earlier row that touches a row, and whether its runs also touch diagonally.
+        earlier: dict[Index, int] = {}
+        for *across, along in neighbours(joined, connectivity):
+            if tuple(across) < (0,) * len(across):
+                earlier[tuple(across)] = max(earlier.get(tuple(across), 0), along)
+        offsets = np.array(list(earlier), np.int64).reshape(len(earlier), values.ndim - 1)
+        reach = np.array(list(earlier.values()), np.int32)
+        labels = _join_runs(flat, values.dtype.kind != "b", rows, starts, stops, shape, offsets, reach)
     first, sizes = _number(labels, rows, starts, stops, values.shape[-1])
     return Components(values.shape, rows, starts, stops, labels, first, sizes)
 
@@ -168,9 +187,27 @@ def _number(parents: Ints, rows: Ints, starts: Ints, stops: Ints, width: int) ->
 
 @kernel
 def _paint(rows: Ints, starts: Ints, stops: Ints, labels: Ints, chosen: Ints, left: int, ids: Ints, out: Ints) -> None:
+    """A row is drawn in a line that stays in the cache. A run is drawn in whole strokes, and the excess wiped."""
+    width = out.shape[1]
+    line = np.zeros(width + 2 * _STROKE, out.dtype)
     for y in range(len(chosen)):
+        first, last = rows[chosen[y]], rows[chosen[y] + 1]
+        if left:
+            skipped, first = first, last
+            while first > skipped and stops[first - 1] > left:
+                first -= 1
+        for run in range(first, last):
+            if starts[run] - left >= width:
+                break
+            x, end = np.uint64(max(starts[run] - left, 0)), np.uint64(min(stops[run] - left, width))
+            value = ids[np.uint64(labels[run])]
+            while x < end:
+                for k in range(_STROKE):
+                    line[x + np.uint64(k)] = value
+                x += np.uint64(_STROKE)
+            for k in range(_STROKE):
+                line[end + np.uint64(k)] = 0
         row = out[y]
-        for run in range(rows[chosen[y]], rows[chosen[y] + 1]):
-            value = ids[labels[run]]
-            for x in range(max(starts[run] - left, 0), min(stops[run] - left, len(row))):
-                row[np.uint64(x)] = value
+        for at in range(width):
+            row[at] = line[at]
+        line[:] = 0

@@ -27,6 +27,9 @@ def halve(rows: Rows, table: Table, lead: int, method: str, out: Rows) -> None:
     """Reduce pairs of elements of the 1, 2 or 4 rows in each line of `table`. With `lead`, the first is alone."""
     table = np.ascontiguousarray(np.repeat(table, 4 // table.shape[1], axis=1))
     pairs = (rows.shape[1] - lead) // 2
+    if method == "mean" and rows.dtype == np.uint8 and rows.shape[1] == 2 * pairs:
+        _mean_bytes(rows.view(np.uint16), table, out)
+        return
     _pairs(rows, table, lead, pairs, method, out, lead)
     if lead:
         _pairs(np.repeat(rows[:, :1], 2, axis=1), table, 0, 1, method, out, 0)
@@ -55,6 +58,19 @@ def _mean(rows: Rows, table: Table, first: int, count: int, out: Rows, at: int) 
             total = np.int64(a[i] + a[j] + b[i] + b[j] + c[i] + c[j] + d[i] + d[j])
             # Adding 3, and 1 more to an odd quotient, rounds halves to even.
             result[x] = (total + 3 + ((total >> 3) & 1)) >> 3
+
+
+@kernel
+def _mean_bytes(pairs: Rows, table: Table, out: Rows) -> None:
+    """Each pair is read as one 16-bit number, so that the loop needs no shuffles."""
+    low, eight, three, one = np.uint16(255), np.uint16(8), np.uint16(3), np.uint16(1)
+    for line in range(len(table)):
+        a, b, c, d = pairs[table[line, 0]], pairs[table[line, 1]], pairs[table[line, 2]], pairs[table[line, 3]]
+        result = out[line]
+        for x in range(len(result)):
+            total = np.uint16((a[x] & low) + (b[x] & low) + (c[x] & low) + (d[x] & low))
+            total = np.uint16(total + (a[x] >> eight) + (b[x] >> eight) + (c[x] >> eight) + (d[x] >> eight))
+            result[x] = np.uint16(total + three + ((total >> three) & one)) >> three
 
 
 @kernel

@@ -63,11 +63,11 @@ class Sizing:
                 break
             block = min(better, key=self.rereads)
         # Halos make small blocks costly, so there fewer tasks will do.
-        fewest = FEWEST_TASKS // 8 if any(self.halo or ()) else FEWEST_TASKS
+        fewest, most = (FEWEST_TASKS // 8, 2 * BLOCK_BYTES) if any(self.halo or ()) else (FEWEST_TASKS, BLOCK_BYTES)
         while larger := [
             shape
             for shape in self._larger(block, budget)
-            if math.prod(self.cut(shape)) * self.itemsize <= BLOCK_BYTES and self.grid(shape).count >= fewest
+            if math.prod(self.cut(shape)) * self.itemsize <= most and self.grid(shape).count >= fewest
         ]:
             block = min(larger, key=cost)
         return block

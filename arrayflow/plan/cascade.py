@@ -23,6 +23,7 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blocks import Sizing
 from arrayflow.plan.mask import Mask, masked
 from arrayflow.plan.reduction import Reduction
+from arrayflow.plan.sparse import shares_fill
 from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 
 _TILE_BYTES = 4 * 2**20
@@ -95,6 +96,10 @@ class Cascade:
         )
 
     def _run(self, owned: list[Box], tile: Index, io: TaskIO) -> None:
+        if self._is_all_fill(owned, tile, io):
+            for (view, _), box in zip(self.outputs, owned, strict=True):
+                io.write(view, box, view.volume.spec.all_fill(box.shape))
+            return
         reduced = owned[1:] if self.copy else owned
         # What each level must hold: its own box, and whatever the next level is made from.
         needed = list(reduced)
@@ -106,6 +111,16 @@ class Cascade:
                 data = self._reduce(data, needed[n - 1], n, needed[n])
             if box.size:
                 io.write(view, box, data[box.within(needed[n])])
+
+    def _is_all_fill(self, owned: list[Box], tile: Index, io: TaskIO) -> bool:
+        reads, views = self.reads(owned), [view for view, _ in self.outputs]
+        if self.result_mask and self.result_mask.is_empty(owned[0], io.trace, math.prod(tile)):
+            return True
+        if not all(shares_fill(views[0], view) for view in views):
+            return False
+        if self.source_mask and self.source_mask.is_empty(reads, io.trace, math.prod(tile)):
+            return True
+        return shares_fill(self.source, views[0]) and self.source.is_absent(reads, io.trace)
 
     def _stream(self, copied: Box | None, first: Box | None, tile: Index, io: TaskIO) -> NDArray[Any]:
         """Write `copied` to the copy, and return the box `first` of the first level."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,18 +18,21 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.plan.mask import Mask, masked
 from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.plan.sparse import shares_fill
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
 from arrayflow.runtime.plan import Plan
 from arrayflow.runtime.receipts import box_key
 
 # Going through scratch reads the data twice and writes it once more.
 _MOST_REREADS = 3
+# A task that would cut its block into more pieces than this, of under this size, gets a stage between.
+MOST_PIECES, _PIECE_BYTES = 256, 2**20
 
 
 def copy(source: Source, target: Destination, **options: Unpack[Options]) -> Plan:
     """Copy `source` to `target`, with its attributes, in the format, chunks and shards that `options` give.
 
-    Where no block within the budget suits both grids, the data goes through scratch in two stages.
+    Where no block within the budget suits both grids, the data goes through scratch, in two stages or more.
     """
     with Request(copy, options, target, source) as request:
         view = request.source(source)
@@ -77,44 +82,85 @@ class Copy(Operation):
         if not self.scratch_use:
             return [grid_stage("copy", blocks, region, self._copy, self._with_reads(cost, blocks.restrict(region)))]
 
-        slabs = self._reading().grid(self.tiling["read"]).restrict(region)
-        pieces = blocks.restrict(region).touched_by(slabs)
-        first = Cost(slabs.cell, self._reading().peak(slabs.cell), requests=pieces, scratch=size)
-        return [
-            Stage("split", slabs.count, lambda i: self._split(slabs[i], blocks), self._with_reads(first, slabs)),
-            grid_stage(
-                "join", blocks, region, partial(self._join, slabs), replace(cost, read=size, requests=objects + pieces)
-            ),
-        ]
+        grids = self._ladder(self._reading().grid(self.tiling["read"]).restrict(region), blocks.restrict(region))
+        slabs, pieces = grids[0], [after.touched_by(before) for before, after in itertools.pairwise(grids)]
+        first = self._with_reads(
+            Cost(slabs.cell, self._reading().peak(slabs.cell), requests=pieces[0], scratch=size), slabs
+        )
+        stages = [self._cutting("split", grids, 0, first)]
+        for step in range(1, len(grids) - 1):
+            cell, requests = grids[step].cell, pieces[step - 1] + pieces[step]
+            middle = Cost(cell, max(cost.memory or 0, first.memory or 0), read=size, requests=requests, scratch=size)
+            stages.append(self._cutting(f"regroup-{step}", grids, step, middle))
+        last = replace(cost, read=size, requests=objects + pieces[-1])
+        return [*stages, grid_stage("join", blocks, region, partial(self._join, grids), last)]
+
+    def _ladder(self, slabs: Grid, blocks: Grid) -> list[Grid]:
+        """The grids that the data passes through. Each changes the shape of the last by the same factor."""
+        first, last = (tuple(map(min, grid.cell, self.main.box.shape)) for grid in (slabs, blocks))
+        shared = max(math.prod(map(min, first, last)), 1)
+        pieces = max(math.prod(first), math.prod(last)) // shared
+        if pieces <= MOST_PIECES or shared * self.main.dtype.itemsize >= _PIECE_BYTES:
+            return [slabs, blocks]
+        steps = math.ceil(math.log(pieces, MOST_PIECES))
+
+        def rung(step: int) -> Grid:
+            # Whole multiples of the shorter side, rounded down, so that no block is larger than both ends.
+            sides = zip(first, last, strict=True)
+            cell = tuple(
+                min(a, b) * int(a ** (1 - step / steps) * b ** (step / steps) / min(a, b) + 1e-9) for a, b in sides
+            )
+            anchors = zip(first, last, slabs.anchor, blocks.anchor, strict=True)
+            return Grid(slabs.bounds, cell, tuple(ours if a < b else theirs for a, b, ours, theirs in anchors))
+
+        return [slabs, *map(rung, range(1, steps)), blocks]
 
     def _values(self, box: Box, io: TaskIO) -> NDArray[Any]:
         spec = self.main.volume.spec
         keep = self.mask.keep(box, io.trace) if self.mask else np.ones((), bool)
-        if keep is None:
-            return spec.filled(box.shape)
+        if keep is None or (shares_fill(self.source, self.main) and self.source.is_absent(box, io.trace)):
+            return spec.all_fill(box.shape)
         # Masked elements are zeroed first, since they need not fit the target's dtype.
         data = masked(self.source.read(box, io.trace), keep, np.zeros((), self.source.dtype))
         return masked(cast(data, spec.dtype, self.main.volume.url, rounding=self.rounding), keep, spec.fill_value)
 
     def _copy(self, box: Box) -> Task:
-        return Task(box, lambda io: io.write(self.main, box, self._values(box, io)), writes=((self.main, box),))
-
-    def _split(self, slab: Box, blocks: Grid) -> Task:
-        pieces = list(blocks.restrict(slab))
-
         def run(io: TaskIO) -> None:
-            data = self._values(slab, io)
-            for piece in pieces:
-                io.save(box_key(piece), {"data": data[piece.within(slab)]}, carrying=self.needs(piece))
+            # Encoded chunks are passed on, if there is room to hold them beside their values.
+            has_room = io.trace.spare >= 2 * box.size * self.source.dtype.itemsize
+            io.trace.relay = self.source.relay_to(self.main) if has_room and not self.mask else None
+            io.write(self.main, box, self._values(box, io))
 
-        return Task(slab, run, saves=tuple(map(box_key, pieces)), detail=blocks.cell)
+        return Task(box, run, writes=((self.main, box),))
 
-    def _join(self, slabs: Grid, box: Box) -> Task:
+    def _cutting(self, name: str, grids: list[Grid], step: int, cost: Cost) -> Stage:
+        """Each task cuts one block of this step's grid into its pieces of the next."""
+
+        def task(index: int) -> Task:
+            box = grids[step][index]
+            pieces = list(grids[step + 1].restrict(box))
+
+            def run(io: TaskIO) -> None:
+                data = self._gather(grids, step - 1, box, io) if step else self._values(box, io)
+                for piece in pieces:
+                    io.save(_name(step, piece), {"data": data[piece.within(box)]}, carrying=self.needs(piece))
+
+            return Task(box, run, saves=tuple(_name(step, piece) for piece in pieces), detail=grids[step + 1].cell)
+
+        def reach(stale: Box) -> Box:
+            return functools.reduce(_whole_cells, grids[-2:step:-1], stale)
+
+        return Stage(name, grids[step].count, task, cost, reach)
+
+    def _gather(self, grids: list[Grid], step: int, box: Box, io: TaskIO) -> NDArray[Any]:
+        data = np.empty(box.shape, self.main.dtype)
+        for piece in grids[step].restrict(box):
+            data[piece.within(box)] = io.load(_name(step, piece))["data"]
+        return data
+
+    def _join(self, grids: list[Grid], box: Box) -> Task:
         def run(io: TaskIO) -> None:
-            data = np.empty(box.shape, self.main.dtype)
-            for piece in slabs.restrict(box):
-                data[piece.within(box)] = io.load(box_key(piece))["data"]
-            io.write(self.main, box, data)
+            io.write(self.main, box, self._gather(grids, len(grids) - 2, box, io))
 
         return Task(box, run, writes=((self.main, box),))
 
@@ -141,3 +187,11 @@ class Copy(Operation):
             return self._memory(max(self.source.volume.read_overhead, 3 * piece), shape)
 
         return Sizing(self.source.chunks, blocks, itemsize, memory)
+
+
+def _name(step: int, piece: Box) -> str:
+    return f"step-{step}/{box_key(piece)}"
+
+
+def _whole_cells(box: Box, grid: Grid) -> Box:
+    return grid.restrict(box).cells.scale(grid.cell).shift(grid.anchor)

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -140,6 +140,7 @@ class MapBlocks(Operation):
     per: Index
     mask: Mask | None
     rounding: bool
+    _gives_fill: set[object] = field(default_factory=set)  # the kinds of absent block that the function has had
 
     @property
     def version(self) -> str:
@@ -199,16 +200,33 @@ class MapBlocks(Operation):
             if self.in_place:
                 io.update(self.main, box, lambda part, values: self._compute(part, io, values))
             else:
-                io.write(self.main, box, self._compute(box, io))
+                io.write(self.main, box, self._compute_unless_known(box, io))
 
         return Task(box, run, writes=((self.main, box),), detail=self.needs(box)[0][1])
+
+    def _compute_unless_known(self, box: Box, io: TaskIO) -> NDArray[Any]:
+        """A function is deterministic, so if it made fill of one absent block, it will of all that are alike."""
+        spec, padded = self.main.volume.spec, self._core(box).grow(self.halo)
+        constant = "constant" in self.modes and not self.inputs[0].box.contains(padded)
+        reach = padded_reach(self.inputs[0].box, padded, self.modes)
+        varies = constant or self.call.takes_box or self.mask
+        if varies or not all(view.is_absent(reach, io.trace) for view in self.inputs):
+            return self._compute(box, io)
+        kind = self.version, tuple(io.files().items()), box.shape, padded.shape
+        if kind in self._gives_fill:
+            return spec.all_fill(box.shape)
+        values = self._compute(box, io)
+        # A source that was written meanwhile shows as changed.
+        if spec.is_fill(values) and not any(any(io.trace.seen[v.volume.identity].values()) for v in self.inputs):
+            self._gives_fill.add(kind)
+        return values
 
     def _compute(self, box: Box, io: TaskIO, own: NDArray[Any] | None = None) -> NDArray[Any]:
         """The target's values in `box`. In place, `own` is what the target holds there now."""
         spec = self.main.volume.spec
         keep = self.mask.keep(box, io.trace) if self.mask else np.broadcast_to(True, box.shape)
         if keep is None:
-            return spec.filled(box.shape)
+            return spec.filled(box.shape) if self.in_place else spec.all_fill(box.shape)
         padded = self._core(box).grow(self.halo)
         blocks = [
             own.copy()

@@ -69,9 +69,18 @@ class Mask:
     def memory(self, shape: Index) -> int:
         return (self.view.dtype.itemsize + 3) * math.prod(shape) + self.view.volume.read_overhead
 
+    def is_empty(self, box: Box, trace: Trace, most: int) -> bool:
+        """Whether it keeps nothing of `box`, if that can be told from at most `most` of its elements."""
+        cells = self.needs(box)[1]
+        if not self.view.fill_value and self.view.is_absent(cells, trace):
+            return True
+        return cells.size <= most and not self.view.read(cells, trace).any()
+
     def keep(self, box: Box, trace: Trace) -> Keep | None:
         """Which elements of `box` are kept, broadcast to its shape; None if there are none."""
         cells = self.needs(box)[1]
+        if not self.view.fill_value and self.view.is_absent(cells, trace):
+            return None
         kept: Keep = self.view.read(cells, trace) != 0
         if not kept.any():
             return None

@@ -77,7 +77,7 @@ class Attempt:
         stamp = commit(
             self._job.scratch, name, scratch.pack(arrays, carried), own, pinned=self.trace.pinned[SCRATCH][name]
         )
-        self.trace.wrote(SCRATCH, name, stamp)
+        self.trace.wrote(SCRATCH, {name: stamp})
         self.trace.count("scratch_bytes", own.counts["bytes_written"])
 
     def load(self, name: str) -> Arrays:

@@ -80,6 +80,9 @@ class Stage:
     task: Callable[[int], Task]
     cost: Cost
 
+    reach: Callable[[Box], Box] = lambda stale: stale
+    """With temporary scratch: where this stage has to run so that the later ones can, where they are stale."""
+
 
 @dataclass(eq=False, kw_only=True)
 class Operation(ABC):

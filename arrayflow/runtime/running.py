@@ -102,7 +102,7 @@ class _JobRun:
 
     def _run(self, stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
         stale = self._stale(state)
-        if not isinstance(stale, Box) or stale.overlaps(task.box):
+        if not isinstance(stale, Box) or stage.reach(stale).overlaps(task.box):
             claim = state.claims[self.number]
             self._count(run_task(self.job, stage, task, claim, self.settings, tally.counts, stop), "run", tally)
 

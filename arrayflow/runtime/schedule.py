@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -92,7 +93,7 @@ def over_tasks(job: Job, stages: list[Stage], work: TaskWork) -> Callable[[int, 
             if index < stage.count:
                 break
             index -= stage.count
-        task = stage.task(index)
+        task = stage.task(scattered(index, stage.count) if job.home.read_lanes > 1 else index)
         try:
             work(stage, task, state, tally, stop)
         except Cancelled:
@@ -102,6 +103,14 @@ def over_tasks(job: Job, stages: list[Stage], work: TaskWork) -> Callable[[int, 
             tally.add(Tally(failures=[Failure(f"{title(job, stage)} {task.box}", error)]))
 
     return run
+
+
+def scattered(index: int, count: int) -> int:
+    """A shuffle of `range(count)` that puts neighbours far apart. Buckets scale slowly under keys in order."""
+    step = count * 618_033_989 // 10**9
+    while math.gcd(step, count) != 1:
+        step += 1
+    return index * step % count
 
 
 def title(job: Job, stage: Stage) -> str:

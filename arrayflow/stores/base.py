@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
+
+from arrayflow.errors import ConflictError
 
 Buffer = bytes | bytearray | memoryview
 
@@ -96,6 +98,14 @@ class Store(ABC):
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
+
+    def create(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
+        """Put those of the objects that are absent. Each one's bytes are good only until the next is taken."""
+        created = {}
+        for key, data in objects:
+            with suppress(ConflictError):
+                created[key] = self.put(key, data, expect=ABSENT)
+        return created
 
     def check_writable(self) -> None:  # noqa: B027
         """Raise UnwritableError if this store takes no writes at all."""

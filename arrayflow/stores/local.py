@@ -6,13 +6,16 @@ A write fills a temporary file, syncs it, and renames it over the key while it h
 from __future__ import annotations
 
 import errno
+import functools
+import itertools
 import os
 import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 from arrayflow.errors import ConflictError, StoreError, TransientError
 from arrayflow.stores import locks, tags
@@ -27,7 +30,7 @@ class LocalStore(Store):
     def __init__(self, root: str, durable: bool = True) -> None:
         self.url = root
         self.durable = durable
-        self.write_lanes = 8 if durable else 1  # Threads overlap the waits for syncs.
+        self.write_lanes = 4 if durable else 1  # Threads overlap the waits for syncs.
         self._unsynced: set[str] | None = None
 
     def get(self, key: str, span: slice | None = None) -> Entry:
@@ -51,7 +54,13 @@ class LocalStore(Store):
             _close(fd)
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
-        return {key: file_version(_status(self.locate(key))) for key in keys}
+        found = dict.fromkeys(keys, ABSENT)
+        for folder, group in itertools.groupby(found, lambda key: key.rpartition("/")[0]):
+            # In a sparse or new array, one look at a folder answers for all of its keys.
+            if len(row := list(group)) < 3 or _status(self.locate(folder)):
+                for key in row:
+                    found[key] = file_version(_status(self.locate(key)))
+        return found
 
     def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
         path = self.locate(key)
@@ -76,6 +85,35 @@ class LocalStore(Store):
                 raise _failure("write", path, error) from error
             raise
         return version
+
+    def create(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
+        """All files are filled first, so that the disk is at work on them by the time they are synced."""
+        suffix, path = _temporary(""), self.url
+        filled: dict[str, tuple[str, Version]] = {}
+        created = {}
+        try:
+            for key, data in objects:
+                filled[path := self.locate(key)] = key, ABSENT
+                filled[path] = key, self._fill(path + suffix, data, None, None, _start_sync)[0]
+            paths = list(filled)
+            for path in paths if self.durable else ():
+                with suppress(FileNotFoundError):  # It was cleaned away, which the rename finds too.
+                    _sync_path(path + suffix)
+            with closing(locks.each_locked(paths, _temporary(path))) as locked:
+                for path in locked if paths else ():
+                    if not os.access(path, os.F_OK, follow_symlinks=False):
+                        with suppress(FileNotFoundError):
+                            os.rename(path + suffix, path)
+                            key, created[key] = filled.pop(path)
+            for path in {os.path.dirname(path): path for path in paths}.values():
+                self._sync_folders(path)
+        except OSError as error:
+            raise _failure("write", path, error) from error
+        finally:
+            for unused in filled:
+                with suppress(OSError):
+                    os.unlink(unused + suffix)
+        return created
 
     def delete(self, key: str, *, expect: Version) -> None:
         path = self.locate(key)
@@ -193,7 +231,14 @@ class LocalStore(Store):
         if self.durable:
             _sync_folder(os.path.dirname(path))
 
-    def _fill(self, path: str, data: Buffer, tag: str | None, old: os.stat_result | None) -> tuple[Version, bool]:
+    def _fill(
+        self,
+        path: str,
+        data: Buffer,
+        tag: str | None,
+        old: os.stat_result | None,
+        sync: Callable[[int], None] | None = None,
+    ) -> tuple[Version, bool]:
         """Write a new file. The result is its version, and whether it carries the tag."""
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
@@ -208,7 +253,7 @@ class LocalStore(Store):
             attached = tag is not None and tags.attach(fd, tag)
             version = _stamp(fd, 0 if old is None else old.st_mtime_ns)
             if self.durable:
-                os.fsync(fd)
+                (sync or os.fsync)(fd)
             return version, attached
         finally:
             os.close(fd)
@@ -282,15 +327,36 @@ def _read(fd: int, start: int, stop: int) -> bytes:
     return b"".join(parts)
 
 
-def _sync_folder(folder: str) -> None:
-    fd = os.open(folder, os.O_RDONLY)
+def _sync_path(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _start_sync(fd: int) -> None:
+    """Have the disk begin on a file. Only Linux can, and the sync that follows is what counts."""
+    if start := _sync_file_range():
+        start(fd, 0, 0, 2)  # SYNC_FILE_RANGE_WRITE
+
+
+@functools.cache
+def _sync_file_range() -> Any:
+    import ctypes
+
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
+    if function:
+        function.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+    return function
+
+
+def _sync_folder(folder: str) -> None:
+    try:
+        _sync_path(folder)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems sync no folders.
             raise
-    finally:
-        os.close(fd)
 
 
 def _failure(action: str, path: str, error: OSError) -> StoreError:

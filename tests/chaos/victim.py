@@ -15,7 +15,7 @@ from tests.chaos import pipelines
 FAULT_FREE = {name: pipelines.fault_free(name) for name in pipelines.NAMES}
 DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOSPC)
 
-_BY_PATH = {"open", "os.rename", "os.remove", "os.mkdir"}
+_BY_PATH = {"open", "os.rename", "os.link", "os.remove", "os.mkdir"}
 _BY_DESCRIPTOR = {"os.utime", "os.setxattr", "fcntl.fcntl"}
 
 

@@ -7,9 +7,10 @@ import scipy.ndimage
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arrayflow.kernels import components, halving, windows
+import arrayflow as af
+from arrayflow.kernels import bitruns, components, halving, windows
 from arrayflow.kernels.downsample import downsample
-from tests.support import FLOATS, INTEGERS, METHODS, assert_same, downsampled, noise, shapes, sizes
+from tests.support import FLOATS, INTEGERS, METHODS, assert_same, boxes, downsampled, noise, shapes, sizes
 
 WINDOWS = [
     (2,),
@@ -79,9 +80,25 @@ def test_labels_equal_scipy(data, shape, density):
 def test_kernels_release_the_gil_and_are_cached():
     compiled = [
         value
-        for module in (components, halving, windows)
+        for module in (bitruns, components, halving, windows)
         for value in vars(module).values()
         if isinstance(value, numba.core.dispatcher.Dispatcher) and value.targetoptions.get("inline") != "always"
     ]
     assert len(compiled) >= 10
     assert all(kernel.targetoptions["nogil"] and kernel.stats.cache_path for kernel in compiled)
+
+
+@given(st.data(), st.integers(0, 3), st.sampled_from([32, 63, 64, 65, 128, 150]), st.integers(20, 250))
+def test_wide_rows_of_booleans_are_labelled_as_scipy_does(data, rank, width, density):
+    shape = (*data.draw(sizes(rank, 1, 5)), width)
+    joined = (*data.draw(st.tuples(*[st.booleans()] * rank)), True)
+    connectivity = data.draw(st.sampled_from([1, 1, sum(joined)]))
+    structure = scipy.ndimage.generate_binary_structure(rank + 1, connectivity)
+    for axis in np.flatnonzero(~np.array(joined)):
+        np.moveaxis(structure, axis, 0)[::2] = False
+    values = noise(shape, seed=density) < density
+    expected, count = scipy.ndimage.label(values, structure)
+    found, part = components.label(values, joined, connectivity), data.draw(boxes(shape))
+    box = af.Box((span.start for span in part), (span.stop for span in part))
+    assert_same(found.paint(np.arange(1, count + 1, dtype="int32"), box), expected[part])
+    assert found.sizes.tolist() == np.bincount(expected.reshape(-1))[1:].tolist()

@@ -123,6 +123,13 @@ def test_a_write_gives_the_version_that_it_made(store):
     assert store.get("a/k").version == version
 
 
+def test_creating_many_leaves_out_those_that_exist(store):
+    taken = store.put("a/1", b"theirs", expect=ABSENT)
+    created = store.create((f"a/{n}", b"ours") for n in range(3))
+    assert (sorted(created), store.create([])) == (["a/0", "a/2"], {})
+    assert dict(store.walk()) == created | {"a/1": taken}
+
+
 def test_a_failed_condition_changes_nothing(place, store):
     old = store.put("k", b"old", expect=ABSENT)
     new = store.put("k", b"newer", expect=old)

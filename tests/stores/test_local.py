@@ -2,6 +2,8 @@ import errno
 import os
 import pickle
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 import arrayflow as af
 from arrayflow.stores import ABSENT, open_store
+from arrayflow.stores.locks import KeyLock
 from tests.support import python, race, stored
 
 OURS = """
@@ -38,6 +41,46 @@ def test_tensorstore_and_arrayflow_exclude_each_other():
     Path("n").write_text("0")
     assert race([OURS, OURS, THEIRS, THEIRS]) == [0] * 4
     assert Path("n").read_text() == "400"
+
+
+CREATES = """
+import sys; from arrayflow.stores import open_store
+store = open_store("s", durable=False); print(flush=True); sys.stdin.readline()
+won = [key for n in range(0, 600, 6) for key in store.create((str(n + k), sys.argv[1].encode()) for k in range(6))]
+open(sys.argv[1], "w").write(" ".join(won))
+"""
+THEY_CREATE = """
+import os, sys, tensorstore as ts
+spec = {"driver": "file", "path": os.getcwd() + "/s/", "context": {"file_io_sync": False}}
+store = ts.KvStore.open(spec).result(); absent = store.read("0").result().stamp.generation
+print(flush=True); sys.stdin.readline()
+won = [n for n in range(600) if store.write(str(n), sys.argv[1], if_equal=absent).result().generation]
+open(sys.argv[1], "w").write(" ".join(map(str, won)))
+"""
+
+
+def test_each_key_has_one_creator_when_many_are_created_together():
+    assert race([CREATES, CREATES, THEY_CREATE, THEY_CREATE]) == [0] * 4
+    winners = sorted((key, racer) for racer in "0123" for key in Path(racer).read_text().split())
+    assert winners == sorted((path.name, path.read_text()) for path in Path("s").iterdir())
+    assert len(winners) == 600
+
+
+def test_creating_many_waits_for_a_lock_that_is_held_and_syncs_before_it_renames(monkeypatch):
+    os.mkdir("s")
+    events, sync, rename, link = [], os.fsync, os.rename, os.link
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), sync(fd)))
+    monkeypatch.setattr(os, "rename", lambda old, new: (events.append("rename"), rename(old, new)))
+    linked = threading.Semaphore(0)
+    monkeypatch.setattr(os, "link", lambda *paths: (linked.release(), link(*paths)))
+    with ThreadPoolExecutor() as pool, KeyLock("s/b"):
+        created = pool.submit(open_store("s").create, [(key, b"ours") for key in "abc"])
+        assert linked.acquire(timeout=60)
+        assert linked.acquire(timeout=60)
+        Path("s/b").write_text("theirs")
+    assert (sorted(created.result()), sorted(os.listdir("s"))) == (["a", "c"], ["a", "b", "c"])
+    first, last, folder = (os.stat(path).st_ino for path in ("s/a", "s/c", "s"))
+    assert (events[0], events[2:]) == (first, [last, "rename", "rename", folder])
 
 
 @pytest.mark.parametrize("durable", [True, False])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,22 +23,41 @@ class FastCodec:
     dtype: np.dtype[Any]  # with the stored byte order
     order: Index
     steps: tuple[ByteCodec, ...]
+    size: int = field(init=False)
+    is_plain: bool = field(init=False)  # whether the bytes are those of an ndarray in C order
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", math.prod(self.shape) * self.dtype.itemsize)
+        object.__setattr__(self, "is_plain", self.dtype.isnative and self.order == tuple(range(len(self.order))))
 
     def decode(self, data: Buffer, spare: NDArray[Any] | None = None) -> NDArray[Any]:
-        size = math.prod(self.shape) * self.dtype.itemsize
-        for step in self.steps[:0:-1]:
-            data = step.decode(data, 2 * size + 1024, None)
-        if self.steps:
-            data = self.steps[0].decode(data, size, spare)
-        if len(data) != size:
-            raise ValueError(f"it holds {len(data)} bytes, but its shape takes {size}")
-        chunk = np.frombuffer(data, self.dtype).reshape(self.shape)
-        return chunk.transpose(sorted(range(chunk.ndim), key=self.order.__getitem__))
+        chunk = np.frombuffer(self._inflate(data, spare), self.dtype).reshape(self.shape)
+        return chunk if self.is_plain else chunk.transpose(sorted(range(chunk.ndim), key=self.order.__getitem__))
+
+    def decode_into(self, data: Buffer, out: NDArray[Any]) -> None:
+        if not self.is_plain:
+            out[...] = self.decode(data)
+            return
+        room = np.frombuffer(out, np.uint8)
+        inflated = self._inflate(data, room)
+        if getattr(inflated, "obj", None) is not room:
+            room.data[:] = inflated
 
     def encode(self, chunk: NDArray[Any]) -> Buffer:
-        data: Buffer = np.ascontiguousarray(chunk.transpose(self.order), self.dtype).reshape(-1).view("u1").data
+        if not (self.is_plain and chunk.flags.c_contiguous and chunk.dtype == self.dtype):
+            chunk = np.ascontiguousarray(chunk.transpose(self.order), self.dtype)
+        data: Buffer = np.frombuffer(chunk, np.uint8).data
         for step in self.steps:
             data = step.encode(data)
+        return data
+
+    def _inflate(self, data: Buffer, spare: NDArray[Any] | None) -> Buffer:
+        for step in self.steps[:0:-1]:
+            data = step.decode(data, 2 * self.size + 1024, None)
+        if self.steps:
+            data = self.steps[0].decode(data, self.size, spare)
+        if len(data) != self.size:
+            raise ValueError(f"it holds {len(data)} bytes, but its shape takes {self.size}")
         return data
 
 

@@ -62,6 +62,9 @@ class GeneralCodec:
         finally:
             del objects[self._key]
 
+    def decode_into(self, data: Buffer, out: NDArray[Any]) -> None:
+        out[...] = self.decode(data)
+
     def encode(self, chunk: NDArray[Any]) -> Buffer:
         array, objects = self._array()
         array[...] = chunk

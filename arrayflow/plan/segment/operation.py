@@ -172,11 +172,8 @@ class Segment(Operation):
             ids = self.numbering.ids(found.rows, found.groups, given).astype(self.main.dtype)
             wanted = part.intersect(box)
             painted = found.components.paint(ids, wanted.shift(-start for start in part.start))
-            return (
-                painted
-                if keep is None
-                else masked(painted, keep[wanted.within(part)], self.main.volume.spec.fill_value)
-            )
+            fill = self.main.volume.spec.fill_value
+            return masked(painted, keep[wanted.within(part)], fill) if keep is not None and fill else painted
 
         def run(io: TaskIO) -> None:
             if len(wholes) == 1:
@@ -199,13 +196,15 @@ class Segment(Operation):
         planes = {name: components.paint(numbers, face.shift(relative)) for name, face in shared}
         touched = np.zeros(len(numbers) + 1, bool)
         for plane in planes.values():
-            touched[plane] = True
+            touched[plane if len(numbers) else 0] = True
         touched[0] = False
         open, first = touched[1:], self.numbering.flat(components.first, box)
         renumbered = np.cumsum(touched, dtype=np.uint32)
-        boundary = {name: renumbered[plane] for name, plane in planes.items()} | {"pieces": first[open]}
+        boundary = {name: renumbered[plane] if len(numbers) else np.array(plane) for name, plane in planes.items()} | {
+            "pieces": first[open]
+        }
         if self.multilabel:
-            boundary["values"] = values.reshape(-1)[components.first[open]]
+            boundary["values"] = values.flat[components.first[open]]
         rows = {
             "first": first,
             "count": ~open & (components.sizes >= self.min_size),
@@ -214,7 +213,10 @@ class Segment(Operation):
         }
         parts = (components.rows, components.starts, components.stops, components.labels, *boundary.values())
         content = np.frombuffer(
-            checksum("".join(checksum(part.tobytes()) for part in parts).encode()).encode(), np.uint8
+            checksum(
+                "".join(checksum(np.ascontiguousarray(part).reshape(-1).data) for part in parts).encode()
+            ).encode(),
+            np.uint8,
         )
         return Labelled(components, rows, self.numbering.groups(first, open, box), boundary, content), keep
 
@@ -222,8 +224,12 @@ class Segment(Operation):
         """Booleans, or the labels of a multilabel source, and what a mask keeps if there is one."""
         source = self.sources[0]
         keep = self.mask.keep(box, io.trace) if self.mask else None
+        nothing = np.broadcast_to(np.zeros((), source.dtype if self.multilabel else bool), box.shape)
         if self.mask and keep is None:
-            return np.zeros(box.shape, source.dtype if self.multilabel else bool), np.broadcast_to(False, box.shape)
+            return nothing, np.broadcast_to(False, box.shape)
+        fill = source.fill_value
+        if not (fill != 0 if self.threshold is None else fill >= self.threshold) and source.is_absent(box, io.trace):
+            return nothing, keep
         data = source.read(box, io.trace)
         if self.multilabel and self.threshold is None and keep is None:
             return data, None

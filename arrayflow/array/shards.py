@@ -1,0 +1,77 @@
+"""Reads part of a shard: its index, then ranges of its chunks, all at one version."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from arrayflow.array.objects import StoredObject
+from arrayflow.array.strips import Strip
+from arrayflow.array.trace import Trace
+from arrayflow.errors import ConflictError
+from arrayflow.stores import Buffer, Store, Version, retry
+
+# Chunks are fetched in one request if they lie this close, up to this much.
+_GAP, RUN_BYTES = 2**16, 2**22
+
+Group = list[tuple[range, Strip]]
+
+
+def read_shard(
+    store: Store, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Callable[..., None]
+) -> Version:
+    def read_group(spans: dict[int, slice], version: Version, group: Group) -> None:
+        chunks: dict[int, Buffer] = {}
+        for run in _runs(spans, (number for numbers, _ in group for number in numbers if number in spans)):
+            start = spans[run[0]].start
+            entry = store.get(key, slice(start, max(spans[number].stop for number in run)))
+            trace.count("bytes_read", len(entry.data))
+            if entry.version != version:
+                raise ConflictError(f"{stored.url} was replaced between its index and its chunks")
+            data = memoryview(entry.data)
+            chunks.update((number, data[spans[number].start - start : spans[number].stop - start]) for number in run)
+        stored.decode(chunks, out, group)
+
+    for _ in retry.attempts():
+        index = store.get(key, stored.index_span)
+        trace.count("bytes_read", len(index.data))
+        spans = stored.spans(index.data, index.size) if index.version else {}
+        try:
+            each(functools.partial(read_group, spans, index.version), _groups(spans, stored.strips()))
+        except ConflictError:
+            trace.count("conflicts")
+        else:
+            return index.version
+    raise ConflictError(f"{stored.url} kept changing while it was read; read it when writers pause")
+
+
+def _groups(spans: dict[int, slice], strips: Group) -> list[Group]:
+    """The strips, joined where they follow each other in the shard."""
+    placed = [([spans[number] for number in numbers if number in spans], (numbers, strip)) for numbers, strip in strips]
+    groups: list[Group] = []
+    end = size = 0
+    for found, strip in sorted(placed, key=lambda each: each[0][0].start if each[0] else -1):
+        gap = found[0].start - end if found else 0
+        more = sum(span.stop - span.start for span in found)
+        if not groups or gap > _GAP or size + max(gap, 0) + more > RUN_BYTES:
+            groups.append([])
+            size = gap = 0
+        groups[-1].append(strip)
+        end, size = found[-1].stop if found else end, size + max(gap, 0) + more
+    return groups
+
+
+def _runs(spans: dict[int, slice], wanted: Iterable[int]) -> list[list[int]]:
+    """The wanted chunks in groups that are each worth one request."""
+    runs: list[list[int]] = []
+    for number in sorted(wanted, key=lambda n: spans[n].start):
+        span = spans[number]
+        near = runs and span.start - spans[runs[-1][-1]].stop <= _GAP
+        if near and span.stop - spans[runs[-1][0]].start <= RUN_BYTES:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return runs

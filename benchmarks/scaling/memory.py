@@ -1,0 +1,78 @@
+"""Peak memory above the idle process, and time, as a volume grows tenfold."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+import arrayflow as af
+from benchmarks import measuring, volume
+from benchmarks.case import THRESHOLD, edges
+from benchmarks.jobs import MIB
+from benchmarks.scaling import heading, row
+
+WORKERS, BUDGET = 2, 64 * MIB
+ALLOWED = 1.25 * WORKERS * BUDGET
+SHAPES = {"warm": (64, 128, 128), "small": (128, 1024, 1024), "large": (1280, 1024, 1024)}
+DOTS = (400, 1024, 1024)  # One element in eight is an object, which makes 52 million.
+
+# Each gets the folder of a volume, a target and the common keywords.
+OPERATIONS: dict[str, Callable[..., af.Plan]] = {
+    "copy": lambda at, to, **more: af.plan.copy(f"{at}/cubes", to, shards=128, **more),
+    "rechunk": lambda at, to, **more: af.plan.copy(f"{at}/slices", to, chunks=(256, 32, 32), **more),
+    "halo map": lambda at, to, **more: af.plan.map_blocks(edges, f"{at}/cubes", to, halo=1, boundary="nearest", **more),
+    "downsample": lambda at, to, **more: af.plan.downsample(f"{at}/cubes", to, factors=2, **more),
+    "pyramid": lambda at, to, **more: af.plan.pyramid(f"{at}/cubes", to, levels=4, **more),
+    "segment": lambda at, to, **more: af.plan.segment(f"{at}/cubes", to, threshold=THRESHOLD, **more),
+}
+
+
+def measure(folder: str) -> bool:
+    for name, shape in SHAPES.items():
+        values = volume.load(str(volume.FLYEM / "slices"), shape)
+        for layout, chunks in (("cubes", (64, 64, 64)), ("slices", (1, -1, -1))):
+            af.create(f"{folder}/{name}/{layout}", shape, dtype="uint8", chunks=chunks, durable=False)[...] = values
+    values = np.zeros(DOTS, "uint8")
+    values[::2, ::2, ::2] = 255
+    af.create(f"{folder}/dots/cubes", DOTS, dtype="uint8", chunks=64, durable=False)[...] = values
+    del values
+
+    print(f"{WORKERS} workers with {BUDGET // MIB} MiB each may take {ALLOWED / MIB:.0f} MiB.\n")
+    heading("Operation", "128 MiB", "1,280 MiB", "Time grows")
+    peaks = []
+    for operation in OPERATIONS:
+        (brief, low, _), (long, high, _) = (_in_new_process(operation, folder, name) for name in ("small", "large"))
+        row(
+            operation,
+            f"{low / MIB:.0f} MiB, {brief:.1f} s",
+            f"{high / MIB:.0f} MiB, {long:.1f} s",
+            f"{long / brief:.1f}x",
+        )
+        peaks += [low, high]
+    seconds, peak, result = _in_new_process("segment", folder, "dots")
+    print(f"\nsegment of {result['objects']:,} objects: {peak / MIB:.0f} MiB, {seconds:.0f} s")
+    return max(*peaks, peak) <= ALLOWED and result["objects"] == np.prod(DOTS) // 8
+
+
+def _in_new_process(operation: str, folder: str, name: str) -> tuple[float, int, dict[str, int]]:
+    with measuring.new_process() as process:
+        return process.submit(_run, operation, folder, name).result()
+
+
+def _run(operation: str, folder: str, name: str) -> tuple[float, int, dict[str, int]]:
+    def run(name: str) -> af.Report:
+        plan = OPERATIONS[operation](f"{folder}/{name}", f"{folder}/out/{name}", memory=BUDGET, durable=False)
+        return plan.run(workers=WORKERS, progress=False)
+
+    run("warm")
+    os.sync()
+    idle, started = measuring.resident(), time.perf_counter()
+    measuring.forget_peak()
+    report = run(name)
+    figures = time.perf_counter() - started, measuring.resident(peak=True) - idle, report.result
+    shutil.rmtree(f"{folder}/out")
+    return figures
