@@ -5,7 +5,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 
 export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
 
-.PHONY: demo test test-install lint bench bench-scale chaos minio
+.PHONY: demo test test-long test-install lint bench bench-scale chaos minio
 
 # Starts afresh, so that the chosen engine does all the work.
 demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
@@ -13,7 +13,10 @@ demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
 	$(BIN)/python pipelines/demo.py --engine $(ENGINE)
 
 test: .venv/has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 -m "not install"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not install and not long"
+
+test-long: .venv/has-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m long
 
 test-install: .venv/has-dev
 	$(BIN)/pytest -m install

@@ -45,13 +45,14 @@ def check_demo(summary):
     assert (overlap[1:, 1:] > 0.5).sum() == 17  # The figure in the README.
 
 
-@pytest.mark.parametrize("name", ["local", "dask", "beam"])
+@pytest.mark.parametrize("name", ["local", *(pytest.param(n, marks=pytest.mark.long) for n in ("dask", "beam"))])
 def test_the_demo_gives_scipys_answer_on_every_engine(name):
     check_demo(python(CHECKOUT / "pipelines" / "demo.py", "--engine", name).stdout)
     with Image.open("out/demo/nuclei.png") as picture:
         assert np.ptp(np.asarray(picture), axis=2).max() > 200  # It has colour.
 
 
+@pytest.mark.long
 @pytest.mark.on("gcs")
 @pytest.mark.parametrize("engine", ["dask", "beam-processes"], indirect=True)
 def test_the_demo_job_runs_from_gcs_to_gcs(place, engine):

@@ -52,11 +52,9 @@ def measure(folder: str) -> bool:
                 ),
             )
 
-        seconds = [_on_workers(count, source, options) for count in (1, 2)]
-        print(
-            f"\nA copy takes {seconds[0]:.1f} s on one Dask worker and {seconds[1]:.1f} s on two: {seconds[0] / seconds[1]:.2f}x"
-        )
-    return min(shares) >= 0.8 and seconds[0] >= 1.8 * seconds[1]
+        one, two = (_on_workers(count, source, options) for count in (1, 2))
+        print(f"\nA copy takes {one:.1f} s on one Dask worker and {two:.1f} s on two: {one / two:.2f}x")
+    return bool(min(shares) >= 0.8 and one >= 1.8 * two)
 
 
 def _serve() -> dict[str, Any]:

@@ -207,6 +207,6 @@ def test_errors_pickle_and_share_a_base():
 
 
 def test_importing_arrayflow_imports_nothing_heavy():
-    loaded = set(python("-c", "import sys, arrayflow; print(*sys.modules)").stdout.split())
+    loaded = set(python("-c", "import sys, arrayflow; arrayflow.plan; print(*sys.modules)").stdout.split())
     assert "arrayflow.plan" in loaded
     assert not loaded & {"zarr", "numba", "scipy", "dask", "apache_beam", "xarray", "tifffile", "fsspec", "pydantic"}

@@ -37,6 +37,7 @@ def cli(*arguments):
 @pytest.mark.parametrize(
     "flags", ["", "--engine dask --workers 2", "--scheduler", "--engine beam -- --runner=FnApiRunner"]
 )
+@pytest.mark.long
 def test_a_job_runs_on_each_engine(flags, request):
     values = noise((10, 20, 24))
     tifffile.imwrite("scan.tif", values)

@@ -59,6 +59,7 @@ def test_failures_keep_their_cause_and_finished_work(engine):
 
 
 @pytest.mark.parametrize("engine", ["dask", "beam-processes"], indirect=True)
+@pytest.mark.long
 def test_two_processes_share_the_tasks_and_each_sets_up_once(engine, tmp_path):
     def load():
         with open(tmp_path / "loads", "a") as log:

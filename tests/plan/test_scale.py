@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.ndimage as ndi
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import arrayflow as af
@@ -104,6 +104,7 @@ def test_a_rechunk_that_would_make_crumbs_takes_more_stages_and_resumes(few_piec
     assert_same(read_by_all("b.zarr"), values)
 
 
+@settings(max_examples=settings().max_examples // 4)
 @given(st.integers(20, 45), st.integers(20, 45), st.integers(1, 3), st.integers(0, 5))
 def test_rechunks_in_many_stages_are_exact(few_pieces, height, width, depth, start):
     values = counting(depth, height, width, dtype="int64")

@@ -109,6 +109,7 @@ def test_flyem_has_its_known_counts(neighbours, grey, bodies):
 
 
 @pytest.mark.parametrize(("shards", "memory"), [(None, 2**20), ((32, 64, 64), 3 * 2**20)])
+@pytest.mark.long
 def test_the_volume_is_never_held(shards, memory):
     values = ndi.uniform_filter(noise((128, 192, 256)), 7) > 135
     source = stored(values, (16, 32, 32))

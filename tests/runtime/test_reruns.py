@@ -268,7 +268,7 @@ def test_a_slow_twin_does_not_put_back_what_it_read_before_an_edit():
 
 
 @pytest.mark.parametrize("operation", ["segment", "pyramid", "rechunk", "in place"])
-@pytest.mark.parametrize("format", ["zarr2", "zarr3"])
+@pytest.mark.parametrize("format", ["zarr2", pytest.param("zarr3", marks=pytest.mark.long)])
 def test_twins_that_run_at_once_all_succeed(root, operation, format):
     values = noise((24, 24)) // 2
     source = stored(values, (1, 24), f"{root}/a", dims="yx", format=format)
