@@ -3,6 +3,8 @@ ENGINE ?= local
 BIN := .venv/bin
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
+# Tests start many interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
 
 .PHONY: demo test test-long test-install lint bench bench-scale chaos minio

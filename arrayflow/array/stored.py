@@ -24,7 +24,7 @@ from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
 from arrayflow.geometry.grid import split_range
-from arrayflow.stores import Store, Version
+from arrayflow.stores import ABSENT, Store, Version
 from arrayflow.stores.lanes import for_each
 
 
@@ -142,6 +142,8 @@ class StoredVolume(Volume):
         count, parts = strips(ranges, self.spec.object_shape, 1 if self.layout.sharding else chunks.longest)
         lanes = trace.lanes(self.store.write_lanes, count, self.write_overhead)
         each = self._each(trace, lanes)
+        # A listing spares each new object in a bucket a request of its own.
+        listed = self.store.versions(self.keys(ranges)) if self.store.lists and not pinned and count >= 16 else {}
 
         def write_object(piece: Piece) -> None:
             key, values = self.layout.key(piece.cell), data[piece.places]
@@ -152,8 +154,15 @@ class StoredVolume(Volume):
             if content is None or values.shape != self.spec.chunks or self.spec.is_fill(values):
                 # A whole object is replaced without being read, so a damaged one is no obstacle.
                 content = merge(None) if stored.covered else merge
-            stamp = commit(store, key, content, trace, blank=stored.blank, pinned=pinned[key] if pinned else None)
-            trace.wrote(self.identity, {key: stamp})
+            stamps = (
+                commit_new(store, [(key, content)], trace)
+                if listed.get(key) == ABSENT and not callable(content)
+                else {}
+            )
+            pin = pinned[key] if pinned else None
+            trace.wrote(
+                self.identity, stamps or {key: commit(store, key, content, trace, blank=stored.blank, pinned=pin)}
+            )
 
         def write_strip(strip: Strip) -> None:
             keys, stamps = list(map(self.layout.key, strip.cells)), dict[str, Stamp]()

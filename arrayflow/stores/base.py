@@ -50,6 +50,9 @@ class Store(ABC):
     versions_repeat: bool = False
     """Whether a version follows the bytes alone, so that it comes back with them and does not guard the tag."""
 
+    lists: bool = False
+    """Whether `versions` of many neighbours takes far fewer requests than a `head` of each."""
+
     read_lanes: int = 1
     write_lanes: int = 1
     """How many requests in flight at once are worth having, beyond one for each core."""

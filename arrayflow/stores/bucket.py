@@ -32,6 +32,7 @@ class Page(NamedTuple):
 
 class BucketStore(RemoteStore):
     scheme: str
+    lists = True
 
     def __init__(self, link: Link, location: str) -> None:
         self._bucket, _, path = location.partition("/")

@@ -11,7 +11,7 @@ import distributed
 import numpy as np
 
 import arrayflow as af
-from arrayflow.stores.remote import RemoteStore
+from arrayflow.array.trace import Trace
 from benchmarks import measuring
 from benchmarks.scaling import heading, row
 from tests.servers import BUCKET, OFFLINE, Gcs, Server
@@ -35,7 +35,7 @@ def measure(folder: str) -> bool:
         rates: dict[int, list[float]] = {}
         for lanes in (1, 4, 16, 32):
             part, target = slice(lanes * ROUNDS * CHUNK), created(f"lanes-{lanes}")
-            with mock.patch.multiple(RemoteStore, read_lanes=lanes, write_lanes=lanes):
+            with mock.patch.object(Trace, "lanes", lambda *_, lanes=lanes: lanes):
                 times = [time.perf_counter()]
                 source[part].read()
                 times.append(time.perf_counter())
@@ -67,5 +67,5 @@ def _on_workers(count: int, source: af.Array, options: dict[str, Any]) -> float:
     local: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with distributed.Client(n_workers=count, threads_per_worker=1, **local) as client:
         client.run(lambda: source[0].read())  # Imports and connects.
-        plan = af.plan.copy(source, f"gs://{BUCKET}/workers-{count}", storage_options=options)
+        plan = af.plan.copy(source, f"gs://{BUCKET}/workers-{count}", block=32 * CHUNK, storage_options=options)
         return plan.run("dask", client=client).seconds

@@ -77,6 +77,15 @@ def test_versions_come_from_listings_or_else_one_by_one(place):
     assert len(place.server.requests("stat", "/c/")) == 32
 
 
+@on("gcs")
+def test_new_chunks_take_one_request_each_and_a_rival_among_them_is_overwritten(place):
+    array = af.create(place.url, 32, dtype="int32", chunks=2)
+    place.server.inject(lambda do: (array[6].write(-1), do())[1], "write", "/c/3$")
+    array[...] = counting(32)
+    assert {request.name[-3:] for request in place.server.requests("stat", "/c/")} == {"c/3"}
+    assert_same(array.read(), counting(32))
+
+
 def test_a_handle_works_in_forked_children(place):
     """Case 26."""
     stored(counting(8), 2, place.url)
