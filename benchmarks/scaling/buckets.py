@@ -67,5 +67,5 @@ def _on_workers(count: int, source: af.Array, options: dict[str, Any]) -> float:
     local: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with distributed.Client(n_workers=count, threads_per_worker=1, **local) as client:
         client.run(lambda: source[0].read())  # Imports and connects.
-        plan = af.plan.copy(source, f"gs://{BUCKET}/workers-{count}", block=32 * CHUNK, storage_options=options)
+        plan = af.plan.copy(source, f"gs://{BUCKET}/workers-{count}", storage_options=options)
         return plan.run("dask", client=client).seconds

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import time
+from collections.abc import Callable
 
 import apache_beam as beam
 
@@ -16,7 +17,7 @@ SHAPE, CHUNKS = (5_000, 350_000, 500_000), (16, 128, 128)
 def measure(folder: str) -> bool:
     source = af.create(f"{folder}/h01", SHAPE, dtype="uint8", chunks=CHUNKS, dims="zyx", voxel_size=(33, 4, 4))
     af.plan.copy(source[:1, :1, :1], f"{folder}/warm").to_dask()
-    builders = {
+    builders: dict[str, Callable[[], af.Plan]] = {
         "pyramid": lambda: af.plan.pyramid(source, f"{folder}/image"),
         "segment": lambda: af.plan.segment(source, f"{folder}/labels", threshold=150),
     }
