@@ -7,11 +7,13 @@ import fsspec.config
 import pytest
 from hypothesis import HealthCheck, settings
 
+from arrayflow import compiled
 from arrayflow.stores import open_store, retry
 from tests.servers import BUCKET, OFFLINE, Gcs, Place, Server, s3
 from tests.support import missing
 
 os.environ.update(OFFLINE)  # Child processes inherit these.
+os.environ[compiled.SETTING] = "0"  # Left to itself, it would depend on which tests ran before.
 
 settings.register_profile(
     "seeded",
@@ -28,6 +30,17 @@ settings.load_profile("seeded")
 def _own_folder(tmp_path, monkeypatch):
     """Each test works in a folder of its own, so it can use short relative paths."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def compiled_loops(monkeypatch):
+    """The compiled loops are on, here and in child processes."""
+    compiled.expect(0)
+    loops = compiled.load()
+    if not all(loops):
+        missing("the compiled loops need Linux and a numcodecs that exports zstd")
+    monkeypatch.setattr(compiled, "loops", loops)
+    monkeypatch.setenv(compiled.SETTING, "1")
 
 
 @pytest.fixture(scope="session")
@@ -65,6 +78,8 @@ def place(request, tmp_path, monkeypatch):
         yield Place(kind, f"memory://{name}")
         open_store(f"memory://{name}").clear()
     else:
+        if kind == "compiled":
+            request.getfixturevalue("compiled_loops")
         if kind == "sidecars":
             for call in ("getxattr", "setxattr"):
                 monkeypatch.setattr(os, call, _not_supported)

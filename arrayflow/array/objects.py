@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,11 +17,18 @@ from arrayflow.array.strips import Piece, Strip, assign
 from arrayflow.array.volume import as_slices
 from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.formats.layout import Layout
+from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
 from arrayflow.stores import Buffer
 
 Encoded = tuple[Buffer | None, str]
 """A chunk's bytes or None if it is absent, and the URL of its object."""
+
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+"""Like `map`, perhaps in parallel."""
+
+FRAMING = 256
+"""The bytes that codecs usually add at most, to a chunk that does not compress."""
 
 
 class Chunks:
@@ -34,7 +42,7 @@ class Chunks:
         self.keeps_fill = layout.keeps_fill or strict  # If an absent chunk is an error, all-fill ones are stored.
         self.longest = strips.longest(self.spec, room)
 
-    def decode(self, strip: Strip, encoded: Iterable[Encoded], out: NDArray[Any]) -> None:
+    def decode(self, strip: Strip, encoded: Sequence[Encoded], out: NDArray[Any]) -> None:
         """Put a strip in its place in `out`."""
         if strip.length == 1:
             ((data, url),) = encoded
@@ -45,12 +53,15 @@ class Chunks:
                 assign(out[strip.first.places], chunk[as_slices(strip.first.ranges)])
             return
         stack = strips.stack(self.spec, strip.length)
-        for room, (data, url) in zip(stack, encoded, strict=True):
+        done = self.layout.codec.decode_stack([data for data, _ in encoded], stack)
+        for n, (data, url) in enumerate(encoded):
+            if done[n]:
+                continue
             if data is None:
-                room[...] = self._fill(url)
+                stack[n] = self._fill(url)
                 continue
             try:
-                self.layout.codec.decode_into(data, room)
+                self.layout.codec.decode_into(data, stack[n])
             except (MemoryError, Warning):
                 raise
             except Exception as error:
@@ -61,8 +72,8 @@ class Chunks:
         """Whether it is several chunks, each with all of its elements."""
         return strip.length > 1 and tuple(map(len, strip.first.ranges)) == self.spec.chunks
 
-    def encode_whole(self, strip: Strip, data: NDArray[Any], ready: Sequence[bytes | None] = ()) -> Iterator[Content]:
-        """The chunks of a strip that `is_whole`, of which some may be `ready`. Each is good only until the next."""
+    def encode_whole(self, strip: Strip, data: NDArray[Any], ready: Sequence[Content] = ()) -> Iterator[Content]:
+        """The chunks of a strip that `is_whole`, of which some may be `ready`."""
         window = strip.window(data)
         suspects = self.spec.equals_fill(window[(0,) * (window.ndim - 2)][:, 0]).tolist()
         if ready and all(ready) and not any(suspects):
@@ -70,11 +81,14 @@ class Chunks:
             return
         stack = strips.stack(self.spec, strip.length)
         assign(strip.inside(stack), window)
-        for chunk, is_suspect, made in itertools.zip_longest(stack, suspects, ready):
-            if is_suspect and self.spec.is_fill(chunk):
-                yield self.layout.codec.encode(chunk) if self.keeps_fill else None
-            else:
-                yield made or self.layout.codec.encode(chunk)
+        codec, made = self.layout.codec, ready or [None] * strip.length
+        dropped = [
+            not self.keeps_fill and suspect and self.spec.is_fill(stack[n]) for n, suspect in enumerate(suspects)
+        ]
+        together = codec.encode_stack(stack, [not (drop or known) for drop, known in zip(dropped, made, strict=True)])
+        for n, drop in enumerate(dropped):
+            # With no compression, the encoded bytes are the stack's own, which the next strip reuses.
+            yield None if drop else made[n] or together[n] or bytes(codec.encode(stack[n]))
 
     def encode(self, values: NDArray[Any], ranges: Ranges, old: Buffer | None, url: str) -> Content:
         """The chunk `old`, with `values` at `ranges`."""
@@ -109,13 +123,6 @@ class StoredObject:
 
     def __init__(self, chunks: Chunks, piece: Piece, url: str) -> None:
         self._chunks, self._layout, self._piece, self.url = chunks, chunks.layout, piece, url
-
-    @property
-    def covered(self) -> bool:
-        """Whether the piece is every element of the object that lies inside the array."""
-        spec = self._layout.spec
-        sizes = zip(self._piece.cell, self._piece.ranges, spec.object_shape, spec.shape, strict=True)
-        return all(len(indices) == min(size, n - cell * size) for cell, indices, size, n in sizes)
 
     def strips(self) -> list[tuple[range, Strip]]:
         """The piece in strips, each with the numbers of its chunks in the shard."""
@@ -152,35 +159,46 @@ class StoredObject:
         for numbers, strip in self.strips() if only is None else only:
             self._chunks.decode(strip, [(chunks.get(number), self.url) for number in numbers], out)
 
-    def merge(self, data: NDArray[Any], old: bytes | None, each: Callable[..., None]) -> Content:
+    def merge(self, data: NDArray[Any], old: bytes | None, each: Mapper) -> Content:
         """The object's bytes once `data` is written over the piece. `each` runs the work on its strips."""
         sharding = self._layout.sharding
         if sharding is None:
             return self._chunks.encode(data, self._piece.ranges, old, self.url)
-        chunks = self.unpack(old)
+        chunks, found = self.unpack(old), self.strips()
+        before = {number: chunks.pop(number, None) for numbers, _ in found for number in numbers}
 
-        def replace(item: tuple[range, Strip]) -> None:
+        def replace(item: tuple[range, Strip]) -> list[tuple[int, Buffer]]:
             numbers, strip = item
-            before = [chunks.pop(number, None) for number in numbers]
-            encoded: Iterable[Content]
             if self._chunks.is_whole(strip):
-                encoded = (made if made is None else bytes(made) for made in self._chunks.encode_whole(strip, data))
+                encoded = self._chunks.encode_whole(strip, data)
             else:
-                parts = zip(map(strip.piece, range(strip.length)), before, strict=True)
-                encoded = (self._chunks.encode(data[part.places], part.ranges, was, self.url) for part, was in parts)
-            for number, made in zip(numbers, encoded, strict=True):
-                if made is not None:
-                    chunks[number] = made
+                parts = zip(strip.pieces, numbers, strict=True)
+                encoded = (
+                    self._chunks.encode(data[part.places], part.ranges, before[n], self.url) for part, n in parts
+                )
+            return [(number, made) for number, made in zip(numbers, encoded, strict=True) if made is not None]
 
-        each(replace, self.strips())
-        return sharding.pack(chunks) if chunks else None
+        # One strip at a time, so that the shard is the only large thing that is allocated.
+        ordered = heapq.merge(sorted(chunks.items()), itertools.chain.from_iterable(each(replace, found)))
+        if (first := next(ordered, None)) is None:
+            return None
+        usual = sum(map(len, chunks.values())) + len(before) * (self._layout.spec.chunk_bytes + FRAMING)
+        return sharding.pack(itertools.chain([first], ordered), usual)
 
     def blank(self) -> Buffer:
         """The bytes of an object that is all fill."""
         layout = self._layout
         return (
-            layout.sharding.pack({}) if layout.sharding else layout.codec.encode(layout.spec.filled(layout.spec.chunks))
+            layout.sharding.pack([], 0)
+            if layout.sharding
+            else layout.codec.encode(layout.spec.filled(layout.spec.chunks))
         )
+
+
+def covers(piece: Piece, spec: Spec) -> bool:
+    """Whether a piece is every element of its object that lies inside the array."""
+    sizes = zip(piece.cell, piece.ranges, spec.object_shape, spec.shape, strict=True)
+    return all(len(indices) == min(size, n - cell * size) for cell, indices, size, n in sizes)
 
 
 def corrupt(url: str, error: Exception) -> CorruptDataError:

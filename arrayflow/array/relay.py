@@ -6,6 +6,7 @@ import operator
 from dataclasses import dataclass, field
 
 from arrayflow.geometry import Index
+from arrayflow.stores import Buffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +16,12 @@ class Relay:
     source: str  # the identities of the volumes
     target: str
     shift: Index  # from a source's cell to the target's
-    _chunks: dict[Index, bytes] = field(default_factory=dict)
+    _chunks: dict[Index, Buffer | None] = field(default_factory=dict)
 
-    def offer(self, volume: str, cell: Index, encoded: bytes) -> None:
+    def offer(self, volume: str, cells: list[Index], encoded: list[Buffer | None]) -> None:
         if volume == self.source:
-            self._chunks[tuple(map(operator.add, cell, self.shift))] = encoded
+            moved = (tuple(map(operator.add, cell, self.shift)) for cell in cells) if any(self.shift) else cells
+            self._chunks.update(zip(moved, encoded, strict=True))
 
-    def take(self, volume: str, cell: Index) -> bytes | None:
-        return self._chunks.pop(cell, None) if volume == self.target else None
+    def get(self, volume: str, cell: Index) -> Buffer | None:
+        return self._chunks.get(cell) if volume == self.target else None

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from numpy.typing import NDArray
 
-from arrayflow.array.objects import StoredObject
+from arrayflow.array.objects import Mapper, StoredObject
 from arrayflow.array.strips import Strip
 from arrayflow.array.trace import Trace
 from arrayflow.errors import ConflictError
@@ -20,9 +20,7 @@ _GAP, RUN_BYTES = 2**16, 2**22
 Group = list[tuple[range, Strip]]
 
 
-def read_shard(
-    store: Store, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Callable[..., None]
-) -> Version:
+def read_shard(store: Store, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Mapper) -> Version:
     def read_group(spans: dict[int, slice], version: Version, group: Group) -> None:
         chunks: dict[int, Buffer] = {}
         for run in _runs(spans, (number for numbers, _ in group for number in numbers if number in spans)):
@@ -40,7 +38,7 @@ def read_shard(
         trace.count("bytes_read", len(index.data))
         spans = stored.spans(index.data, index.size) if index.version else {}
         try:
-            each(functools.partial(read_group, spans, index.version), _groups(spans, stored.strips()))
+            list(each(functools.partial(read_group, spans, index.version), _groups(spans, stored.strips())))
         except ConflictError:
             trace.count("conflicts")
         else:

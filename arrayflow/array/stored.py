@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.commit import Content, commit, commit_new, require_conditions
+from arrayflow import compiled
+from arrayflow.array.commit import Content, commit, require_conditions
 from arrayflow.array.digest import digest
-from arrayflow.array.objects import Chunks, Encoded, StoredObject
+from arrayflow.array.objects import FRAMING, Chunks, Mapper, StoredObject, covers
 from arrayflow.array.shards import RUN_BYTES, read_shard
-from arrayflow.array.strips import Piece, Strip, pieces, strips
+from arrayflow.array.strips import Piece, Strip, batches, pieces, strips
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.array.volume import Volume
+from arrayflow.array.writing import Write
 from arrayflow.errors import ConflictError, NotFoundError
 from arrayflow.formats.layout import Layout
 from arrayflow.formats.nodes import read_node
@@ -25,7 +27,7 @@ from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
 from arrayflow.geometry.grid import split_range
 from arrayflow.stores import ABSENT, Store, Version
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.lanes import each_result, for_each
 
 
 class StoredVolume(Volume):
@@ -61,11 +63,11 @@ class StoredVolume(Volume):
 
     def check_write(self, ranges: Ranges) -> None:
         """Refuse, before any object has changed, a write that this store cannot make safely."""
-        if not self.store.conditional:
-            for indices, size, n in zip(ranges, self.spec.object_shape, self.spec.shape, strict=True):
-                if any(len(inner) < min(size, n - cell * size) for cell, inner, _ in split_range(indices, size)):
-                    way_out = f"write whole objects of {self.spec.object_shape}"
-                    require_conditions(self.store, "writing part of a chunk or shard", way_out)
+        if not self.store.conditional and not all(
+            covers(piece, self.spec) for piece in pieces(ranges, self.spec.object_shape)[1]
+        ):
+            way_out = f"write whole objects of {self.spec.object_shape}"
+            require_conditions(self.store, "writing part of a chunk or shard", way_out)
 
     def confirm(self) -> None:
         """Refuse to go on if the array is gone or replaced: its absent chunks would pass for fill."""
@@ -100,27 +102,22 @@ class StoredVolume(Volume):
 
     def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         self.confirm()
-        chunks, store, is_sharded = self._chunks(trace), self.store, self.layout.sharding is not None
+        chunks, store, is_sharded = self._chunks(ranges, trace), self.store, self.layout.sharding is not None
         count, parts = strips(ranges, self.spec.object_shape, 1 if is_sharded else chunks.longest)
         lanes = trace.lanes(store.read_lanes, count, self.read_overhead)
-        each = self._each(trace, lanes, store.read_lanes // max(lanes, 1))
+        each = self._fetching_shard(trace, lanes)
 
         def read_strip(strip: Strip) -> None:
             trace.check()
-            versions, sizes = {}, []
-
-            def fetched() -> Iterator[Encoded]:
-                for cell in strip.cells:
-                    key = self.layout.key(cell)
-                    versions[key], size, _, data = store.get(key)
-                    sizes.append(size)
-                    if trace.relay and versions[key]:
-                        trace.relay.offer(self.identity, cell, data)
-                    yield data if versions[key] else None, store.locate(key)
-
-            chunks.decode(strip, fetched(), out)
-            trace.count("bytes_read", sum(sizes))
-            trace.saw(self.identity, versions)
+            cells = strip.cells
+            keys = list(map(self.layout.key, cells))
+            versions, contents = zip(*store.get_each(keys, self.spec.chunk_bytes + FRAMING), strict=True)
+            found = [data if version else None for version, data in zip(versions, contents, strict=True)]
+            if trace.relay:
+                trace.relay.offer(self.identity, cells, found)
+            chunks.decode(strip, list(zip(found, map(store.locate, keys), strict=True)), out)
+            trace.count("bytes_read", sum(map(len, contents)))
+            trace.saw(self.identity, dict(zip(keys, versions, strict=True)))
 
         def read_one_shard(strip: Strip) -> None:
             trace.check()
@@ -133,51 +130,20 @@ class StoredVolume(Volume):
     def write(self, ranges: Ranges, data: NDArray[Any], trace: Trace) -> None:
         self.check_write(ranges)
         self.confirm()
-        chunks, pinned, relay = self._chunks(trace), trace.pinned.get(self.identity), trace.relay
-        if pinned and not any(data.strides) and not chunks.keeps_fill and self.spec.is_fill(data):
-            stamps = {key: pinned[key] for key in self.keys(ranges)}
-            if not any(stamp.version for stamp in stamps.values()):
-                trace.wrote(self.identity, stamps)
-                return
-        count, parts = strips(ranges, self.spec.object_shape, 1 if self.layout.sharding else chunks.longest)
+        chunks, pinned = self._chunks(ranges, trace), trace.pinned.get(self.identity)
+        known = {key: pinned[key].version for key in self.keys(ranges)} if pinned else {}
+        blank = known and not any(data.strides) and not chunks.keeps_fill and self.spec.is_fill(data)
+        if blank and not any(known.values()):
+            trace.wrote(self.identity, dict.fromkeys(known, Stamp(ABSENT)))
+            return
+        longest = 1 if self.layout.sharding else chunks.longest
+        count, parts = strips(ranges, self.spec.object_shape, longest)
         lanes = trace.lanes(self.store.write_lanes, count, self.write_overhead)
-        each = self._each(trace, lanes)
-        # A listing spares each new object in a bucket a request of its own.
-        listed = self.store.versions(self.keys(ranges)) if self.store.lists and not pinned and count >= 16 else {}
-
-        def write_object(piece: Piece) -> None:
-            key, values = self.layout.key(piece.cell), data[piece.places]
-            stored = StoredObject(chunks, piece, store.locate(key))
-            merge = functools.partial(stored.merge, values, each=each)
-            content: Content | Callable[[bytes | None], Content]
-            content = relay.take(self.identity, piece.cell) if relay else None
-            if content is None or values.shape != self.spec.chunks or self.spec.is_fill(values):
-                # A whole object is replaced without being read, so a damaged one is no obstacle.
-                content = merge(None) if stored.covered else merge
-            stamps = (
-                commit_new(store, [(key, content)], trace)
-                if listed.get(key) == ABSENT and not callable(content)
-                else {}
-            )
-            pin = pinned[key] if pinned else None
-            trace.wrote(
-                self.identity, stamps or {key: commit(store, key, content, trace, blank=stored.blank, pinned=pin)}
-            )
-
-        def write_strip(strip: Strip) -> None:
-            keys, stamps = list(map(self.layout.key, strip.cells)), dict[str, Stamp]()
-            if chunks.is_whole(strip) and not any(
-                (pinned[key].version for key in keys) if pinned else store.versions(keys).values()
-            ):
-                ready = [relay.take(self.identity, cell) for cell in strip.cells] if relay else []
-                stamps = commit_new(store, zip(keys, chunks.encode_whole(strip, data, ready), strict=True), trace)
-                trace.wrote(self.identity, stamps)
-            for n, key in enumerate(keys):
-                if key not in stamps:
-                    write_object(strip.piece(n))
-
+        if self.store.lists and not pinned and count >= 16:
+            known = self.store.versions(self.keys(ranges))  # A listing spares each new object a request of its own.
         with self.store.batch() as store:
-            for_each(write_strip, parts, lanes)
+            write = Write(store, self.identity, chunks, data, trace, self._within_shard(trace, lanes), known)
+            for_each(write.batch, batches(parts, min(longest, count // lanes if lanes > 1 else longest)), lanes)
 
     def update(
         self, ranges: Ranges, change: Callable[[Piece, NDArray[Any]], NDArray[Any]], token: str, trace: Trace
@@ -188,7 +154,7 @@ class StoredVolume(Volume):
         count, parts = pieces(ranges, self.spec.object_shape)
         # Threads only wait for a remote store. `change` is a user's function, and need not be thread-safe.
         lanes = min(self.store.read_lanes, trace.lanes(self.store.read_lanes, count, 2 * self.write_overhead))
-        chunks, each, alone = self._chunks(trace), self._each(trace, lanes), threading.Lock()
+        chunks, each, alone = self._chunks(ranges, trace), self._within_shard(trace, lanes), threading.Lock()
 
         def update_object(piece: Piece) -> None:
             key = self.layout.key(piece.cell)
@@ -206,21 +172,23 @@ class StoredVolume(Volume):
 
         for_each(update_object, parts, lanes)
 
-    def _chunks(self, trace: Trace) -> Chunks:
+    def _chunks(self, ranges: Ranges, trace: Trace) -> Chunks:
         # From a remote store, the chunks of a strip would come one after another.
-        return Chunks(self.layout, self.strict, trace.room if self.store.read_lanes == 1 else 0)
+        chunks = Chunks(self.layout, self.strict, trace.room if self.store.read_lanes == 1 else 0)
+        if chunks.longest > 1 and (count := math.prod(map(len, ranges)) // math.prod(self.spec.chunks)) > 3:
+            compiled.expect(count)
+        return chunks
 
-    def _each(self, trace: Trace, busy: int, requests: int = 0) -> Callable[..., None]:
-        """How to work through the chunks of one shard: in parallel, unless the shards already are.
+    def _within_shard(self, trace: Trace, busy: int) -> Mapper:
+        """How to work through the chunks of one shard: in parallel, unless `busy` shards already are."""
+        return lambda work, items: each_result(
+            work, items, 1 if busy > 1 else trace.lanes(1, len(items), 2 * self.spec.chunk_bytes)
+        )
 
-        Where that work is `requests` to a remote store, so many may be in flight for each busy shard.
-        """
-
-        def each(work: Callable[[Any], None], items: Sequence[Any]) -> None:
-            if requests > 1:
-                lanes = trace.lanes(requests * busy, len(items) * busy, self.read_overhead) // busy
-            else:
-                lanes = 1 if busy > 1 else trace.lanes(1, len(items), 2 * self.spec.chunk_bytes)
-            for_each(work, items, lanes)
-
-        return each
+    def _fetching_shard(self, trace: Trace, busy: int) -> Mapper:
+        """The same for reading, where the `busy` shards share the requests that a remote store can have in flight."""
+        if (requests := self.store.read_lanes // max(busy, 1)) <= 1:
+            return self._within_shard(trace, busy)
+        return lambda work, items: each_result(
+            work, items, trace.lanes(requests * busy, len(items) * busy, self.read_overhead) // busy
+        )

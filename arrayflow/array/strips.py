@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow import compiled
 from arrayflow.array.volume import as_slices
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index, Ranges
@@ -45,7 +46,11 @@ class Strip(NamedTuple):
         cell = self.first.cell
         return [(*cell[:-1], cell[-1] + n) for n in range(self.length)] if cell else [cell]
 
-    def piece(self, n: int) -> Piece:
+    @property
+    def pieces(self) -> Iterator[Piece]:
+        return map(self._piece, range(self.length))
+
+    def _piece(self, n: int) -> Piece:
         if not n:
             return self.first
         cell, ranges, (*across, along, _) = self.first
@@ -83,6 +88,20 @@ def strips(ranges: Ranges, cell: Index, most: int) -> tuple[int, Iterator[Strip]
     return math.prod(map(len, axes)), map(Strip, firsts, itertools.cycle(lengths))
 
 
+def batches(found: Iterable[Strip], most: int) -> Iterator[list[Strip]]:
+    """The strips, with up to `most` cells together."""
+    batch: list[Strip] = []
+    cells = 0
+    for strip in found:
+        if batch and cells + strip.length > most:
+            yield batch
+            batch, cells = [], 0
+        batch.append(strip)
+        cells += strip.length
+    if batch:
+        yield batch
+
+
 def longest(spec: Spec, room: int) -> int:
     """How many of an array's chunks a strip may have."""
     return max(min(min(room, MOST_BYTES) // spec.chunk_bytes, MOST_CHUNKS), 1) if spec.dtype.kind in "biufc" else 1
@@ -104,10 +123,13 @@ def stack(spec: Spec, length: int) -> NDArray[Any]:
 
 
 def assign(out: NDArray[Any], values: NDArray[Any]) -> None:
-    """`out[...] = values`. Short rows are copied as single items, which spares NumPy a loop for each."""
+    """`out[...] = values`, which share no memory. NumPy copies short rows as single items, to spare a loop for each."""
     size = out.itemsize
     plain = out.ndim > 1 and out.dtype == values.dtype and out.dtype.kind in "biufc"
     if plain and out.strides[-1] == values.strides[-1] == size:
+        loops = compiled.loops.memory if out.size >= 2**16 and out.flags.writeable else None
+        if loops and out.shape == values.shape and loops.copy(out, values):
+            return
         row = f"V{out.shape[-1] * size}"
         out, values = out.view(row), values.view(row)
     out[...] = values

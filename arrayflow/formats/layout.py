@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -16,14 +16,27 @@ PRIVATE = "_arrayflow"
 """The folder, inside an array's own, that holds its receipts, markers and scratch."""
 
 
-class ChunkCodec(Protocol):
+class ChunkCodec(ABC):
+    __slots__ = ()
+
+    @abstractmethod
     def decode(self, data: Buffer, spare: NDArray[Any] | None = None) -> NDArray[Any]:
         """A whole chunk, perhaps read-only. It may live in `spare`, bytes that the caller reuses."""
 
+    @abstractmethod
     def decode_into(self, data: Buffer, out: NDArray[Any]) -> None:
         """Fill `out`, a chunk in C order."""
 
+    @abstractmethod
     def encode(self, chunk: NDArray[Any]) -> Buffer: ...
+
+    def decode_stack(self, encoded: Sequence[Buffer | None], stack: NDArray[Any]) -> list[bool]:
+        """Fill those chunks of a stack in C order that go quicker together, and say which. It raises nothing."""
+        return [False] * len(stack)
+
+    def encode_stack(self, stack: NDArray[Any], wanted: Sequence[bool]) -> list[Buffer | None]:
+        """Like `decode_stack`: the bytes of some of the wanted chunks, and None for the rest."""
+        return [None] * len(stack)
 
 
 class Sharding(Protocol):
@@ -35,7 +48,8 @@ class Sharding(Protocol):
     def spans(self, index: Buffer, size: int) -> dict[int, slice]:
         """Where each chunk that is present lies in a shard of `size` bytes."""
 
-    def pack(self, chunks: Mapping[int, Buffer]) -> bytes: ...
+    def pack(self, chunks: Iterable[tuple[int, Buffer]], usual: int) -> Buffer:
+        """The shard of these chunks, which come in order, and mostly take no more than `usual` bytes together."""
 
 
 class Layout(ABC):

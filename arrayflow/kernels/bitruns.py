@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from arrayflow.kernels.compiling import inline, kernel
+from arrayflow.compiled.compiling import inline, kernel
 
 Ints = NDArray[Any]
 

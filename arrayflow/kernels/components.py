@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.compiled.compiling import inline, kernel
 from arrayflow.geometry import Box, Index
 from arrayflow.kernels import bitruns
-from arrayflow.kernels.compiling import inline, kernel
 
 Ints = NDArray[Any]
 

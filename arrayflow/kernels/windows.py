@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.kernels.compiling import inline, kernel
+from arrayflow.compiled.compiling import inline, kernel
 
 Rows = NDArray[Any]
 Table = NDArray[np.int64]

@@ -39,11 +39,35 @@ def run_task(
     stop: threading.Event | None,
 ) -> Receipt:
     """Make sure that the task is done, and add what that took to `counts`."""
+    spare = max(job.operation.budget - (stage.cost.memory or job.operation.budget), 0)
+
+    def until_committed() -> Receipt:
+        for _ in retry.attempts():
+            found = receipts.candidates(job, stage, task)
+            if done := first_current(job, found, claim, settings):
+                return done
+            trace = Trace(threads=1, spare=spare, stop=stop)
+            try:
+                receipt = Attempt(job, claim, trace).run(task, found[0][1] if found else None)
+                receipts.save(job, stage, task, receipt)
+            except OvertakenError:
+                continue
+            except MissingScratchError:
+                # A twin of this run may have finished the task, and then cleared the scratch.
+                if done := first_current(job, receipts.candidates(job, stage, task), claim, settings):
+                    return done
+                raise
+            else:
+                counts["tasks_run"] += 1
+                return receipt
+            finally:
+                counts.update(trace.counts)
+        raise ConflictError("other writers kept changing this task's output; run the plan again when they are done")
+
     failures = 0
-    spare = job.operation.budget - (stage.cost.memory or job.operation.budget)
     while True:
         try:
-            return _run_until_committed(job, stage, task, claim, settings, counts, max(spare, 0), stop)
+            return until_committed()
         except Exception as error:
             if failures >= _retries_after(error, settings):
                 raise
@@ -56,39 +80,6 @@ def _retries_after(error: Exception, settings: Settings) -> int:
     if isinstance(error, TransientError | ConnectionError | TimeoutError):
         return max(settings.retries, _TRANSIENT_RETRIES)
     return 0 if isinstance(error, ArrayflowError | Cancelled | PermissionError) else settings.retries
-
-
-def _run_until_committed(
-    job: Job,
-    stage: Stage,
-    task: Task,
-    claim: Claim,
-    settings: Settings,
-    counts: Counter[Hashable],
-    spare: int,
-    stop: threading.Event | None,
-) -> Receipt:
-    for _ in retry.attempts():
-        found = receipts.candidates(job, stage, task)
-        if done := first_current(job, found, claim, settings):
-            return done
-        trace = Trace(threads=1, spare=spare, stop=stop)
-        try:
-            receipt = Attempt(job, claim, trace).run(task, found[0][1] if found else None)
-            receipts.save(job, stage, task, receipt)
-        except OvertakenError:
-            continue
-        except MissingScratchError:
-            # A twin of this run may have finished the task, and then cleared the scratch.
-            if done := first_current(job, receipts.candidates(job, stage, task), claim, settings):
-                return done
-            raise
-        else:
-            counts["tasks_run"] += 1
-            return receipt
-        finally:
-            counts.update(trace.counts)
-    raise ConflictError("other writers kept changing this task's output; run the plan again when they are done")
 
 
 def first_current(

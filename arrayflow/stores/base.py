@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -102,8 +102,16 @@ class Store(ABC):
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
+    def get_each(self, keys: Sequence[str], usual: int) -> Iterator[tuple[Version, Buffer]]:
+        """The version and bytes of several objects, which are mostly no larger than `usual`."""
+        return map(self._whole, keys)
+
+    def _whole(self, key: str) -> tuple[Version, Buffer]:
+        entry = self.get(key)
+        return entry.version, entry.data
+
     def create(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
-        """Put those of the objects that are absent. Each one's bytes are good only until the next is taken."""
+        """Put those of the objects that are absent."""
         created = {}
         for key, data in objects:
             with suppress(ConflictError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TypeVar
@@ -13,6 +13,7 @@ from typing import TypeVar
 from arrayflow.stores import retry
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _pool: ThreadPoolExecutor
 
@@ -77,3 +78,12 @@ def for_each(work: Callable[[T], object], items: Iterable[T], lanes: int) -> Non
     for error in errors:
         if error is not None:
             raise error
+
+
+def each_result(work: Callable[[T], R], items: Sequence[T], lanes: int) -> Iterable[R]:
+    """Like `for_each`, with the results in order. With one lane, each is worked out only when it is taken."""
+    if lanes <= 1:
+        return map(work, items)
+    results: dict[int, R] = {}
+    for_each(lambda n: results.update({n: work(items[n])}), range(len(items)), lanes)
+    return map(results.pop, range(len(items)))

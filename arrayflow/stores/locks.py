@@ -9,8 +9,10 @@ from __future__ import annotations
 import fcntl
 import os
 import struct
-from collections.abc import Generator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+
+from arrayflow.stores import disk
 
 SUFFIX = ".__lock"
 
@@ -63,34 +65,41 @@ def _set(fd: int, held: bool) -> None:
         fcntl.fcntl(fd, _OFD_WAIT, _TAKE if held else _FREE)
 
 
-def each_locked(paths: list[str], temporary: str) -> Generator[str, None, None]:
-    """Give each path while its lock is held.
+@contextmanager
+def held(beside: str) -> Iterator[str]:
+    """A new, empty and locked file. Whoever links it as a lock file holds that lock.
 
-    Making and removing a lock file costs about as much as writing a small chunk. So one empty file, `temporary`, is
-    locked once and then linked as the lock file of each path in turn. It is never the lock file of two at once,
-    since after a kill TensorStore would write both objects into it.
+    Making and removing a lock file costs about as much as writing a small chunk, so this serves for many in turn. It
+    must never be the lock file of two at once, since after a kill TensorStore would write both objects into it.
     """
-    done = 0
-    fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    fd = os.open(path := disk.temporary(beside), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         _set(fd, held=True)
-        for path in paths:
-            try:
-                os.link(temporary, path + SUFFIX)
-            except OSError:
-                break  # Someone has that lock, or there are no hard links here. Nobody waits while holding ours.
-            try:
-                yield path
-            finally:
-                os.unlink(path + SUFFIX)
-            done += 1
+        yield path
     finally:
         try:
             _set(fd, held=False)
         finally:
             os.close(fd)
             with suppress(FileNotFoundError):
-                os.unlink(temporary)
+                os.unlink(path)
+
+
+def each_locked(paths: list[str]) -> Generator[str, None, None]:
+    """Give each path while its lock is held."""
+    done = 0
+    if len(paths) > 1:
+        with held(paths[0]) as temporary:
+            for path in paths:
+                try:
+                    os.link(temporary, path + SUFFIX)
+                except OSError:
+                    break  # Someone has that lock, or there are no hard links here. Nobody waits while holding ours.
+                try:
+                    yield path
+                finally:
+                    os.unlink(path + SUFFIX)
+                done += 1
     for path in paths[done:]:
         with KeyLock(path):
             yield path

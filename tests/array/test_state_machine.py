@@ -111,7 +111,7 @@ class Shard(RuleBasedStateMachine):
         assert_same(self.array.read(), self.model)
 
 
-@pytest.mark.on("local", "sidecars", "memory", "gcs")
+@pytest.mark.on("local", "sidecars", "compiled", "memory", "gcs")
 @pytest.mark.parametrize("removed", [None, "the write condition", "the markers"])
 def test_commits_follow_the_model_and_need_both_safeguards(place, monkeypatch, removed):
     kind, faults = type(open_store(place.url)), []

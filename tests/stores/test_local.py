@@ -44,9 +44,11 @@ def test_tensorstore_and_arrayflow_exclude_each_other():
 
 
 CREATES = """
-import sys; from arrayflow.stores import open_store
+import sys; from arrayflow import compiled; from arrayflow.stores import open_store
+compiled.expect(0)
+[open_store("warm").create((f"f/{n + k}", b"") for k in range(3)) for n in (0, 3)]
 store = open_store("s", durable=False); print(flush=True); sys.stdin.readline()
-won = [key for n in range(0, 600, 6) for key in store.create((str(n + k), sys.argv[1].encode()) for k in range(6))]
+won = [key for n in range(0, 600, 6) for key in store.create((f"{n // 12}/{n + k}", sys.argv[1].encode()) for k in range(6))]
 open(sys.argv[1], "w").write(" ".join(won))
 """
 THEY_CREATE = """
@@ -54,15 +56,17 @@ import os, sys, tensorstore as ts
 spec = {"driver": "file", "path": os.getcwd() + "/s/", "context": {"file_io_sync": False}}
 store = ts.KvStore.open(spec).result(); absent = store.read("0").result().stamp.generation
 print(flush=True); sys.stdin.readline()
-won = [n for n in range(600) if store.write(str(n), sys.argv[1], if_equal=absent).result().generation]
+keys = [f"{n // 12}/{n}" for n in range(600)]
+won = [n for n in keys if store.write(n, sys.argv[1], if_equal=absent).result().generation]
 open(sys.argv[1], "w").write(" ".join(map(str, won)))
 """
 
 
-def test_each_key_has_one_creator_when_many_are_created_together():
+@pytest.mark.on("local", "compiled")
+def test_each_key_has_one_creator_when_many_are_created_together(place):
     assert race([CREATES, CREATES, THEY_CREATE, THEY_CREATE]) == [0] * 4
     winners = sorted((key, racer) for racer in "0123" for key in Path(racer).read_text().split())
-    assert winners == sorted((path.name, path.read_text()) for path in Path("s").iterdir())
+    assert winners == sorted((str(path.relative_to("s")), path.read_text()) for path in Path("s").glob("*/*"))
     assert len(winners) == 600
 
 

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
+from arrayflow.stores.disk import file_version
 from arrayflow.stores.lanes import for_each
-from arrayflow.stores.local import LocalStore, file_version
+from arrayflow.stores.local import LocalStore
 from arrayflow.stores.reading import ObjectFile
 
 REQUEST_BYTES = 2**22

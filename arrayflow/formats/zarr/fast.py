@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow import compiled
 from arrayflow.formats.bytecodecs import Blosc, ByteCodec, Crc32c, Deflate, Zstd
 from arrayflow.formats.documents import Document
+from arrayflow.formats.layout import ChunkCodec
 from arrayflow.geometry import Index
 from arrayflow.stores import Buffer
 
@@ -18,7 +21,7 @@ SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 
 
 @dataclass(frozen=True, slots=True)
-class FastCodec:
+class FastCodec(ChunkCodec):
     shape: Index  # as stored, after the transposes
     dtype: np.dtype[Any]  # with the stored byte order
     order: Index
@@ -50,6 +53,17 @@ class FastCodec:
         for step in self.steps:
             data = step.encode(data)
         return data
+
+    def decode_stack(self, encoded: Sequence[Buffer | None], stack: NDArray[Any]) -> list[bool]:
+        loops = compiled.loops.memory
+        return loops.decompress(encoded, stack) if loops and self._only_zstd() else [False] * len(stack)
+
+    def encode_stack(self, stack: NDArray[Any], wanted: Sequence[bool]) -> list[Buffer | None]:
+        loops, step = compiled.loops.memory, self._only_zstd()
+        return loops.compress(stack, wanted, step.level, step.checksum) if loops and step else [None] * len(stack)
+
+    def _only_zstd(self) -> Zstd | None:
+        return self.steps[0] if self.is_plain and len(self.steps) == 1 and isinstance(self.steps[0], Zstd) else None
 
     def _inflate(self, data: Buffer, spare: NDArray[Any] | None) -> Buffer:
         for step in self.steps[:0:-1]:

@@ -16,6 +16,7 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore
 
 from arrayflow.formats.documents import Document
+from arrayflow.formats.layout import ChunkCodec
 from arrayflow.geometry import Index
 from arrayflow.stores import Buffer
 
@@ -38,7 +39,7 @@ def type_document(dtype: np.dtype[Any], fill_value: Any, version: Any) -> Docume
     return document
 
 
-class GeneralCodec:
+class GeneralCodec(ChunkCodec):
     def __init__(self, document: Document, chunks: Index, codecs: list[Any] | None) -> None:
         if document["zarr_format"] == 3:
             self._key = ".".join(["c", *"0" * len(chunks)])

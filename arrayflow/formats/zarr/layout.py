@@ -31,7 +31,7 @@ class ZarrLayout(Layout):
             ) from error
 
     def key(self, cell: Index) -> str:
-        return self._separator.join([*self._prefix, *map(str, cell)]) or "0"
+        return self._template % cell
 
     def _parse(self, document: Document, attributes: Document) -> None:
         array = general.open_document(document)
@@ -44,8 +44,8 @@ class ZarrLayout(Layout):
         if document["zarr_format"] == 3:
             self.metadata_key = "zarr.json"
             keys, settings = split_codec(document["chunk_key_encoding"])
-            self._prefix = ["c"] if keys == "default" else []
-            self._separator: str = settings.get("separator", "/" if keys == "default" else ".")
+            prefix = ["c"] if keys == "default" else []
+            separator: str = settings.get("separator", "/" if keys == "default" else ".")
             chunks = tuple(document["chunk_grid"]["configuration"]["chunk_shape"])
             codecs = document["codecs"]
             name, settings = split_codec(codecs[0])
@@ -57,14 +57,17 @@ class ZarrLayout(Layout):
             memory_order = ""
         else:
             self.metadata_key = ".zarray"
-            self._prefix, self._separator = [], document.get("dimension_separator") or "."
+            prefix, separator = [], document.get("dimension_separator") or "."
             chunks = tuple(document["chunks"])
             codecs = [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
             self.codec = fast_v2(document, chunks, array.dtype) or general.GeneralCodec(document, chunks, None)
             memory_order = f"{array.dtype.str}{document.get('order')}"
+        if separator not in (".", "/"):
+            raise ValueError(f"{separator!r} is no separator of chunk keys")
         if len(chunks) != len(shape) or min(chunks, default=1) < 1:
             raise ValueError(f"chunks {chunks} do not tile the shape {shape}")
 
+        self._template = separator.join([*prefix, *["%d"] * len(shape)]) or "0"
         origin, frame, kind = read_placement(document, attributes, len(shape))
         fill = np.full((), fill, dtype)[()]
         compression = _compression(codecs, dtype.itemsize)
@@ -72,7 +75,8 @@ class ZarrLayout(Layout):
         self.spec = Spec(format, shape, dtype, chunks, shards, fill, compression, origin, frame, kind)
         chain = [_meaning(*split_codec(codec), dtype.itemsize) for codec in codecs]
         index = self.sharding and self.sharding.index_span
-        self.encoding = f"{dtype} {memory_order} {chunks} {shards} {fill} {self.key((0, 0))} {chain} {index}"
+        keying = separator.join([*prefix, "0", "0"])
+        self.encoding = f"{dtype} {memory_order} {chunks} {shards} {fill} {keying} {chain} {index}"
 
 
 def _modernised(value: Any, ndim: int) -> Any:

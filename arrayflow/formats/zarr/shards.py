@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,12 +50,17 @@ class ZarrSharding:
                 raise ValueError("its shard index points outside the file")
         return spans
 
-    def pack(self, chunks: Mapping[int, Buffer]) -> bytes:
-        numbers = sorted(chunks)
-        body = [chunks[number] for number in numbers]
-        lengths = np.array([len(part) for part in body], np.uint64)
+    def pack(self, chunks: Iterable[tuple[int, Buffer]], usual: int) -> Buffer:
         table = np.full((math.prod(self.counts), 2), _EMPTY, np.uint64)
-        table[numbers, 0] = np.cumsum(lengths) - lengths + (self.index_size if self.index_first else 0)
-        table[numbers, 1] = lengths
-        index = self.index_codec.encode(table.reshape(*self.counts, 2))
-        return b"".join([index, *body] if self.index_first else [*body, index])
+        index_size = self.index_size
+        shard, end = np.empty(usual + 2 * index_size, np.uint8).data, index_size if self.index_first else 0
+        for number, chunk in chunks:
+            start, end = end, end + len(chunk)
+            if end + index_size > len(shard):
+                shard, written = np.empty(2 * (end + index_size), np.uint8).data, shard[:start]
+                shard[:start] = written
+            shard[start:end] = chunk
+            table[number] = start, end - start
+        at = 0 if self.index_first else end
+        shard[at : at + index_size] = self.index_codec.encode(table.reshape(*self.counts, 2))
+        return shard[: max(end, at + index_size)]

@@ -1,0 +1,101 @@
+"""Loops over chunks in memory: zstd, with numcodecs' own build so that the bytes are the same, and copying."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numcodecs import zstd
+from numpy.typing import NDArray
+
+from arrayflow.compiled.compiling import kernel
+from arrayflow.compiled.foreign import INT, WORD, Addresses, function, locate
+
+_new_encoder = function(zstd.__file__, "ZSTD_createCCtx", WORD)
+_free_encoder = function(zstd.__file__, "ZSTD_freeCCtx", WORD, WORD)
+_set = function(zstd.__file__, "ZSTD_CCtx_setParameter", WORD, WORD, INT, INT)
+_bound = function(zstd.__file__, "ZSTD_compressBound", WORD, WORD)
+_encode = function(zstd.__file__, "ZSTD_compress2", WORD, WORD, WORD, WORD, WORD, WORD)
+_new_decoder = function(zstd.__file__, "ZSTD_createDCtx", WORD)
+_free_decoder = function(zstd.__file__, "ZSTD_freeDCtx", WORD, WORD)
+_decode = function(zstd.__file__, "ZSTD_decompressDCtx", WORD, WORD, WORD, WORD, WORD, WORD)
+_LEVEL, _CHECKSUM = 100, 201  # ZSTD_cParameter
+_STEP = 32
+
+
+class Memory:
+    def compress(self, chunks: NDArray[Any], wanted: Sequence[bool], level: int, checksum: bool) -> list[Any]:
+        """The frame of each wanted chunk of a stack in C order, and None for those that are left."""
+        packed, ends = _compress(_rows(chunks), np.array(wanted, bool), level, checksum)
+        whole, ends = packed.data, ends.tolist()
+        return [whole[start:end] if end > start else None for start, end in zip([0, *ends], ends, strict=False)]
+
+    def decompress(self, frames: Sequence[Any], chunks: NDArray[Any]) -> list[bool]:
+        """Whether each frame filled its chunk of a stack in C order exactly."""
+        done: list[bool] = _decompress(locate(frames), _rows(chunks)).tolist()
+        return done
+
+    def copy(self, out: NDArray[Any], values: NDArray[Any]) -> bool:
+        """`out[...] = values` for two arrays of one shape and dtype, with contiguous rows. Says if it was done."""
+        row, missing = out.shape[-1] * out.itemsize, 4 - out.ndim
+        if row % _STEP or missing < 0:
+            return False
+        to, source = ((0,) * missing + array.strides[:-1] for array in (out, values))
+        _copy(out.ctypes.data, values.ctypes.data, to, source, (1,) * missing + out.shape[:-1], row)
+        return True
+
+
+def _rows(chunks: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.frombuffer(chunks, np.uint8).reshape(len(chunks), -1)
+
+
+@kernel
+def _compress(chunks: NDArray[np.uint8], wanted: NDArray[np.bool_], level: int, checksum: bool) -> tuple[Any, Any]:
+    size, end = chunks.shape[1], 0
+    packed, ends = np.empty(wanted.sum() * _bound(size), np.uint8), np.zeros(len(chunks), np.int64)
+    encoder = _new_encoder()
+    usable = encoder != 0 and _set(encoder, _LEVEL, level) >= 0 and _set(encoder, _CHECKSUM, checksum) >= 0
+    for n in range(min(len(chunks), len(wanted))):
+        if usable and wanted[n]:
+            end += max(_encode(encoder, packed.ctypes.data + end, _bound(size), chunks[n].ctypes.data, size), 0)
+        ends[n] = end
+    _free_encoder(encoder)
+    return packed, ends
+
+
+@kernel
+def _decompress(frames: Addresses, chunks: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    size, done = chunks.shape[1], np.zeros(len(frames), np.bool_)
+    decoder = _new_decoder()
+    for n in range(min(len(frames), len(chunks))):
+        if decoder and frames[n, 1]:
+            done[n] = _decode(decoder, chunks[n].ctypes.data, size, frames[n, 0], frames[n, 1]) == size
+    _free_decoder(decoder)
+    return done
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _move(_: Any, to: Any, source: Any) -> Any:
+    """Copies _STEP bytes between two addresses, with no call."""
+
+    def build(context: Any, builder: Any, signature: Any, addresses: Any) -> None:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in addresses)
+        cgutils.raw_memcpy(builder, *pointers, ir.Constant(ir.IntType(64), _STEP), 1)
+
+    return types.void(WORD, WORD), build
+
+
+@kernel
+def _copy(to: int, source: int, to_steps: Any, source_steps: Any, shape: Any, row: int) -> None:
+    for i in range(shape[0]):
+        for j in range(shape[1]):
+            for k in range(shape[2]):
+                a = to + i * to_steps[0] + j * to_steps[1] + k * to_steps[2]
+                b = source + i * source_steps[0] + j * source_steps[1] + k * source_steps[2]
+                for x in range(0, row, _STEP):
+                    _move(a + x, b + x)
