@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from arrayflow.compiled.memory import Memory
 
 SETTING = "ARRAYFLOW_COMPILED"
-_WORTH_NUMBA, _WORTH_LOOPS = 16384, 512  # chunks
+_WORTH_NUMBA, _WORTH_LOOPS = 8192, 512  # chunks
 
 
 class Loops(NamedTuple):

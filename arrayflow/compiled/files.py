@@ -28,7 +28,6 @@ _set_times = function(None, "futimens", INT, INT, WORD)
 _start_sync = function(None, "sync_file_range", INT, INT, WORD, WORD, INT)
 _link = function(None, "link", INT, WORD, WORD)
 _rename = function(None, "rename", INT, WORD, WORD)
-_rename_with = function(None, "renameat2", INT, INT, WORD, INT, WORD, INT)
 _unlink = function(None, "unlink", INT, WORD)
 _errno = function(None, "__errno_location", INT_POINTER)
 
@@ -76,10 +75,6 @@ class Files:
         found = np.zeros(1, _STATX)
         done: list[bool] = _publish(_packed(files), _packed(paths), _packed(locks), _packed([held]), found).tolist()
         return done
-
-    def rename_if_absent(self, old: str, new: str) -> bool:
-        """False also where the file system cannot do that in one step."""
-        return _rename_new(_packed([old, new]))
 
 
 def _packed(paths: Sequence[str]) -> Paths:
@@ -164,8 +159,3 @@ def _publish(files: Paths, paths: Paths, locks: Paths, held: Paths, found: NDArr
         if _unlink(locks[n].ctypes.data) != 0:
             break  # `held` must never be the lock of two files.
     return done
-
-
-@kernel
-def _rename_new(paths: Paths) -> bool:
-    return bool(_rename_with(_HERE, paths[0].ctypes.data, _HERE, paths[1].ctypes.data, 1) == 0)  # RENAME_NOREPLACE

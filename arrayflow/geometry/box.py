@@ -21,7 +21,10 @@ class Box:
     def __init__(self, start: Iterable[int], stop: Iterable[int]) -> None:
         # Plain ints never overflow, and NumPy's are not valid as Beam keys or JSON.
         low = tuple(map(operator.index, start))
-        high = tuple(max(a, operator.index(b)) for a, b in zip(low, stop, strict=True))
+        high = tuple(map(operator.index, stop))
+        if len(low) != len(high):
+            raise ValueError(f"the corners {low} and {high} of a box differ in rank")
+        high = tuple(map(max, low, high))
         object.__setattr__(self, "start", low)
         object.__setattr__(self, "stop", high)
 

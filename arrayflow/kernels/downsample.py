@@ -7,6 +7,8 @@ so the rank never reaches compiled code, and each kernel compiles once for each 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from numpy.typing import NDArray
 
 from arrayflow.geometry import Box, Index
 from arrayflow.kernels import halving, windows
+
+_KEPT_ROWS = 2**16
 
 
 def downsample(
@@ -43,13 +47,28 @@ def downsample(
     halves = nodata is None and factors[-1] == 2 and max(factors) == 2 and halving.handles(rows.dtype, method)
     halves = halves and factors.count(2) <= 3
     phase = Box.of(box.shape, tuple(map(int.__mod__, box.start, factors)))
-    table = (_kept_row_table if len(rows) <= 2**16 else _row_table)(phase, factors, halves)
-    out = np.empty((len(table), box.coarsen(factors).shape[-1]), rows.dtype)
-    if halves:
-        halving.halve(rows, table, box.start[-1] % 2, method, out)
-    else:
-        windows.reduce(rows, table, factors[-1], box.start[-1] % factors[-1], method, nodata, out)
+    coarse = box.coarsen(factors).shape
+    out, lead, done = np.empty((math.prod(coarse[:-1]), coarse[-1]), rows.dtype), phase.start[-1], 0
+    for slab, part in _slabs(phase, factors, rows):
+        table = (_kept_row_table if len(part) <= _KEPT_ROWS else _row_table)(slab, factors, halves)
+        result, done = out[done : done + len(table)], done + len(table)
+        if halves:
+            halving.halve(part, table, lead, method, result)
+        else:
+            windows.reduce(part, table, factors[-1], lead, method, nodata, result)
     return out.view(data.dtype).reshape(shape)
+
+
+def _slabs(box: Box, factors: Index, rows: NDArray[Any]) -> Iterator[tuple[Box, NDArray[Any]]]:
+    """A large array in parts of whole windows along its first axis, which share one small table."""
+    if len(rows) <= _KEPT_ROWS:
+        yield box, rows
+        return
+    each, first, window = len(rows) // box.shape[0], box.start[0], factors[0]
+    thickness = max(_KEPT_ROWS // 4 // (each * window), 1) * window
+    for at in range(0, box.stop[0], thickness):
+        start, stop = max(at, first), min(at + thickness, box.stop[0])
+        yield box.with_axis(0, start - at, stop - at), rows[(start - first) * each : (stop - first) * each]
 
 
 def _row_table(box: Box, factors: Index, repeat: bool) -> NDArray[np.int64]:

@@ -25,7 +25,7 @@ def handles(dtype: np.dtype[Any], method: str) -> bool:
 
 def halve(rows: Rows, table: Table, lead: int, method: str, out: Rows) -> None:
     """Reduce pairs of elements of the 1, 2 or 4 rows in each line of `table`. With `lead`, the first is alone."""
-    table = np.ascontiguousarray(np.repeat(table, 4 // table.shape[1], axis=1))
+    table = table if table.shape[1] == 4 else np.repeat(table, 4 // table.shape[1], axis=1)
     pairs = (rows.shape[1] - lead) // 2
     if method == "mean" and rows.dtype == np.uint8 and rows.shape[1] == 2 * pairs:
         _mean_bytes(rows.view(np.uint16), table, out)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,80 +33,88 @@ class Creation:
         self._store, self._suffix = store, disk.temporary("")
         self._path = store.url  # the one to name in an error
         self._waiting: dict[str, Filled] = {}  # by path
-        self._staged: dict[str, list[str]] = {}  # each new folder's paths
+        self._folders: dict[str, list[str] | None] = {}  # with its paths, if a temporary folder stands in for it
         self._created: dict[str, Version] = {}
 
     def run(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
         store, files = self._store, compiled.loops.files
         try:
             for key, data in self._fill_together(files, list(objects)) if files else objects:
-                self._path = path = store.locate(key)
-                self._waiting[path] = filled = Filled(key, path + self._suffix)
-                version, _ = store.fill(filled.temporary, data, None, None, disk.start_sync)
-                self._waiting[path] = filled._replace(version=version)
-            neighbours = {os.path.dirname(path): path for path in self._waiting} if store.durable else {}
+                self._fill(key, data)
             if store.durable:
                 self._sync()
-            if files:
+            self._publish_folders()
+            if files and len(self._waiting) > 1:
                 self._publish_together(files)
             self._publish()
-            for path in neighbours.values():
-                store.sync_folders(path)
+            for folder in self._folders:
+                store.sync_folders(f"{folder}/")
         except OSError as error:
             raise disk.failure("write", self._path, error) from error
         finally:
             for filled in self._waiting.values():
                 with suppress(OSError):
                     os.unlink(filled.temporary)
-            for folder in self._staged:
+            for folder in filter(self._folders.get, self._folders):
                 with suppress(OSError):
                     os.rmdir(folder + self._suffix)
         return self._created
 
-    def _fill_together(self, files: Files, objects: list[tuple[str, Buffer]]) -> Iterable[tuple[str, Buffer]]:
+    def _place(self, key: str) -> tuple[str, Filled]:
+        """Choose the key's temporary file, and make a folder for it."""
+        self._path = path = self._store.locate(key)
+        if filled := self._waiting.get(path):
+            return path, filled
+        folder, _, name = path.rpartition("/")
+        if folder not in self._folders:
+            staged = "/" in key and disk.can_rename_if_absent() and not os.path.lexists(folder)
+            self._folders[folder] = [] if staged else None
+            if staged or not os.path.isdir(folder):
+                self._store.make_folder(folder + self._suffix if staged else folder)
+        if (paths := self._folders[folder]) is not None:
+            paths.append(path)
+        filled = Filled(key, path + self._suffix if paths is None else f"{folder}{self._suffix}/{name}")
+        return path, self._waiting.setdefault(path, filled)
+
+    def _fill(self, key: str, data: Buffer) -> None:
+        path, filled = self._place(key)
+        # If its folder was cleaned away, the rename finds that too. Made again, it would lack the earlier files.
+        with suppress(FileNotFoundError):
+            version, _ = disk.fill(filled.temporary, data, sync=disk.start_sync if self._store.durable else None)
+            self._waiting[path] = Filled(key, filled.temporary, version)
+
+    def _fill_together(self, files: Files, objects: list[tuple[str, Buffer]]) -> Iterator[tuple[str, Buffer]]:
         """Gives the objects that are left to Python."""
-        left = []
-        for name, group in itertools.groupby(objects, lambda each: each[0].rpartition("/")[0]):
-            keys, contents = zip(*group, strict=True)
-            self._path = folder = self._store.locate(name)
-            paths = list(map(self._store.locate, keys))
-            temporaries = [path + self._suffix for path in paths]
-            if name and len(keys) > 2 and folder not in self._staged and not os.path.lexists(folder):
-                self._staged[folder] = paths
-                self._store.make_folder(folder + self._suffix)
-                temporaries = [folder + self._suffix + path[len(folder) :] for path in paths]
-            elif not os.path.isdir(folder):
-                self._store.make_folder(folder)
-            self._waiting.update(zip(paths, map(Filled, keys, temporaries), strict=True))
-            found = files.fill(temporaries, contents, self._store.durable)
-            for key, data, path, temporary, facts in zip(keys, contents, paths, temporaries, found, strict=True):
-                if facts:
-                    self._waiting[path] = Filled(key, temporary, disk.version_of(facts))
-                else:
-                    left.append((key, data))  # It is filled in the real folder, which then rules out the rename.
-        return left
+        places = [self._place(key) for key, _ in objects]
+        temporaries = [filled.temporary for _, filled in places]
+        found = files.fill(temporaries, [data for _, data in objects], self._store.durable)
+        for (key, data), (path, filled), facts in zip(objects, places, found, strict=True):
+            if facts:
+                self._waiting[path] = Filled(key, filled.temporary, disk.version_of(facts))
+            else:
+                yield key, data
 
     def _sync(self) -> None:
-        # What was cleaned away meanwhile, the rename finds missing too.
         for filled in self._waiting.values():
             with suppress(FileNotFoundError):
                 disk.sync(filled.temporary)
-        for folder in self._staged:
+        for folder in filter(self._folders.get, self._folders):
             with suppress(FileNotFoundError):
                 disk.sync_folder(folder + self._suffix)
 
-    def _publish_together(self, files: Files) -> None:
-        for folder, paths in list(self._staged.items()):
-            whole = all(not self._waiting[path].temporary.endswith(self._suffix) for path in paths)
-            if whole and files.rename_if_absent(folder + self._suffix, folder):
-                self._done(self._staged.pop(folder))
-            else:
+    def _publish_folders(self) -> None:
+        for folder, paths in self._folders.items():
+            if paths and disk.rename_if_absent(folder + self._suffix, folder):
+                self._done(paths)
+                paths.clear()
+            elif paths:
                 self._store.make_folder(folder)
-        if len(paths := list(self._waiting)) > 1:
-            temporaries = [filled.temporary for filled in self._waiting.values()]
-            with locks.held(paths[0]) as held:
-                done = files.publish(temporaries, paths, [path + locks.SUFFIX for path in paths], held)
-            self._done(itertools.compress(paths, done))
+
+    def _publish_together(self, files: Files) -> None:
+        paths, temporaries = list(self._waiting), [filled.temporary for filled in self._waiting.values()]
+        with locks.held(paths[0]) as held:
+            done = files.publish(temporaries, paths, [path + locks.SUFFIX for path in paths], held)
+        self._done(itertools.compress(paths, done))
 
     def _publish(self) -> None:
         with closing(locks.each_locked(list(self._waiting))) as locked:

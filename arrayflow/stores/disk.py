@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import functools
 import os
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any
 
 from arrayflow.errors import ConflictError, StoreError, TransientError
-from arrayflow.stores.base import ABSENT, Version
+from arrayflow.stores import tags
+from arrayflow.stores.base import ABSENT, Buffer, Version
 
 TEMPORARY = ".__tmp"
 NOT_THERE = (FileNotFoundError, NotADirectoryError)
@@ -35,7 +38,29 @@ def close(fd: int | None) -> None:
         os.close(fd)
 
 
-def stamp(fd: int, after: int) -> Version:
+def fill(
+    path: str,
+    data: Buffer,
+    tag: str | None = None,
+    old: os.stat_result | None = None,
+    sync: Callable[[int], None] | None = None,
+) -> tuple[Version, bool]:
+    """Write a new file, to replace `old`. The result is its version, and whether it carries the tag."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        rest = memoryview(data).cast("B")
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+        attached = tag is not None and tags.attach(fd, tag)
+        version = _stamp(fd, 0 if old is None else old.st_mtime_ns)
+        if sync:
+            sync(fd)
+        return version, attached
+    finally:
+        os.close(fd)
+
+
+def _stamp(fd: int, after: int) -> Version:
     """Give a new file a later time than the one it replaces: inodes are reused, and clocks can be coarse."""
     for tick in (1, 10**3, 10**7, 2 * 10**9):
         moment = max(time.time_ns(), after + tick)
@@ -80,18 +105,23 @@ def sync(path: str) -> None:
 
 def start_sync(fd: int) -> None:
     """Have the disk begin on a file. Only Linux can, and the sync that follows is what counts."""
-    if start := _sync_file_range():
-        start(fd, 0, 0, 2)  # SYNC_FILE_RANGE_WRITE
+    if start := _in_libc("sync_file_range"):
+        start(fd, ctypes.c_int64(0), ctypes.c_int64(0), 2)  # SYNC_FILE_RANGE_WRITE
+
+
+def can_rename_if_absent() -> bool:
+    return _in_libc("renameat2") is not None
+
+
+def rename_if_absent(old: str, new: str) -> bool:
+    """Whether it was done. Some file systems cannot do it at all."""
+    here, no_replace = -100, 1
+    return bool(_in_libc("renameat2")(here, os.fsencode(old), here, os.fsencode(new), no_replace) == 0)
 
 
 @functools.cache
-def _sync_file_range() -> Any:
-    import ctypes
-
-    function = getattr(ctypes.CDLL(None), "sync_file_range", None)
-    if function:
-        function.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
-    return function
+def _in_libc(name: str) -> Any:
+    return getattr(ctypes.CDLL(None), name, None)
 
 
 def sync_folder(folder: str) -> None:

@@ -10,7 +10,7 @@ import itertools
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from arrayflow import compiled
@@ -71,7 +71,7 @@ class LocalStore(Store):
         temporary = disk.temporary(path)
         version = ABSENT
         try:
-            version, attached = self.fill(temporary, data, tag, old)
+            version, attached = self._fill(temporary, data, tag, old)
             with locks.KeyLock(path):
                 disk.checked(path, expect)
                 if tag is not None and not attached:
@@ -205,7 +205,7 @@ class LocalStore(Store):
     def _write_sidecar(self, path: str, content: bytes) -> None:
         temporary = disk.temporary(path)
         try:
-            self.fill(temporary, content, None, None)
+            self._fill(temporary, content, None, None)
             os.rename(temporary, path + tags.SUFFIX)
         finally:
             with suppress(OSError):
@@ -213,32 +213,13 @@ class LocalStore(Store):
         if self.durable:
             disk.sync_folder(os.path.dirname(path))
 
-    def fill(
-        self,
-        path: str,
-        data: Buffer,
-        tag: str | None,
-        old: os.stat_result | None,
-        sync: Callable[[int], None] | None = None,
-    ) -> tuple[Version, bool]:
-        """Write a new file. The result is its version, and whether it carries the tag."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    def _fill(self, path: str, data: Buffer, tag: str | None, old: os.stat_result | None) -> tuple[Version, bool]:
+        sync = os.fsync if self.durable else None
         try:
-            fd = os.open(path, flags, 0o666)
+            return disk.fill(path, data, tag, old, sync)
         except FileNotFoundError:
             self.make_folder(os.path.dirname(path))
-            fd = os.open(path, flags, 0o666)
-        try:
-            rest = memoryview(data).cast("B")
-            while rest:
-                rest = rest[os.write(fd, rest) :]
-            attached = tag is not None and tags.attach(fd, tag)
-            version = disk.stamp(fd, 0 if old is None else old.st_mtime_ns)
-            if self.durable:
-                (sync or os.fsync)(fd)
-            return version, attached
-        finally:
-            os.close(fd)
+            return disk.fill(path, data, tag, old, sync)
 
     def make_folder(self, folder: str) -> None:
         parent = os.path.dirname(folder)

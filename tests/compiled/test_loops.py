@@ -106,28 +106,6 @@ def test_a_held_lock_is_waited_for():
     assert files("s") == {"a": b"ours", "b": b"theirs", "c": b"ours"}
 
 
-@pytest.mark.parametrize("meanwhile", ["a rival", "a sweep", "nothing"])
-def test_a_new_folder_appears_whole_and_synced_unless_something_comes_between(monkeypatch, meanwhile):
-    store, events, sync = open_store("s"), [], os.fsync
-    store.put("other", b"", expect=ABSENT)
-
-    def interfere(fd):
-        events.append((os.fstat(fd).st_ino, Path("s/f").exists()))
-        if len(events) == 1 and meanwhile != "nothing":
-            store.put("f/b", b"theirs", expect=ABSENT) if meanwhile == "a rival" else store.sweep()
-        sync(fd)
-
-    monkeypatch.setattr(os, "fsync", interfere)
-    created = store.create((f"f/{name}", b"ours") for name in "abc")
-    ours = {"a rival": "ac", "a sweep": "", "nothing": "abc"}[meanwhile]
-    assert created == {f"f/{name}": store.head(f"f/{name}").version for name in ours}
-    assert files("s/f") == ({"b": b"theirs"} if meanwhile == "a rival" else {}) | dict.fromkeys(ours, b"ours")
-    assert sorted(os.listdir("s")) == ["f", "other"]
-    if meanwhile == "nothing":
-        assert events[:4] == [(os.stat(f"s/f/{name}").st_ino, False) for name in ("a", "b", "c", "")]
-        assert (os.stat("s").st_ino, True) in events
-
-
 def test_a_write_that_the_disk_cuts_short_publishes_nothing():
     script = """
 import resource, signal; from arrayflow import compiled; from arrayflow.stores import open_store
@@ -165,10 +143,10 @@ def test_kills_leave_whole_objects_and_empty_locks_that_share_no_file():
 @pytest.mark.parametrize(
     ("settings", "chunks", "loaded"),
     [
-        ({compiled.SETTING: ""}, 16000, False),
-        ({compiled.SETTING: ""}, 17000, True),
-        ({compiled.SETTING: "0"}, 17000, False),
-        ({"NUMBA_DISABLE_JIT": "1"}, 17000, False),
+        ({compiled.SETTING: ""}, 8000, False),
+        ({compiled.SETTING: ""}, 9000, True),
+        ({compiled.SETTING: "0"}, 9000, False),
+        ({"NUMBA_DISABLE_JIT": "1"}, 9000, False),
     ],
 )
 def test_a_process_loads_the_loops_only_when_they_pay(monkeypatch, settings, chunks, loaded):

@@ -102,3 +102,9 @@ def test_wide_rows_of_booleans_are_labelled_as_scipy_does(data, rank, width, den
     box = af.Box((span.start for span in part), (span.stop for span in part))
     assert_same(found.paint(np.arange(1, count + 1, dtype="int32"), box), expected[part])
     assert found.sizes.tolist() == np.bincount(expected.reshape(-1))[1:].tolist()
+
+
+@pytest.mark.parametrize(("factors", "method"), [((2, 2, 2), "mean"), ((3, 1, 2), "mode"), ((1, 2, 2), "max")])
+def test_an_array_of_many_rows_is_reduced_in_slabs_alike(factors, method):
+    data, origin = noise((301, 233, 3), few=True), (-5, 1, 0)
+    assert_same(downsample(data, factors, method, origin), downsampled(data, factors, method, origin)[0])

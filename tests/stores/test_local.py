@@ -48,7 +48,8 @@ import sys; from arrayflow import compiled; from arrayflow.stores import open_st
 compiled.expect(0)
 [open_store("warm").create((f"f/{n + k}", b"") for k in range(3)) for n in (0, 3)]
 store = open_store("s", durable=False); print(flush=True); sys.stdin.readline()
-won = [key for n in range(0, 600, 6) for key in store.create((f"{n // 12}/{n + k}", sys.argv[1].encode()) for k in range(6))]
+objects = [(f"{n // 12}/{n}", sys.argv[1].encode()) for n in range(600)]
+won = [key for n in range(0, 600, 6) for key in store.create(objects[n : n + 6])]
 open(sys.argv[1], "w").write(" ".join(won))
 """
 THEY_CREATE = """
@@ -68,6 +69,41 @@ def test_each_key_has_one_creator_when_many_are_created_together(place):
     winners = sorted((key, racer) for racer in "0123" for key in Path(racer).read_text().split())
     assert winners == sorted((str(path.relative_to("s")), path.read_text()) for path in Path("s").glob("*/*"))
     assert len(winners) == 600
+
+
+@pytest.mark.on("local", "compiled")
+@pytest.mark.parametrize("meanwhile", ["a rival", "a sweep", "nothing"])
+def test_a_new_folder_appears_whole_and_synced_unless_something_comes_between(place, monkeypatch, meanwhile):
+    store, events, sync = open_store("s"), [], os.fsync
+    store.put("other", b"", expect=ABSENT)
+
+    def interfere(fd):
+        events.append((os.fstat(fd).st_ino, Path("s/f").exists()))
+        if len(events) == 1 and meanwhile != "nothing":
+            store.put("f/b", b"theirs", expect=ABSENT) if meanwhile == "a rival" else store.sweep()
+        sync(fd)
+
+    monkeypatch.setattr(os, "fsync", interfere)
+    created = store.create((f"f/{name}", b"ours") for name in "abc")
+    ours = {"a rival": "ac", "a sweep": "", "nothing": "abc"}[meanwhile]
+    assert created == {f"f/{name}": store.head(f"f/{name}").version for name in ours}
+    found = {path.name: path.read_bytes() for path in Path("s/f").iterdir()}
+    assert found == ({"b": b"theirs"} if meanwhile == "a rival" else {}) | dict.fromkeys(ours, b"ours")
+    assert sorted(os.listdir("s")) == ["f", "other"]
+    if meanwhile == "nothing":
+        assert events[:4] == [(os.stat(f"s/f/{name}").st_ino, False) for name in ("a", "b", "c", "")]
+        assert (os.stat("s").st_ino, True) in events
+
+
+def test_a_sweep_between_two_files_of_a_new_folder_publishes_neither():
+    store = open_store("s")
+
+    def objects():
+        yield "f/a", b"a"
+        assert store.sweep() == 1
+        yield "f/b", b"b"
+
+    assert (store.create(objects()), list(store.walk())) == ({}, [])
 
 
 def test_creating_many_waits_for_a_lock_that_is_held_and_syncs_before_it_renames(monkeypatch):
