@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 
+from arrayflow.compiled import SETTING
 from benchmarks.jobs import MIB, OURS
 from benchmarks.speed import Row
 
@@ -16,6 +17,13 @@ HEADING = "| Job | Floor | arrayflow | Peers | Ratio | Goal |\n|---|---|---|---|
 _FIRST_PYRAMID = (
     "import numpy, arrayflow as af; af.plan.pyramid(numpy.ones((8, 8, 8), 'u1'), 'memory://a', levels=2).run()"
 )
+_FIRST_WRITE = """
+import tempfile, arrayflow as af
+with tempfile.TemporaryDirectory() as folder:
+    array = af.create(folder, (64, 64, 512), dtype="u1", chunks=64)
+    array[...] = 1
+    array.read()
+"""
 
 
 def line(row: Row) -> str:
@@ -47,7 +55,15 @@ def start_up(rows: list[Row]) -> str:
         "a tiny pyramid": _seconds("-c", _FIRST_PYRAMID),
     }
     with tempfile.TemporaryDirectory() as empty:
-        figures["the same, compiling its kernel"] = _seconds("-c", _FIRST_PYRAMID, repeats=1, NUMBA_CACHE_DIR=empty)
+        for name, settings in (
+            ("a tiny write and read", {SETTING: "0"}),
+            ("the same, loading the compiled loops", {SETTING: "1"}),
+            ("the same, compiling them", {SETTING: "1", "NUMBA_CACHE_DIR": empty}),
+        ):
+            figures[name] = _seconds("-c", _FIRST_WRITE, repeats=1 if len(settings) > 1 else 7, **settings)
+        figures["a tiny pyramid, compiling its kernel"] = _seconds(
+            "-c", _FIRST_PYRAMID, repeats=1, NUMBA_CACHE_DIR=empty
+        )
     for tool in dict.fromkeys(name.split()[0] for row in rows for name in row.tools):
         found = [each.start_up for row in rows for name, each in row.tools.items() if name.split()[0] == tool]
         figures[f"a job on 128^3: {tool}"] = statistics.median(found)
@@ -84,6 +100,8 @@ def _seconds(*arguments: str, repeats: int = 7, **environment: str) -> float:
     times = []
     for _ in range(repeats):
         started = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, check=True)
+        subprocess.run(
+            [sys.executable, *arguments], env=os.environ | {SETTING: ""} | environment, capture_output=True, check=True
+        )
         times.append(time.perf_counter() - started)
     return statistics.median(times)

@@ -176,7 +176,7 @@ class StoredVolume(Volume):
         # From a remote store, the chunks of a strip would come one after another.
         chunks = Chunks(self.layout, self.strict, trace.room if self.store.read_lanes == 1 else 0)
         if chunks.longest > 1 and (count := math.prod(map(len, ranges)) // math.prod(self.spec.chunks)) > 3:
-            compiled.expect(count)
+            compiled.expect(count, trace.spare)
         return chunks
 
     def _within_shard(self, trace: Trace, busy: int) -> Mapper:

@@ -1,7 +1,8 @@
 """Compiled loops over many chunks, which give up the GIL once and not at each system call.
 
 They only save time. Each does the usual case and leaves the rest, errors included, to its caller's Python. Loading
-Numba takes most of a second, so a process does that only once it has enough chunks to gain by it.
+Numba takes most of a second and over 100 MiB, so a process does that only once it has enough chunks to gain by it,
+and never within a budget that has no room for it.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 SETTING = "ARRAYFLOW_COMPILED"
 _WORTH_NUMBA, _WORTH_LOOPS = 8192, 512  # chunks
+_NUMBA_BYTES = 160 * 2**20
 
 
 class Loops(NamedTuple):
@@ -29,18 +31,19 @@ loops = Loops()
 _chunks: int | None = 0  # None once the choice is made
 
 
-def expect(chunks: int) -> None:
-    """Announce work on so many more chunks."""
+def expect(chunks: int, spare: int = 0) -> None:
+    """Announce work on so many more chunks, by a caller that has so much memory to spare."""
     global loops, _chunks
     if (before := _chunks) is None:
         return
     wanted = os.environ.get(SETTING, "")
     if wanted not in ("", "0", "1"):
         raise ConfigError(f"{SETTING}={wanted} is not known; set it to 1 for always or 0 for never, or unset it")
-    if wanted or before + chunks >= (_WORTH_LOOPS if "numba" in sys.modules else _WORTH_NUMBA):
+    total = before + chunks
+    if wanted or (total >= _WORTH_LOOPS if "numba" in sys.modules else total >= _WORTH_NUMBA and spare >= _NUMBA_BYTES):
         loops, _chunks = Loops() if wanted == "0" else load(), None
     else:
-        _chunks = before + chunks
+        _chunks = total
 
 
 def load() -> Loops:

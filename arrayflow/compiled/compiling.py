@@ -19,5 +19,5 @@ def kernel(function: F) -> F:
 
 
 def inline(function: F) -> F:
-    """A helper that is pasted into the kernels of its own file; the cache does not notice edits to others."""
+    """A helper that is pasted into its callers. The cache notices edits only to the file of the kernel itself."""
     return cast(F, numba.njit(inline="always", error_model="numpy")(function))

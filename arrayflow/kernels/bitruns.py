@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from arrayflow.compiled.compiling import inline, kernel
+from arrayflow.kernels.joining import advance, unite
 
 Ints = NDArray[Any]
 
@@ -98,26 +99,12 @@ def join_faces(words: Ints, rows: Ints, shape: Ints, joined: NDArray[np.bool_]) 
                     own_starts, other_starts = mine[w] & ~_before(mine, w), theirs[w] & ~_before(theirs, w)
                     while contacts:
                         upto = contacts ^ (contacts - _ONE)
-                        a = _root(parents, own + np.int64(_count(own_starts & upto)))
-                        b = _root(parents, other + np.int64(_count(other_starts & upto)))
-                        parents[max(a, b)] = min(a, b)
+                        a, b = np.int64(_count(own_starts & upto)), np.int64(_count(other_starts & upto))
+                        unite(parents, own + a, other + b)
                         contacts &= contacts - _ONE
                     own += np.int64(_count(own_starts))
                     other += np.int64(_count(other_starts))
                 nearest = nearest or stride
             stride *= shape[axis]
-        for axis in range(len(shape) - 1, -1, -1):
-            position[axis] += 1
-            if position[axis] < shape[axis]:
-                break
-            position[axis] = 0
+        advance(position, shape)
     return parents
-
-
-@inline
-def _root(parents: Ints, item: Any) -> Any:
-    item = np.uint64(item)
-    while np.uint64(parents[item]) != item:
-        parents[item] = parents[np.uint64(parents[item])]
-        item = np.uint64(parents[item])
-    return item

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.compiled.compiling import inline, kernel
+from arrayflow.compiled.compiling import kernel
 from arrayflow.geometry import Box, Index
 from arrayflow.kernels import bitruns
+from arrayflow.kernels.joining import advance, unite
 
 Ints = NDArray[Any]
 
@@ -80,27 +81,12 @@ def label(values: NDArray[Any], joined: tuple[bool, ...], connectivity: int) -> 
     return Components(values.shape, rows, starts, stops, labels, first, sizes)
 
 
-@inline
-def _root(parents: Ints, item: Any) -> Any:
-    while parents[item] != item:
-        parents[item] = parents[parents[item]]
-        item = parents[item]
-    return item
-
-
-@inline
-def _unite(parents: Ints, a: Any, b: Any) -> None:
-    """The smaller root wins, so a set's root is its first item."""
-    a, b = _root(parents, a), _root(parents, b)
-    parents[max(a, b)] = min(a, b)
-
-
 @kernel
 def roots(count: int, left: Ints, right: Ints) -> Ints:
     """For each of `count` items, the smallest that a chain of (left, right) pairs joins it to."""
     parents = np.arange(count)
     for k in range(len(left)):
-        _unite(parents, left[k], right[k])
+        unite(parents, left[k], right[k])
     for item in range(count):
         parents[item] = parents[parents[item]]
     return parents
@@ -155,13 +141,9 @@ def _join_runs(
                     touching = theirs
                     while touching < end and starts[touching] < stops[mine] + reach[k]:
                         if not compare or flat[y, starts[mine]] == flat[other, starts[touching]]:
-                            _unite(parents, mine, touching)
+                            unite(parents, mine, touching)
                         touching += 1
-        for axis in range(len(shape) - 1, -1, -1):
-            position[axis] += 1
-            if position[axis] < shape[axis]:
-                break
-            position[axis] = 0
+        advance(position, shape)
     return parents
 
 

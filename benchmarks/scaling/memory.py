@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import time
@@ -18,7 +19,8 @@ from benchmarks.scaling import heading, row
 WORKERS, BUDGET = 2, 64 * MIB
 ALLOWED = 1.25 * WORKERS * BUDGET
 SHAPES = {"warm": (64, 128, 128), "small": (128, 1024, 1024), "large": (1280, 1024, 1024)}
-DOTS = (400, 1024, 1024)  # One element in eight is an object, which makes 52 million.
+CUBES = (1290, 1024, 1024)  # Cubes of 2^3, one element apart, make 50 million objects. Faces cut through many.
+RODS = (256, 1024, 1024)  # Each of 262,144 rods runs through all blocks along z, which is the worst kind of object.
 
 # Each gets the folder of a volume, a target and the common keywords.
 OPERATIONS: dict[str, Callable[..., af.Plan]] = {
@@ -36,9 +38,10 @@ def measure(folder: str) -> bool:
         values = volume.load(str(volume.FLYEM / "slices"), shape)
         for layout, chunks in (("cubes", (64, 64, 64)), ("slices", (1, -1, -1))):
             af.create(f"{folder}/{name}/{layout}", shape, dtype="uint8", chunks=chunks, durable=False)[...] = values
-    values = np.zeros(DOTS, "uint8")
-    values[::2, ::2, ::2] = 255
-    af.create(f"{folder}/dots/cubes", DOTS, dtype="uint8", chunks=64, durable=False)[...] = values
+    for name, shape, period in (("many", CUBES, 3), ("long", RODS, 2)):
+        z, y, x = (np.arange(n) % period < period - 1 for n in shape)
+        values = (z | (name == "long"))[:, None, None] * (np.outer(y, x) * np.uint8(255))
+        af.create(f"{folder}/{name}/cubes", shape, dtype="uint8", chunks=64, durable=False)[...] = values
     del values
 
     print(f"{WORKERS} workers with {BUDGET // MIB} MiB each may take {ALLOWED / MIB:.0f} MiB.\n")
@@ -53,9 +56,14 @@ def measure(folder: str) -> bool:
             f"{long / brief:.1f}x",
         )
         peaks += [low, high]
-    seconds, peak, result = _in_new_process("segment", folder, "dots")
-    print(f"\nsegment of {result['objects']:,} objects: {peak / MIB:.0f} MiB, {seconds:.0f} s")
-    return max(*peaks, peak) <= ALLOWED and result["objects"] == np.prod(DOTS) // 8
+    print()
+    for name, count in (("many", math.prod(-(-n // 3) for n in CUBES)), ("long", math.prod(RODS[1:]) // 4)):
+        seconds, peak, result = _in_new_process("segment", folder, name)
+        print(f"segment of {result['objects']:,} objects ({name}): {peak / MIB:.0f} MiB, {seconds:.0f} s")
+        if result["objects"] != count:
+            raise SystemExit(f"there should be {count:,}")
+        peaks += [peak] if name == "many" else []
+    return max(peaks) <= ALLOWED
 
 
 def _in_new_process(operation: str, folder: str, name: str) -> tuple[float, int, dict[str, int]]:

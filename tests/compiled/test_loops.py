@@ -157,6 +157,13 @@ def test_a_process_loads_the_loops_only_when_they_pay(monkeypatch, settings, chu
     assert python("-c", script).stdout.strip() == str(loaded)
 
 
+def test_a_small_budget_is_not_spent_on_numba(monkeypatch):
+    af.create("a", (9000,), dtype="u1", chunks=(1,))[::50] = 1
+    monkeypatch.setenv(compiled.SETTING, "")
+    script = "import sys, arrayflow as af; af.plan.copy('a', 'b', memory='99MiB', chunks=500).run()"
+    assert "numba" not in python("-c", f"{script}; print(*sys.modules)").stdout.split()
+
+
 def test_a_wrong_setting_is_refused(monkeypatch):
     monkeypatch.setattr(compiled, "_chunks", 0)
     monkeypatch.setenv(compiled.SETTING, "yes")

@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import arrayflow as af
+from arrayflow.geometry import Box, Grid
+from arrayflow.plan.segment.tables import Numbering
+from arrayflow.plan.segment.tree import Shaping
 from tests.support import assert_same, boxes, fresh, noise, outside_data, read_by_all, shapes, sizes, storage, stored
 
 
@@ -28,7 +31,7 @@ def reference(values, structure, multilabel=False, min_size=0, stable=False):
 
 
 def fan_in(count):
-    return mock.patch.object(sys.modules["arrayflow.plan.segment.operation"], "FAN_IN", count)
+    return mock.patch.object(sys.modules["arrayflow.plan.segment.tree"], "FAN_IN", count)
 
 
 def segmented(source, **options):
@@ -37,7 +40,7 @@ def segmented(source, **options):
     return read_by_all(plan.output.url), count
 
 
-@given(st.data(), shapes(1, 4), st.integers(60, 220), st.sampled_from([2, 3, 32]))
+@given(st.data(), shapes(1, 4), st.integers(60, 220), st.sampled_from([2, 4, 32]))
 def test_segment_equals_scipy_element_for_element(data, shape, threshold, fan):
     ndim, values = len(shape), noise(shape)
     connectivity = data.draw(st.integers(1, ndim))
@@ -153,8 +156,7 @@ def test_a_run_that_stopped_between_stages_is_not_taken_for_finished():
     source[0] = 0
     af.plan.segment(source, "b.zarr").run()
     source[0] = 1
-    numbering = sys.modules["arrayflow.plan.segment.tables"].Numbering
-    with mock.patch.object(numbering, "merge", side_effect=OSError), pytest.raises(af.TaskError):
+    with mock.patch.object(Numbering, "merge", side_effect=OSError), pytest.raises(af.TaskError):
         plan.run()
     shutil.rmtree("b.zarr/_arrayflow/scratch")
     plan.run()
@@ -163,11 +165,10 @@ def test_a_run_that_stopped_between_stages_is_not_taken_for_finished():
 
 def test_a_source_that_changes_between_the_passes_is_an_error():
     source = stored(np.array([1, 0, 0, 1, 1, 0]), 3)
-    numbering = sys.modules["arrayflow.plan.segment.tables"].Numbering
-    start = numbering.start
+    start = Numbering.start
     plan = af.plan.segment(source, "b.zarr")
     with (
-        mock.patch.object(numbering, "start", lambda *args: (source[2].write(1), start(*args))[1]),
+        mock.patch.object(Numbering, "start", lambda *args: (source[2].write(1), start(*args))[1]),
         pytest.raises(af.TaskError, match="source changed"),
     ):
         plan.run()
@@ -192,3 +193,39 @@ def test_a_source_that_changes_between_the_passes_is_an_error():
 def test_refusals(options, message):
     with pytest.raises(af.PlanError, match=message):
         af.plan.segment(stored(noise((4, 6), "float32")), "b.zarr", **options)
+
+
+def most_rows_in_a_merge(values, **options):
+    rows = []
+    merge = Numbering.merge
+
+    def counted(self, children, box):
+        rows.append(sum(int(child["open"].sum()) for child in children) * (len(children) > 1))
+        return merge(self, children, box)
+
+    with mock.patch.object(Numbering, "merge", counted):
+        labels, _ = segmented(stored(values, 8), block=8, **options)
+    assert_same(labels, ndi.label(values, np.ones((3, 3, 3)) if options else None)[0].astype("uint32"))
+    return max(rows)
+
+
+@pytest.mark.parametrize("options", [{}, {"connectivity": 26}])
+def test_only_objects_that_span_three_blocks_go_up_the_tree(options):
+    values = np.zeros((32, 32, 24), bool)
+    values[np.ix_(*(np.arange(n) % 4 % 3 == 0 for n in values.shape))] = True  # Cubes on every face, edge and corner.
+    assert most_rows_in_a_merge(values, **options) == 0
+    values[4:20, 3, 3] = True
+    assert most_rows_in_a_merge(values, **options) == 3
+
+
+@pytest.mark.parametrize("stable", [False, True])
+def test_the_tree_of_a_petabyte_has_small_faces_and_counts_within_the_budget(stable):
+    domain, budget = (5_000, 350_000, 500_000), 2**29
+    shaping = Shaping(domain, (True,) * 3, stable, budget)
+    tree = shaping.tree(Grid.over(Box.of(domain), (128, 256, 256)))
+    for grid in tree:
+        z, y, x = map(min, grid.cell, domain)
+        faces = [area for area, cut in ((y * x, z < 5_000), (z * x, y < 350_000), (z * y, x < 500_000)) if cut]
+        assert sum(faces) <= 2 * 5_000 * 500_000  # A slab's face is 35 times that.
+        assert stable or x == 500_000 or z * y * 160 * 4 <= budget
+    assert tree[-1].count == 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from arrayflow.geometry import Box, Grid, Index
-from arrayflow.plan.segment.tables import Column, Table
+from arrayflow.plan.segment.tables import ROWS, Column, Table
 
 
 def face(block: Box, axis: int, side: int) -> tuple[str, Box]:
@@ -24,8 +24,11 @@ def shared_faces(block: Box, domain: Box, joined: Sequence[bool]) -> Iterator[tu
             yield face(block, axis, 1)
 
 
-def edges(blocks: Grid, position: Index, offsets: list[Index], load: Callable[[Box], Table]) -> dict[str, Column]:
+def links(blocks: Grid, position: Index, offsets: list[Index], load: Callable[[Box], Table]) -> dict[str, Column]:
     """Which pieces of one block touch which of its neighbours', across faces, edges and corners.
+
+    The result has the block's table, and for each neighbour that it touches: its offset, the number of `edges` to it
+    and how many pieces it was `known` to have. An edge is the numbers of two pieces, `mine` and `theirs`.
 
     What `load` gives for a block has its faces, whose values count from 1 into `pieces`, and for a multilabel
     source the `values` of those pieces.
@@ -33,7 +36,7 @@ def edges(blocks: Grid, position: Index, offsets: list[Index], load: Callable[[B
     block = blocks.box(position)
     own = load(block)
     pieces = own["pieces"]
-    mine, theirs = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    mine, theirs, touched, known = [], [], [], []
     for direction in offsets if len(pieces) else ():
         neighbour = blocks.box(tuple(map(int.__add__, position, direction)))
         if not neighbour.size:
@@ -59,6 +62,18 @@ def edges(blocks: Grid, position: Index, offsets: list[Index], load: Callable[[B
         if "values" in own:
             equal = own["values"][a] == other["values"][b]
             a, b = a[equal], b[equal]
-        mine.append(pieces[a])
-        theirs.append(other["pieces"][b])
-    return {"root": np.concatenate(mine), "mine": np.concatenate(mine), "theirs": np.concatenate(theirs)}
+        if len(a):
+            mine.append(a)
+            theirs.append(b)
+            touched.append(direction)
+            known.append(len(other["pieces"]))
+    rows = {name: own[name] for name in ROWS}
+    return rows | {
+        "pieces": pieces,
+        "piece_sizes": rows["size"][rows["open"]],
+        "offsets": np.array(touched, np.int8),
+        "edges": np.array(list(map(len, mine)), np.int64),
+        "known": np.array(known, np.int64),
+        "mine": np.concatenate([pieces[:0], *mine]).astype(np.int32),
+        "theirs": np.concatenate([pieces[:0], *theirs]).astype(np.int32),
+    }

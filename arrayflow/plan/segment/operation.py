@@ -1,8 +1,7 @@
-"""The stages of `segment`: label each block, merge up a tree, hand ids back down, and write."""
+"""The stages of `segment`: label each block, merge the blocks, and write."""
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,14 +15,14 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.plan.mask import Keep, Mask, masked
 from arrayflow.plan.segment import faces
-from arrayflow.plan.segment.tables import ROWS, Column, Numbering, SourceChangedError, Table
+from arrayflow.plan.segment.merging import Merging, scratch_name
+from arrayflow.plan.segment.tables import Column, Numbering, SourceChangedError, Table
+from arrayflow.plan.segment.tree import Shaping
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
-from arrayflow.runtime.receipts import box_key
 
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Components
 
-FAN_IN = 32
 _MOST_ELEMENTS = 2**30  # The kernel counts a block's runs in 32 bits.
 _OBJECT_BYTES = 84  # for its run, and its row in each table and temporary
 
@@ -32,7 +31,7 @@ class Labelled(NamedTuple):
     components: Components
     rows: Table  # one for each component
     groups: Column
-    boundary: dict[str, Column]  # what `faces.edges` takes
+    boundary: dict[str, Column]  # what `faces.links` takes
     content: Column  # a hash, to tell whether a second labelling saw the same source
 
 
@@ -71,8 +70,8 @@ class Segment(Operation):
         return [(self.sources[0], self.region), *([self.mask.needs(self.region)] if self.mask else [])]
 
     def stages(self, region: Box) -> list[Stage]:
-        tree, source = self._tree(), self.sources[0]
-        parts, blocks, top = tree[0], self._sizing().grid(self.tiling["block"]), len(tree) - 1
+        merging, source = self._merging(), self.sources[0]
+        parts, blocks = merging.tree[0], self._sizing().grid(self.tiling["block"])
         memory = self._sizing(parts.cell).peak(blocks.cell)
         surface = sum(2 * self.region.size // size for size, free in zip(parts.cell, self.joined, strict=True) if free)
 
@@ -80,95 +79,42 @@ class Segment(Operation):
             read = source.chunks.touched_by(grid) * source.volume.spec.chunk_bytes
             return replace(cost, read=read, requests=cost.requests + source.requests(grid) + grid.count)
 
-        def over(name: str, level: int, task: Any, requests: int) -> Stage:
-            grid = tree[level]
-            cost = Cost(tuple(map(min, grid.cell, self.region.shape)), None, requests=requests * tree[level - 1].count)
-            return Stage(f"{name}-{level}", grid.count, lambda index: task(tree, level, grid[index]), cost)
-
         labelling = reading(parts, Cost(parts.cell, memory, scratch=4 * surface))
         written = region.size * self.main.dtype.itemsize
         writing = Cost(blocks.cell, memory, written=written, requests=self.main.objects.restrict(region).count)
         return [
             Stage("label", parts.count, lambda index: self._label(parts[index]), labelling),
-            *(
-                over("merge", level, self._merge, 3 ** sum(self.joined) if level == 1 else 1)
-                for level in range(1, top + 1)
+            *merging.stages(),
+            grid_stage(
+                "write", blocks, region, partial(self._write, merging), reading(parts.restrict(region), writing)
             ),
-            *(over("number", level, self._number, 1) for level in range(top - 1, 0, -1)),
-            grid_stage("write", blocks, region, partial(self._write, parts), reading(parts.restrict(region), writing)),
         ]
 
-    def _tree(self) -> list[Grid]:
-        """Grids from the parts up to one box. The last axes merge first, which keeps the tables short."""
-        anchor = self._sizing().grid(self.tiling["block"])
-        first = Box.of(anchor.cell, anchor.anchor).shift(map(int.__mul__, anchor.cells.start, anchor.cell)).start
-        tree = [Grid(self.region, self.tiling["part"], first)]
-        while len(tree) == 1 or tree[-1].count > 1:
-            cell, room = list(tree[-1].cell), FAN_IN
-            for axis, end in reversed(list(enumerate(tree[-1].cells.stop))):
-                fan = max(min(end, room), 1)
-                cell[axis] *= fan
-                room //= fan
-            tree.append(replace(tree[-1], cell=tuple(cell)))
-        return tree
+    def _merging(self) -> Merging:
+        blocks = self._sizing().grid(self.tiling["block"])
+        first = Box.of(blocks.cell, blocks.anchor).shift(map(int.__mul__, blocks.cells.start, blocks.cell)).start
+        shaping = Shaping(self.region.shape, self.joined, self.stable, self.budget)
+        tree = shaping.tree(Grid(self.region, self.tiling["part"], first))
+        return Merging(tree, self.numbering, self.joined, self.connectivity)
 
     def _label(self, box: Box) -> Task:
         def run(io: TaskIO) -> None:
             found, _ = self._labelled(box, io)
             table = self.numbering.summary(found.rows, found.groups)
-            io.save(_name("table", 0, box), {**table, **found.boundary, "content": found.content})
+            io.save(scratch_name("table", 0, box), {**table, **found.boundary, "content": found.content})
 
-        return Task(box, run, saves=(_name("table", 0, box),), detail=self._detail(box))
+        return Task(box, run, saves=(scratch_name("table", 0, box),), detail=self._detail(box))
 
-    def _merge(self, tree: list[Grid], level: int, box: Box) -> Task:
-        children, top = tree[level - 1].restrict(box), level == len(tree) - 1
-
-        def run(io: TaskIO) -> None:
-            from arrayflow.kernels.components import neighbours
-
-            load = functools.cache(lambda child: io.load(_name("table", level - 1, child)))
-            tables = [load(child) for child in children]
-            if level == 1:
-                offsets = neighbours(self.joined, self.connectivity)
-                found = (faces.edges(tree[0], position, offsets, load) for position in children.positions())
-                tables = [{name: own[name] for name in ROWS} | edges for own, edges in zip(tables, found, strict=True)]
-            table, merged = self.numbering.merge(tables, box)
-            if top:
-                io.figures["objects"] = int(table["count"].sum())
-                self._hand_down(merged, self.numbering.start(table), level, children, io)
-            else:
-                io.save(_name("table", level, box), table)
-                io.save(_name("merged", level, box), merged)
-
-        saves = (
-            [_name("ids", level - 1, child) for child in children]
-            if top
-            else [_name(n, level, box) for n in ("table", "merged")]
-        )
-        return Task(box, run, saves=tuple(saves), detail=(self.region, self.tiling, FAN_IN))
-
-    def _number(self, tree: list[Grid], level: int, box: Box) -> Task:
-        children = tree[level - 1].restrict(box)
-
-        def run(io: TaskIO) -> None:
-            merged, given = (dict(io.load(_name("merged", level, box))), io.load(_name("ids", level, box))["ids"])
-            self._hand_down(merged, given, level, children, io)
-
-        saves = tuple(_name("ids", level - 1, child) for child in children)
-        return Task(box, run, saves=saves, detail=(self.region, self.tiling, FAN_IN))
-
-    def _hand_down(self, merged: Table, given: Column, level: int, children: Grid, io: TaskIO) -> None:
-        for child, ids in zip(children, self.numbering.hand_down(merged, given), strict=True):
-            io.save(_name("ids", level - 1, child), {"ids": ids})
-
-    def _write(self, parts: Grid, box: Box) -> Task:
-        wholes = [parts.box(position) for position in parts.restrict(box).positions()]
+    def _write(self, merging: Merging, box: Box) -> Task:
+        parts = merging.tree[0]
+        wholes = {parts.box(position): position for position in parts.restrict(box).positions()}
 
         def paint(part: Box, io: TaskIO) -> NDArray[Any]:
             found, keep = self._labelled(part, io)
-            given = io.load(_name("ids", 0, part))["ids"]
-            if not np.array_equal(io.load(_name("table", 0, part))["content"], found.content):
+            table = io.load(scratch_name("table", 0, part))
+            if not np.array_equal(table["content"], found.content):
                 raise SourceChangedError
+            given = merging.ids(wholes[part], table["open"], io)
             ids = self.numbering.ids(found.rows, found.groups, given).astype(self.main.dtype)
             wanted = part.intersect(box)
             painted = found.components.paint(ids, wanted.shift(-start for start in part.start))
@@ -177,7 +123,7 @@ class Segment(Operation):
 
         def run(io: TaskIO) -> None:
             if len(wholes) == 1:
-                return io.write(self.main, box, paint(wholes[0], io))
+                return io.write(self.main, box, paint(next(iter(wholes)), io))
             out = np.empty(box.shape, self.main.dtype)
             for part in wholes:
                 out[part.intersect(box).within(box)] = paint(part, io)
@@ -257,7 +203,3 @@ class Segment(Operation):
         labelling = math.prod(part) * (source.dtype.itemsize + source.cast_bytes + 1 + objects)
         labelling += source.volume.read_overhead + (self.mask.memory(part) if self.mask else 0)
         return math.prod(block) * self.main.dtype.itemsize + max(labelling, self.targets[0].volume.write_overhead)
-
-
-def _name(kind: str, level: int, box: Box) -> str:
-    return f"{kind}-{level}/{box_key(box)}"

@@ -1,0 +1,120 @@
+"""The stages between labelling and writing: link neighbours, merge up a tree, and hand ids back down."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from arrayflow.geometry import Box, Grid, Index
+from arrayflow.plan.segment import faces
+from arrayflow.plan.segment.stitching import LOANS, Load, Stitching
+from arrayflow.plan.segment.tables import Column, Numbering, SourceChangedError, Table
+from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
+from arrayflow.runtime.receipts import box_key
+
+_HELD = 81  # the parts whose scratch a task keeps, compressed, since each is needed by all its neighbours
+
+
+@dataclass(frozen=True, slots=True)
+class Merging:
+    """It starts from each part's scratch "table-0", and ends with its "ids-0"."""
+
+    tree: list[Grid]
+    numbering: Numbering
+    joined: tuple[bool, ...]
+    connectivity: int
+
+    def stages(self) -> list[Stage]:
+        def over(name: str, level: int, task: Callable[[int, Box], Task], requests: int) -> Stage:
+            grid, below = self.tree[level], self.tree[level - 1]
+            cost = Cost(tuple(map(min, grid.cell, grid.bounds.shape)), None, requests=requests * below.count)
+            return Stage(name, grid.count, lambda index: task(level, grid[index]), cost)
+
+        levels = range(1, len(self.tree))
+        return [
+            over("link", 1, self._link, 4),
+            *(over(f"merge-{level}", level, self._merge, 6 if level == 1 else 1) for level in levels),
+            *(over(f"number-{level}", level, self._number, 2 if level == 1 else 1) for level in reversed(levels)),
+        ]
+
+    def ids(self, position: Index, open: Column, io: TaskIO) -> Column:
+        """The ids for the rows of a part's table, of which some are `open`."""
+        load = _loader("ids", io)
+        own = load(self.tree[0].box(position))
+        ids, pieces = np.array(own["ids"]), self._stitching.piece_ids(position, own, load)
+        if len(ids) != len(open) or len(pieces) != open.sum():
+            raise SourceChangedError
+        ids[open] = pieces
+        return ids
+
+    @property
+    def _stitching(self) -> Stitching:
+        return Stitching(self.tree[0], self.joined)
+
+    def _link(self, level: int, box: Box) -> Task:
+        parts = self.tree[0].restrict(box)
+
+        def run(io: TaskIO) -> None:
+            from arrayflow.kernels.components import neighbours
+
+            offsets, load = neighbours(self.joined, self.connectivity), _loader("table", io)
+            for position, part in zip(parts.positions(), parts, strict=True):
+                io.save(scratch_name("links", 0, part), faces.links(self.tree[0], position, offsets, load))
+
+        return self._task(box, run, [scratch_name("links", 0, part) for part in parts])
+
+    def _merge(self, level: int, box: Box) -> Task:
+        children, top = self.tree[level - 1].restrict(box), level == len(self.tree) - 1
+        merged_name, result_name = (scratch_name(kind, level, box) for kind in ("merged", "ids" if top else "table"))
+
+        def run(io: TaskIO) -> None:
+            if level == 1:
+                links = _loader("links", io)
+                tables = [self._stitched(position, links, io) for position in children.positions()]
+            else:
+                tables = [io.load(scratch_name("table", level - 1, child)) for child in children]
+            table, merged = self.numbering.merge(tables, box)
+            io.save(merged_name, merged)
+            io.save(result_name, {"ids": self.numbering.start(table)} if top else table)
+            if top:
+                io.figures["objects"] = int(table["count"].sum())
+
+        stitched = [scratch_name("merged", 0, part) for part in children] if level == 1 else []
+        return self._task(box, run, [merged_name, result_name, *stitched])
+
+    def _stitched(self, position: Index, links: Load, io: TaskIO) -> Table:
+        """A part's table once its short objects are finished. That is a merge with one child."""
+        part, (stitched, loans) = self.tree[0].box(position), self._stitching.stitch(position, links)
+        table, merged = self.numbering.merge([stitched], part)
+        io.save(scratch_name("merged", 0, part), merged | loans | {"is_piece": stitched["open"]})
+        return table
+
+    def _number(self, level: int, box: Box) -> Task:
+        children = self.tree[level - 1].restrict(box)
+
+        def run(io: TaskIO) -> None:
+            merged, given = (io.load(scratch_name(kind, level, box)) for kind in ("merged", "ids"))
+            for child, ids in zip(children, self.numbering.hand_down(dict(merged), given["ids"]), strict=True):
+                arrays = self._unstitched(child, ids, io) if level == 1 else {"ids": ids}
+                io.save(scratch_name("ids", level - 1, child), arrays)
+
+        return self._task(box, run, [scratch_name("ids", level - 1, child) for child in children])
+
+    def _unstitched(self, part: Box, given: Column, io: TaskIO) -> Table:
+        merged = dict(io.load(scratch_name("merged", 0, part)))
+        (ids,) = self.numbering.hand_down(merged, given)
+        return {"ids": ids, "piece_ids": ids[merged["is_piece"]]} | {name: merged[name] for name in LOANS}
+
+    def _task(self, box: Box, run: Callable[[TaskIO], None], saves: list[str]) -> Task:
+        return Task(box, run, saves=tuple(saves), detail=self.tree)
+
+
+def scratch_name(kind: str, level: int, box: Box) -> str:
+    return f"{kind}-{level}/{box_key(box)}"
+
+
+def _loader(kind: str, io: TaskIO) -> Load:
+    return functools.lru_cache(_HELD)(lambda part: io.load(scratch_name(kind, 0, part)))
