@@ -9,6 +9,8 @@ import numpy as np
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.segment.tables import ROWS, Column, Table
 
+LINKS = ("pieces", "piece_sizes", "offsets", "edges", "known", "mine", "theirs")
+
 
 def face(block: Box, axis: int, side: int) -> tuple[str, Box]:
     """The name and box of a block's outermost elements on the side -1 or 1."""

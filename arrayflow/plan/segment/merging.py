@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,7 +16,8 @@ from arrayflow.plan.segment.tables import Column, Numbering, SourceChangedError,
 from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 from arrayflow.runtime.receipts import box_key
 
-_HELD = 81  # the parts whose scratch a task keeps, compressed, since each is needed by all its neighbours
+_HELD = 81  # the parts whose scratch a task keeps, since each is needed by all its neighbours
+_FEW_EDGES = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,4 +119,11 @@ def scratch_name(kind: str, level: int, box: Box) -> str:
 
 
 def _loader(kind: str, io: TaskIO) -> Load:
-    return functools.lru_cache(_HELD)(lambda part: io.load(scratch_name(kind, 0, part)))
+    @functools.lru_cache(_HELD)
+    def load(part: Box) -> Table:
+        arrays = io.load(scratch_name(kind, 0, part))
+        # Links are looked up dozens of times, so the small ones are kept decompressed.
+        small = kind == "links" and arrays["edges"].sum() <= _FEW_EDGES
+        return ChainMap({name: arrays[name] for name in faces.LINKS}, arrays) if small else arrays  # type: ignore[arg-type]
+
+    return load

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from arrayflow.array.digest import checksum
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
-from arrayflow.plan.mask import Keep, Mask, masked
+from arrayflow.plan.mask import Mask, masked
 from arrayflow.plan.segment import faces
 from arrayflow.plan.segment.merging import Merging, scratch_name
 from arrayflow.plan.segment.tables import Column, Numbering, SourceChangedError, Table
@@ -79,9 +79,12 @@ class Segment(Operation):
             read = source.chunks.touched_by(grid) * source.volume.spec.chunk_bytes
             return replace(cost, read=read, requests=cost.requests + source.requests(grid) + grid.count)
 
-        labelling = reading(parts, Cost(parts.cell, memory, scratch=4 * surface))
+        bits = 0 if self.multilabel else self.region.size // 8
+        labelling = reading(parts, Cost(parts.cell, memory, scratch=4 * surface + bits))
         written = region.size * self.main.dtype.itemsize
         writing = Cost(blocks.cell, memory, written=written, requests=self.main.objects.restrict(region).count)
+        if self.multilabel:
+            writing = reading(parts.restrict(region), writing)
         return [
             Stage("label", parts.count, lambda index: self._label(parts[index]), labelling),
             *merging.stages(),
@@ -98,19 +101,28 @@ class Segment(Operation):
         return Merging(tree, self.numbering, self.joined, self.connectivity)
 
     def _label(self, box: Box) -> Task:
-        def run(io: TaskIO) -> None:
-            found, _ = self._labelled(box, io)
-            table = self.numbering.summary(found.rows, found.groups)
-            io.save(scratch_name("table", 0, box), {**table, **found.boundary, "content": found.content})
+        table_name, bits_name = scratch_name("table", 0, box), scratch_name("bits", 0, box)
 
-        return Task(box, run, saves=(scratch_name("table", 0, box),), detail=self._detail(box))
+        def run(io: TaskIO) -> None:
+            values = self._foreground(box, io)
+            found = self._labelled(values, box)
+            table = self.numbering.summary(found.rows, found.groups)
+            io.save(table_name, {**table, **found.boundary, "content": found.content})
+            if not self.multilabel:
+                # One bit for each element spares reading the source again.
+                bits = np.packbits(values) if len(found.groups) else np.zeros(0, np.uint8)
+                read = [(self.sources[0], box), *([self.mask.needs(box)] if self.mask else [])]
+                io.save(bits_name, {"bits": bits}, carrying=read)
+
+        saves = (table_name,) if self.multilabel else (table_name, bits_name)
+        return Task(box, run, saves=saves, detail=self._detail(box))
 
     def _write(self, merging: Merging, box: Box) -> Task:
         parts = merging.tree[0]
         wholes = {parts.box(position): position for position in parts.restrict(box).positions()}
 
         def paint(part: Box, io: TaskIO) -> NDArray[Any]:
-            found, keep = self._labelled(part, io)
+            found = self._labelled(self._foreground_again(part, io), part)
             table = io.load(scratch_name("table", 0, part))
             if not np.array_equal(table["content"], found.content):
                 raise SourceChangedError
@@ -119,7 +131,10 @@ class Segment(Operation):
             wanted = part.intersect(box)
             painted = found.components.paint(ids, wanted.shift(-start for start in part.start))
             fill = self.main.volume.spec.fill_value
-            return masked(painted, keep[wanted.within(part)], fill) if keep is not None and fill else painted
+            if not (self.mask and fill):
+                return painted
+            keep = self.mask.keep(wanted, io.trace)
+            return masked(painted, np.zeros((), bool) if keep is None else keep, fill)
 
         def run(io: TaskIO) -> None:
             if len(wholes) == 1:
@@ -131,10 +146,9 @@ class Segment(Operation):
 
         return Task(box, run, writes=((self.main, box),), detail=list(map(self._detail, wholes)))
 
-    def _labelled(self, box: Box, io: TaskIO) -> tuple[Labelled, Keep | None]:
+    def _labelled(self, values: NDArray[Any], box: Box) -> Labelled:
         from arrayflow.kernels.components import label
 
-        values, keep = self._foreground(box, io)
         components = label(values, self.joined, self.connectivity)
         numbers = np.arange(1, len(components.first) + 1, dtype=np.uint32)
         relative = tuple(-start for start in box.start)
@@ -164,25 +178,32 @@ class Segment(Operation):
             ).encode(),
             np.uint8,
         )
-        return Labelled(components, rows, self.numbering.groups(first, open, box), boundary, content), keep
+        return Labelled(components, rows, self.numbering.groups(first, open, box), boundary, content)
 
-    def _foreground(self, box: Box, io: TaskIO) -> tuple[NDArray[Any], Keep | None]:
-        """Booleans, or the labels of a multilabel source, and what a mask keeps if there is one."""
+    def _foreground_again(self, box: Box, io: TaskIO) -> NDArray[Any]:
+        if self.multilabel:
+            return self._foreground(box, io)
+        if not len(bits := io.load(scratch_name("bits", 0, box))["bits"]):
+            return np.broadcast_to(False, box.shape)
+        return np.unpackbits(bits, count=box.size).view(bool).reshape(box.shape)
+
+    def _foreground(self, box: Box, io: TaskIO) -> NDArray[Any]:
+        """Booleans, or the labels of a multilabel source."""
         source = self.sources[0]
         keep = self.mask.keep(box, io.trace) if self.mask else None
         nothing = np.broadcast_to(np.zeros((), source.dtype if self.multilabel else bool), box.shape)
         if self.mask and keep is None:
-            return nothing, np.broadcast_to(False, box.shape)
+            return nothing
         fill = source.fill_value
         if not (fill != 0 if self.threshold is None else fill >= self.threshold) and source.is_absent(box, io.trace):
-            return nothing, keep
+            return nothing
         data = source.read(box, io.trace)
         if self.multilabel and self.threshold is None and keep is None:
-            return data, None
+            return data
         inside = data != 0 if self.threshold is None else data >= self.threshold
         if keep is not None:
             inside &= keep
-        return (masked(data, inside, 0) if self.multilabel else inside), keep
+        return masked(data, inside, 0) if self.multilabel else inside
 
     def _detail(self, part: Box) -> object:
         """A domain that grows along its first axis keeps its flat indices, so only its last parts change."""
