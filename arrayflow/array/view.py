@@ -76,6 +76,11 @@ class View:
         """The memory that casts take for each element of a read, beside its result."""
         return sum(dtype.itemsize for dtype in (self.volume.spec.dtype, *self.casts)[:-1])
 
+    @property
+    def has_chunk_versions(self) -> bool:
+        """Whether each chunk is an object of its own, so that a task's receipt grows with the chunks it reads."""
+        return isinstance(self.volume, StoredVolume) and self.volume.spec.shards is None
+
     def requests(self, blocks: Grid, halo: Index | None = None) -> int:
         """About how many requests it takes to read each of `blocks`."""
         if self.volume.spec.format not in WRITABLE_FORMATS:

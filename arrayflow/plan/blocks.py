@@ -18,6 +18,7 @@ BLOCK_BYTES = 32 * 2**20
 FEWEST_TASKS = 64
 MOST_CHUNKS = 4096
 _RECORD_BYTES = 400  # what a task keeps for each object, for its receipt
+_FEW_RECORDS = 1024  # These take less than the thread that runs the task, which no budget counts either.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Sizing:
     itemsize: int
     memory: Callable[[Index], int]  # the peak of a task whose block, cut to the array, has this shape
     halo: Index | None = None
+    versioned: bool = False  # whether each source chunk has a version of its own for the receipt
 
     def grid(self, block: Index) -> Grid:
         return replace(self.unit, cell=block)
@@ -35,8 +37,9 @@ class Sizing:
         return tuple(map(min, block, self.unit.bounds.shape))
 
     def peak(self, block: Index) -> int:
-        objects = math.prod(-(-n // unit) for n, unit in zip(self.cut(block), self.unit.cell, strict=True))
-        return self.memory(self.cut(block)) + _RECORD_BYTES * objects
+        shape = Box.of(self.cut(block))
+        read = max(shape.coarsen(self.source.cell).size - _FEW_RECORDS, 0) if self.versioned else 0
+        return self.memory(shape.shape) + _RECORD_BYTES * (shape.coarsen(self.unit.cell).size + read)
 
     def rereads(self, block: Index) -> float:
         """How often the average source chunk is read, halos aside."""

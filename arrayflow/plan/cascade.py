@@ -51,7 +51,11 @@ class Cascade:
         view, scale = self.outputs[0]
         unit = Grid(self.source.box, tuple(map(math.lcm, *cells)), _times(view.objects.anchor, scale))
         return Sizing(
-            unit, self.source.chunks, self.source.dtype.itemsize, lambda shape: self._memory(shape, self._least_tile())
+            unit,
+            self.source.chunks,
+            self.source.dtype.itemsize,
+            lambda shape: self._memory(shape, self._least_tile()),
+            versioned=self.source.has_chunk_versions,
         )
 
     def stage(self, name: str, block: Index, regions: list[Box], budget: int) -> Stage:

@@ -176,7 +176,8 @@ class Copy(Operation):
 
     def _writing(self) -> Sizing:
         overhead = max(self.source.volume.read_overhead, self.targets[0].volume.write_overhead)
-        return Sizing(self.main.objects, self.source.chunks, self.main.dtype.itemsize, partial(self._memory, overhead))
+        memory, versioned = partial(self._memory, overhead), self.source.has_chunk_versions
+        return Sizing(self.main.objects, self.source.chunks, self.main.dtype.itemsize, memory, versioned=versioned)
 
     def _reading(self) -> Sizing:
         """Slabs of whole source chunks, which are cut into as few pieces as the budget allows."""

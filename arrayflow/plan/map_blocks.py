@@ -193,7 +193,8 @@ class MapBlocks(Operation):
                 held + 2 * result * self.main.dtype.itemsize + overhead + (self.mask.memory(shape) if self.mask else 0)
             )
 
-        return Sizing(unit, source, max(view.dtype.itemsize for view in (*self.inputs, self.main)), memory, halo)
+        itemsize = max(view.dtype.itemsize for view in (*self.inputs, self.main))
+        return Sizing(unit, source, itemsize, memory, halo, self.inputs[0].has_chunk_versions)
 
     def _task(self, box: Box) -> Task:
         def run(io: TaskIO) -> None:

@@ -130,3 +130,9 @@ def test_importing_and_asking_for_help_load_nothing_heavy():
     heavy = {"numpy", "zarr", "numba", "fsspec", "pydantic"}
     assert heavy.isdisjoint(python("-c", "import sys, arrayflow.cli; print(*sys.modules)").stdout.split())
     assert all(hasattr(af, name) for name in af.__all__)
+
+
+def test_the_versions_of_many_tiny_source_chunks_count_against_the_budget():
+    series = af.create("a.zarr", (4_000_000, 2), dtype="uint8", chunks=(1, 2))
+    with pytest.raises(af.PlanError, match=r"memory='1\.\d GiB'"):
+        af.plan.copy(series, "b.zarr", chunks=(-1, 1))

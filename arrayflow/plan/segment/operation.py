@@ -214,7 +214,11 @@ class Segment(Operation):
         objects, chunks = (self.main.objects.restrict(self.region), self.sources[0].chunks.restrict(self.region))
         itemsize = max(self.sources[0].dtype.itemsize, self.main.dtype.itemsize)
         return Sizing(
-            objects, chunks, itemsize, lambda shape: self._memory(shape, tuple(map(min, shape, part or shape)))
+            objects,
+            chunks,
+            itemsize,
+            lambda shape: self._memory(shape, tuple(map(min, shape, part or shape))),
+            versioned=self.sources[0].has_chunk_versions,
         )
 
     def _memory(self, block: Index, part: Index) -> int:
