@@ -176,7 +176,8 @@ class Pyramid(Operation):
             return last - 1 not in kept
         if given is not None:
             block = round_up(given, self._cascade(done, done + 1).sizing().unit.cell)
-            return sizing.cut(round_up(block, unit.cell)) == sizing.cut(block)
+            wider = round_up(block, unit.cell)
+            return sizing.cut(wider) == sizing.cut(block) and sizing.peak(wider) <= self.budget
         enough = unit.count >= FEWEST_TASKS // 2 or (last - done <= 2 and unit.count > 1)
         small = math.prod(sizing.cut(unit.cell)) * sizing.itemsize <= BLOCK_BYTES
         return unit.count == shorter.unit.count or (small and (enough or done > 0))

@@ -24,7 +24,7 @@ class LocalStore(Store):
     def __init__(self, root: str, durable: bool = True) -> None:
         self.url = root
         self.durable = durable
-        self.write_lanes = 4 if durable else 1  # Threads overlap the waits for syncs.
+        self.write_lanes = 8 if durable else 1  # Threads overlap the waits for syncs.
         self._unsynced: set[str] | None = None
 
     def get(self, key: str, span: slice | None = None) -> Entry:

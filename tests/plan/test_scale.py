@@ -136,3 +136,12 @@ def test_the_versions_of_many_tiny_source_chunks_count_against_the_budget():
     series = af.create("a.zarr", (4_000_000, 2), dtype="uint8", chunks=(1, 2))
     with pytest.raises(af.PlanError, match=r"memory='1\.\d GiB'"):
         af.plan.copy(series, "b.zarr", chunks=(-1, 1))
+
+
+def test_the_budget_that_a_refusal_names_is_accepted():
+    source = af.create("a.zarr", (5000, 700, 30), dtype="uint8", chunks=(256, 64, 256))
+    options = {"levels": 4, "chunks": (16, 16, 4), "shards": (32, 32, 8), "block": 1000}
+    with pytest.raises(af.PlanError) as refusal:
+        af.plan.pyramid(source, "b.zarr", memory="1KiB", **options)
+    named = str(refusal.value).split("memory='")[1].split("'")[0]
+    assert af.plan.pyramid(source, "b.zarr", memory=named, **options).task_count

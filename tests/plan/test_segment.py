@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import sys
 import tracemalloc
@@ -13,6 +14,7 @@ from PIL import Image
 
 import arrayflow as af
 from arrayflow.geometry import Box, Grid
+from arrayflow.geometry.sizes import parse_bytes
 from arrayflow.plan.segment.tables import Numbering
 from arrayflow.plan.segment.tree import Shaping
 from tests.support import assert_same, boxes, fresh, noise, outside_data, read_by_all, shapes, sizes, storage, stored
@@ -241,3 +243,27 @@ def test_the_tree_of_a_petabyte_has_small_faces_and_counts_within_the_budget(sta
         assert sum(faces) <= 2 * 5_000 * 500_000  # A slab's face is 35 times that.
         assert stable or x == 500_000 or z * y * 160 * 4 <= budget
     assert tree[-1].count == 1
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_explain_counts_the_reads_that_a_run_makes(multilabel):
+    plan = af.plan.segment(stored(noise((64, 64)) | 1, 32, compression=None), "b.zarr", multilabel=multilabel)
+    assert len(re.findall(r"32 x 32 +4 KiB", plan.explain())) * 4096 == plan.run().bytes_read
+
+
+def test_the_smallest_budget_holds_thin_blocks_whose_faces_are_all_objects():
+    values = np.zeros((12, 384, 384), "uint8")
+    values[1:-1] = (np.indices((10, 384, 384))[1:].sum(0) % 2 + 1) + 2 * (np.arange(10) // 2 % 2)[:, None, None]
+    source = stored(values, (4, 128, 128))
+    segmented(source[:, :140, :140], multilabel=True)  # Loads the kernels.
+    with pytest.raises(af.PlanError) as refusal:
+        af.plan.segment(source, "b.zarr", multilabel=True, memory=1)
+    budget = parse_bytes("memory", re.search("memory='(.*?)'", str(refusal.value))[1])
+    tracemalloc.start()
+    try:
+        report = af.plan.segment(source, "b.zarr", multilabel=True, memory=budget, durable=False).run(workers=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert report.result == {"objects": 5 * 384 * 384}
+    assert peak < 1.25 * budget

@@ -16,6 +16,9 @@ from arrayflow.plan.segment.tables import Column, Numbering, SourceChangedError,
 from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 from arrayflow.runtime.receipts import box_key
 
+SCRATCH_FORMAT = 1
+"""Part of each task's signature, so that after a change to the scratch no old receipt vouches for it."""
+
 _HELD = 81  # the parts whose scratch a task keeps, since each is needed by all its neighbours
 _FEW_EDGES = 8192
 
@@ -111,7 +114,7 @@ class Merging:
         return {"ids": ids, "piece_ids": ids[merged["is_piece"]]} | {name: merged[name] for name in LOANS}
 
     def _task(self, box: Box, run: Callable[[TaskIO], None], saves: list[str]) -> Task:
-        return Task(box, run, saves=tuple(saves), detail=self.tree)
+        return Task(box, run, saves=tuple(saves), detail=(SCRATCH_FORMAT, self.tree))
 
 
 def scratch_name(kind: str, level: int, box: Box) -> str:

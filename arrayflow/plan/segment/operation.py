@@ -15,7 +15,7 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.plan.mask import Mask, masked
 from arrayflow.plan.segment import faces
-from arrayflow.plan.segment.merging import Merging, scratch_name
+from arrayflow.plan.segment.merging import SCRATCH_FORMAT, Merging, scratch_name
 from arrayflow.plan.segment.tables import Column, Numbering, SourceChangedError, Table
 from arrayflow.plan.segment.tree import Shaping
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _MOST_ELEMENTS = 2**30  # The kernel counts a block's runs in 32 bits.
 _OBJECT_BYTES = 84  # for its run, and its row in each table and temporary
+_PIECE_BYTES, _OWN_PIECE_BYTES = 32, 300  # for a piece on a face while it is stitched, as measured
+_SLACK = 2**21  # So little is not worth refusing a small budget for.
 
 
 class Labelled(NamedTuple):
@@ -85,12 +87,12 @@ class Segment(Operation):
         writing = Cost(blocks.cell, memory, written=written, requests=self.main.objects.restrict(region).count)
         if self.multilabel:
             writing = reading(parts.restrict(region), writing)
+        else:
+            writing = replace(writing, requests=writing.requests + 3 * parts.restrict(region).count)
         return [
             Stage("label", parts.count, lambda index: self._label(parts[index]), labelling),
             *merging.stages(),
-            grid_stage(
-                "write", blocks, region, partial(self._write, merging), reading(parts.restrict(region), writing)
-            ),
+            grid_stage("write", blocks, region, partial(self._write, merging), writing),
         ]
 
     def _merging(self) -> Merging:
@@ -207,7 +209,8 @@ class Segment(Operation):
 
     def _detail(self, part: Box) -> object:
         """A domain that grows along its first axis keeps its flat indices, so only its last parts change."""
-        return (part, self.region.start, self.region.shape[1:], self.tiling, part.stop[0] == self.region.stop[0])
+        is_last = part.stop[0] == self.region.stop[0]
+        return SCRATCH_FORMAT, part, self.region.start, self.region.shape[1:], self.tiling, is_last
 
     def _sizing(self, part: Index | None = None) -> Sizing:
         """For blocks that are labelled in parts of that shape, or else whole."""
@@ -227,4 +230,14 @@ class Segment(Operation):
         objects = _OBJECT_BYTES if self.multilabel or not self.joined[-1] else _OBJECT_BYTES // 2
         labelling = math.prod(part) * (source.dtype.itemsize + source.cast_bytes + 1 + objects)
         labelling += source.volume.read_overhead + (self.mask.memory(part) if self.mask else 0)
-        return math.prod(block) * self.main.dtype.itemsize + max(labelling, self.targets[0].volume.write_overhead)
+        painting = math.prod(block) * self.main.dtype.itemsize + max(labelling, self.targets[0].volume.write_overhead)
+        return max(painting, self._stitching_memory(part))
+
+    def _stitching_memory(self, part: Index) -> int:
+        """For the worst data again. A part's task then holds the pieces on the faces of all its neighbours."""
+        sides = [(n, whole) for n, whole, free in zip(part, self.region.shape, self.joined, strict=True) if free]
+        around = math.prod(min(-(-whole // max(n, 1)), 3) for n, whole in sides)
+        surface = min(sum(2 * math.prod(part) // n for n, whole in sides if 0 < n < whole), math.prod(part))
+        pieces = surface if self.multilabel else surface // 2
+        each = _PIECE_BYTES * (2 if self.multilabel and self.connectivity > 1 else 1)
+        return pieces * (around * each + _OWN_PIECE_BYTES) - _SLACK
