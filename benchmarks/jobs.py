@@ -43,8 +43,10 @@ _KERNEL = Job("", _tools("kernel", tinybrain="tensorstore:tinybrain"), {"tinybra
 _LABELS = ("uint32", "uint64")
 
 JOBS = [
-    _READ,
-    _WRITE,
+    *(
+        replace(job, tools=job.tools | {f"{OURS} with no compiled loops": f"ours:{job.name}_uncompiled"})
+        for job in (_READ, _WRITE)
+    ),
     Job("write, synced", _tools("write", TensorStore="tensorstore:write"), {"TensorStore": 1.2}, synced=True),
     replace(_PYRAMID, tools=_PYRAMID.tools | {"Dask": "dask:pyramid"}),
     replace(_PYRAMID, name="mean pyramid, no level 0", first_level=1),

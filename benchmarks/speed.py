@@ -49,7 +49,9 @@ class Row:
         """For each goal: the fastest peer that it is about, the ratio, and the goal."""
         found = []
         for start, goal in self.job.goals.items():
-            peer = min((name for name in self.tools if name != OURS and name.startswith(start)), key=self.ratio)
+            peer = min(
+                (name for name in self.tools if not name.startswith(OURS) and name.startswith(start)), key=self.ratio
+            )
             found.append((peer, self.ratio(peer), goal))
         return found
 

@@ -45,17 +45,16 @@ def measure(folder: str) -> bool:
     del values
 
     print(f"{WORKERS} workers with {BUDGET // MIB} MiB each may take {ALLOWED / MIB:.0f} MiB.\n")
-    heading("Operation", "128 MiB", "1,280 MiB", "Time grows")
-    peaks = []
+    _repeat(f"{folder}/large/cubes", f"{folder}/huge/cubes")
+    heading("Operation", "128 MiB", "1,280 MiB", "12,800 MiB")
+    peaks: list[int] = []
     for operation in OPERATIONS:
-        (brief, low, _), (long, high, _) = (_in_new_process(operation, folder, name) for name in ("small", "large"))
-        row(
-            operation,
-            f"{low / MIB:.0f} MiB, {brief:.1f} s",
-            f"{high / MIB:.0f} MiB, {long:.1f} s",
-            f"{long / brief:.1f}x",
-        )
-        peaks += [low, high]
+        runs = [_in_new_process(operation, folder, name) for name in ("small", "large")]
+        # A small volume gets smaller blocks. Where that shows, a third size tells whether the peak has settled.
+        if runs[1][1] > 1.5 * runs[0][1] and operation != "rechunk":
+            runs.append(_in_new_process(operation, folder, "huge"))
+        row(operation, *[*(f"{peak / MIB:.0f} MiB, {seconds:.1f} s" for seconds, peak, _ in runs), ""][:3])
+        peaks += [peak for _, peak, _ in runs]
     print()
     for name, count in (("many", math.prod(-(-n // 3) for n in CUBES)), ("long", math.prod(RODS[1:]) // 4)):
         seconds, peak, result = _in_new_process("segment", folder, name)
@@ -64,6 +63,16 @@ def measure(folder: str) -> bool:
             raise SystemExit(f"there should be {count:,}")
         peaks += [peak] if name == "many" else []
     return max(peaks) <= ALLOWED
+
+
+def _repeat(source: str, target: str) -> None:
+    """Ten times the source along z, with links for its chunks."""
+    array = af.open(source)
+    af.create(target, (10 * array.shape[0], *array.shape[1:]), like=array)
+    os.mkdir(f"{target}/c")
+    layers = array.shape[0] // array.chunks[0]
+    for z in range(10 * layers):
+        os.symlink(f"{source}/c/{z % layers}", f"{target}/c/{z}")
 
 
 def _in_new_process(operation: str, folder: str, name: str) -> tuple[float, int, dict[str, int]]:

@@ -1,4 +1,4 @@
-"""xarray-beam, with the blocks and the arithmetic that Dask gets."""
+"""xarray-beam, with the blocks, the arithmetic and the zarrs that Dask gets."""
 
 from __future__ import annotations
 

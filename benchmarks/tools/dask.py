@@ -1,4 +1,4 @@
-"""dask.array in blocks of 256^3, which is much quicker than a task for each chunk."""
+"""dask.array in blocks of 256^3, which is much quicker than a task for each chunk, and with zarrs."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ import numpy as np
 
 from arrayflow.stores.lanes import cores
 from benchmarks.case import LEVELS, Case, Work, edges
-from benchmarks.tools.zarr import created
+from benchmarks.tools.zarr import created, use_zarrs
 
 BLOCK = 256
+
+use_zarrs()
 
 
 @functools.cache
@@ -24,6 +26,7 @@ def cluster() -> Any:
         n_workers=cores(), threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=50
     )
     multiprocessing.util.Finalize(None, client.shutdown, exitpriority=100)
+    client.run(use_zarrs)
     return client
 
 

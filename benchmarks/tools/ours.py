@@ -26,6 +26,16 @@ def write(case: Case) -> Work:
     return lambda: af.create(case.target, data.shape, dtype=data.dtype, **_storage(case)).write(data)
 
 
+def read_uncompiled(case: Case) -> Work:
+    os.environ[compiled.SETTING] = "0"
+    return read(case)
+
+
+def write_uncompiled(case: Case) -> Work:
+    os.environ[compiled.SETTING] = "0"
+    return write(case)
+
+
 def pyramid(case: Case, **engine: Any) -> Work:
     options = {"levels": LEVELS, "factors": 2, "method": case.method, **_storage(case)}
     if not case.first_level:

@@ -93,5 +93,7 @@ def _write(case: Case, path: str, data: Any) -> Any:
     grid = {"name": "regular", "configuration": {"chunk_shape": case.shards or case.chunks}}
     metadata = {"shape": data.shape, "data_type": data.dtype.name, "chunk_grid": grid, "codecs": codecs}
     spec = {"driver": "zarr3", "kvstore": f"file://{case.target}{path}", "metadata": metadata}
-    out = ts.open(spec, create=True, context=ts.Context({"file_io_sync": case.synced})).result()
+    # Many threads overlap the waits for syncs, and only get in the way where there are none.
+    settings = {"file_io_sync": case.synced} | ({"file_io_concurrency": {"limit": 64}} if case.synced else {})
+    out = ts.open(spec, create=True, context=ts.Context(settings)).result()
     return out.write(data, can_reference_source_data_indefinitely=True)

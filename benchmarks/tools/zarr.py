@@ -36,6 +36,8 @@ def write(case: Case) -> Work:
 def cubed_rechunk(case: Case) -> Work:
     import cubed
 
+    use_zarrs()
+
     def work() -> None:
         spec = cubed.Spec(work_dir=f"{case.target}-scratch", allowed_mem="2GB", executor_name="threads")
         data = cubed.from_zarr(case.source, spec=spec).rechunk((case.chunks[0], -1, -1))
