@@ -1,7 +1,7 @@
 """Compiled loops over many chunks, which give up the GIL once and not at each system call.
 
 They only save time. Each does the usual case and leaves the rest, errors included, to its caller's Python. Loading
-Numba takes most of a second and over 100 MiB, so a process does that only once it has enough chunks to gain by it,
+Numba takes over a second and over 100 MiB, so a process does that only once it has enough chunks to gain by it,
 and never within a budget that has no room for it.
 """
 

@@ -46,8 +46,9 @@ def pyramid(case: Case, **engine: Any) -> Work:
 
 def kernel(case: Case) -> Work:
     from arrayflow.kernels.downsample import downsample
+    from benchmarks.tools.tensorstore import loaded
 
-    data = af.open(case.source).read()
+    data = loaded(case.source)  # As for tinybrain: what a process has just freed decides what fresh pages cost.
     return lambda: downsample(data, (2, 2, 2), case.method)
 
 
