@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.buffers import borrow
 from arrayflow.compiled.compiling import inline, kernel
 from arrayflow.compiled.foreign import INT, INT_POINTER, WORD, Addresses, UnavailableError, function, locate
 
@@ -59,7 +60,7 @@ class Files:
 
     def read(self, paths: Sequence[str], most: int) -> list[tuple[Status, memoryview]]:
         """Whole files, as far as they fit in `most` bytes together."""
-        found, room = np.zeros(len(paths), _STATX), np.empty(most, np.uint8)
+        found, room = np.zeros(len(paths), _STATX), borrow((most,))
         states, ends = _read_each(_packed(paths), found, room)
         whole, ends = room.data, ends.tolist()
         spans = zip(_statuses(states, found), [0, *ends], ends, strict=False)

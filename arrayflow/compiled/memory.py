@@ -13,13 +13,13 @@ from numba.extending import intrinsic
 from numcodecs import zstd
 from numpy.typing import NDArray
 
+from arrayflow.buffers import borrow
 from arrayflow.compiled.compiling import kernel
 from arrayflow.compiled.foreign import INT, WORD, Addresses, function, locate
 
 _new_encoder = function(zstd.__file__, "ZSTD_createCCtx", WORD)
 _free_encoder = function(zstd.__file__, "ZSTD_freeCCtx", WORD, WORD)
 _set = function(zstd.__file__, "ZSTD_CCtx_setParameter", WORD, WORD, INT, INT)
-_bound = function(zstd.__file__, "ZSTD_compressBound", WORD, WORD)
 _encode = function(zstd.__file__, "ZSTD_compress2", WORD, WORD, WORD, WORD, WORD, WORD)
 _new_decoder = function(zstd.__file__, "ZSTD_createDCtx", WORD)
 _free_decoder = function(zstd.__file__, "ZSTD_freeDCtx", WORD, WORD)
@@ -31,7 +31,9 @@ _STEP = 32
 class Memory:
     def compress(self, chunks: NDArray[Any], wanted: Sequence[bool], level: int, checksum: bool) -> list[Any]:
         """The frame of each wanted chunk of a stack in C order, and None for those that are left."""
-        packed, ends = _compress(_rows(chunks), np.array(wanted, bool), level, checksum)
+        rows = _rows(chunks)
+        packed = borrow((sum(wanted) * (rows.shape[1] + rows.shape[1] // 256 + 64),))  # as in ZSTD_COMPRESSBOUND
+        ends = _compress(rows, np.array(wanted, bool), level, checksum, packed)
         whole, ends = packed.data, ends.tolist()
         return [whole[start:end] if end > start else None for start, end in zip([0, *ends], ends, strict=False)]
 
@@ -55,17 +57,17 @@ def _rows(chunks: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 @kernel
-def _compress(chunks: NDArray[np.uint8], wanted: NDArray[np.bool_], level: int, checksum: bool) -> tuple[Any, Any]:
+def _compress(chunks: NDArray[np.uint8], wanted: NDArray[np.bool_], level: int, checksum: bool, packed: Any) -> Any:
     size, end = chunks.shape[1], 0
-    packed, ends = np.empty(wanted.sum() * _bound(size), np.uint8), np.zeros(len(chunks), np.int64)
+    ends = np.zeros(len(chunks), np.int64)
     encoder = _new_encoder()
     usable = encoder != 0 and _set(encoder, _LEVEL, level) >= 0 and _set(encoder, _CHECKSUM, checksum) >= 0
     for n in range(min(len(chunks), len(wanted))):
         if usable and wanted[n]:
-            end += max(_encode(encoder, packed.ctypes.data + end, _bound(size), chunks[n].ctypes.data, size), 0)
+            end += max(_encode(encoder, packed.ctypes.data + end, len(packed) - end, chunks[n].ctypes.data, size), 0)
         ends[n] = end
     _free_encoder(encoder)
-    return packed, ends
+    return ends
 
 
 @kernel

@@ -24,7 +24,7 @@ from arrayflow.errors import ConfigError, TaskError
 from arrayflow.runtime.plan import Placement
 from arrayflow.runtime.reports import COUNTERS
 from arrayflow.runtime.resources import beam_hints
-from arrayflow.runtime.schedule import Schedule
+from arrayflow.runtime.schedule import Phase, Schedule
 from arrayflow.runtime.tally import MOST_FAILURES, Tally, total
 
 NAMESPACE = "arrayflow"
@@ -46,8 +46,11 @@ class RunSchedule(beam.PTransform):  # type: ignore[misc]
         state = start.pipeline | "Start" >> beam.Create([Tally()], reshuffle=False)
         for number, phase in enumerate(self._schedule.phases):
             label = f"{number} {phase.name.replace('/', ' ')}"
-            work = beam.ParDo(_RunPhase(pickled, number)).with_resource_hints(**beam_hints(phase.resources))
-            tallies = state | label >> work
+            hints = beam_hints(phase.resources)
+            if phase.count <= 1:  # There is nothing to spread, and a barrier takes a runner's time.
+                state = state | label >> beam.Map(_run_alone, pickled, number).with_resource_hints(**hints)
+                continue
+            tallies = state | label >> beam.ParDo(_RunPhase(pickled, number)).with_resource_hints(**hints)
             state = (
                 (state, tallies)
                 | f"{label}: gather" >> beam.Flatten()
@@ -76,15 +79,24 @@ class _RunPhase(beam.DoFn, beam.RestrictionProvider):  # type: ignore[misc]
         phase, tally = _load(self._pickled).phases[self._number], Tally()
         index = tracker.current_restriction().start
         while tracker.try_claim(index):
-            result = phase.run([index], state)
-            for name in (*COUNTERS, "tasks_failed"):
-                Metrics.counter(NAMESPACE, name).inc(result.counts[name])
-            if phase.has_tasks and not result.counts["tasks_run"] and not result.failures:
-                Metrics.counter(NAMESPACE, "tasks_skipped").inc()
             # Past too many failures, a claim beyond the end tells Beam that the rest is given up.
-            given_up = len(tally.add(result).failures) >= MOST_FAILURES
+            given_up = len(tally.add(_run_counted(phase, index, state)).failures) >= MOST_FAILURES
             index = tracker.current_restriction().stop if given_up else index + 1
         yield tally
+
+
+def _run_counted(phase: Phase, index: int, state: Tally) -> Tally:
+    result = phase.run([index], state)
+    for name in (*COUNTERS, "tasks_failed"):
+        Metrics.counter(NAMESPACE, name).inc(result.counts[name])
+    if phase.has_tasks and not result.counts["tasks_run"] and not result.failures:
+        Metrics.counter(NAMESPACE, "tasks_skipped").inc()
+    return result
+
+
+def _run_alone(state: Tally, pickled: bytes, number: int) -> Tally:
+    phase = _load(pickled).phases[number]
+    return total([state, *(_run_counted(phase, index, state) for index in range(phase.size(state)))])
 
 
 def execute(schedule: Schedule[Any], placement: Placement) -> Tally:

@@ -54,6 +54,9 @@ class Grid:
         start = tuple(a + p * c for a, p, c in zip(self.anchor, position, self.cell, strict=True))
         return Box.of(self.cell, start).intersect(self.bounds)
 
+    def neighbour(self, position: Index, offset: Index) -> Box:
+        return self.box(tuple(map(int.__add__, position, offset)))
+
     def __getitem__(self, index: int) -> Box:
         return self.box(self.position(index))
 

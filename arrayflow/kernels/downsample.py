@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.buffers import borrow
 from arrayflow.geometry import Box, Index
 from arrayflow.kernels import halving, windows
 
@@ -48,7 +49,7 @@ def downsample(
     halves = halves and factors.count(2) <= 3
     phase = Box.of(box.shape, tuple(map(int.__mod__, box.start, factors)))
     coarse = box.coarsen(factors).shape
-    out, lead, done = np.empty((math.prod(coarse[:-1]), coarse[-1]), rows.dtype), phase.start[-1], 0
+    out, lead, done = borrow((math.prod(coarse[:-1]), coarse[-1]), rows.dtype), phase.start[-1], 0
     for slab, part in _slabs(phase, factors, rows):
         table = (_kept_row_table if len(part) <= _KEPT_ROWS else _row_table)(slab, factors, halves)
         result, done = out[done : done + len(table)], done + len(table)

@@ -33,7 +33,8 @@ class Creation:
         self._store, self._suffix = store, disk.temporary("")
         self._path = store.url  # the one to name in an error
         self._waiting: dict[str, Filled] = {}  # by path
-        self._folders: dict[str, list[str] | None] = {}  # with its paths, if a temporary folder stands in for it
+        self._folders: set[str] = set()
+        self._staged: dict[str, list[str]] = {}  # the folders that a temporary one stands in for, with their paths
         self._created: dict[str, Version] = {}
 
     def run(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
@@ -55,7 +56,7 @@ class Creation:
             for filled in self._waiting.values():
                 with suppress(OSError):
                     os.unlink(filled.temporary)
-            for folder in filter(self._folders.get, self._folders):
+            for folder in self._staged:
                 with suppress(OSError):
                     os.rmdir(folder + self._suffix)
         return self._created
@@ -68,10 +69,12 @@ class Creation:
         folder, _, name = path.rpartition("/")
         if folder not in self._folders:
             staged = "/" in key and disk.can_rename_if_absent() and not os.path.lexists(folder)
-            self._folders[folder] = [] if staged else None
+            self._folders.add(folder)
+            if staged:
+                self._staged[folder] = []
             if staged or not os.path.isdir(folder):
                 self._store.make_folder(folder + self._suffix if staged else folder)
-        if (paths := self._folders[folder]) is not None:
+        if (paths := self._staged.get(folder)) is not None:
             paths.append(path)
         filled = Filled(key, path + self._suffix if paths is None else f"{folder}{self._suffix}/{name}")
         return path, self._waiting.setdefault(path, filled)
@@ -98,16 +101,16 @@ class Creation:
         for filled in self._waiting.values():
             with suppress(FileNotFoundError):
                 disk.sync(filled.temporary)
-        for folder in filter(self._folders.get, self._folders):
+        for folder in self._staged:
             with suppress(FileNotFoundError):
                 disk.sync_folder(folder + self._suffix)
 
     def _publish_folders(self) -> None:
-        for folder, paths in self._folders.items():
-            if paths and disk.rename_if_absent(folder + self._suffix, folder):
+        for folder, paths in list(self._staged.items()):
+            if disk.rename_if_absent(folder + self._suffix, folder):
                 self._done(paths)
-                paths.clear()
-            elif paths:
+                del self._staged[folder]
+            else:
                 self._store.make_folder(folder)
 
     def _publish_together(self, files: Files) -> None:

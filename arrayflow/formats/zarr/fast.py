@@ -56,11 +56,17 @@ class FastCodec(ChunkCodec):
 
     def decode_stack(self, encoded: Sequence[Buffer | None], stack: NDArray[Any]) -> list[bool]:
         loops = compiled.loops.memory
-        return loops.decompress(encoded, stack) if loops and self._only_zstd() else [False] * len(stack)
+        return (
+            loops.decompress(encoded, stack)
+            if loops and self._only_zstd()
+            else ChunkCodec.decode_stack(self, encoded, stack)
+        )
 
     def encode_stack(self, stack: NDArray[Any], wanted: Sequence[bool]) -> list[Buffer | None]:
         loops, step = compiled.loops.memory, self._only_zstd()
-        return loops.compress(stack, wanted, step.level, step.checksum) if loops and step else [None] * len(stack)
+        if loops and step:
+            return loops.compress(stack, wanted, step.level, step.checksum)
+        return ChunkCodec.encode_stack(self, stack, wanted)
 
     def _only_zstd(self) -> Zstd | None:
         return self.steps[0] if self.is_plain and len(self.steps) == 1 and isinstance(self.steps[0], Zstd) else None

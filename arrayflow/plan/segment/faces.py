@@ -40,7 +40,7 @@ def links(blocks: Grid, position: Index, offsets: list[Index], load: Callable[[B
     pieces = own["pieces"]
     mine, theirs, touched, known = [], [], [], []
     for direction in offsets if len(pieces) else ():
-        neighbour = blocks.box(tuple(map(int.__add__, position, direction)))
+        neighbour = blocks.neighbour(position, direction)
         if not neighbour.size:
             continue
         other = load(neighbour)

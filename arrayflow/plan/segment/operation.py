@@ -69,7 +69,10 @@ class Segment(Operation):
 
     def needs(self, region: Box) -> list[Part]:
         """Any id may depend on any element."""
-        return [(self.sources[0], self.region), *([self.mask.needs(self.region)] if self.mask else [])]
+        return self._reads(self.region)
+
+    def _reads(self, box: Box) -> list[Part]:
+        return [(self.sources[0], box), *([self.mask.needs(box)] if self.mask else [])]
 
     def stages(self, region: Box) -> list[Stage]:
         merging, source = self._merging(), self.sources[0]
@@ -113,8 +116,7 @@ class Segment(Operation):
             if not self.multilabel:
                 # One bit for each element spares reading the source again.
                 bits = np.packbits(values) if len(found.groups) else np.zeros(0, np.uint8)
-                read = [(self.sources[0], box), *([self.mask.needs(box)] if self.mask else [])]
-                io.save(bits_name, {"bits": bits}, carrying=read)
+                io.save(bits_name, {"bits": bits}, carrying=self._reads(box))
 
         saves = (table_name,) if self.multilabel else (table_name, bits_name)
         return Task(box, run, saves=saves, detail=self._detail(box))

@@ -39,7 +39,7 @@ class Stitching:
         around = {middle: load(self.parts.box(position))}
         own, count = around[middle], len(around[middle]["pieces"])
         for offset in itertools.product(*((0, -1, 1) if free and count else (0,) for free in self.joined)):
-            if any(offset) and (box := self._neighbour(position, offset)).size:
+            if any(offset) and (box := self.parts.neighbour(position, offset)).size:
                 around[offset] = load(box)
 
         # Pieces are numbered through all the parts, this one's first.
@@ -72,14 +72,11 @@ class Stitching:
         ids, (borrower, lenders, lent) = np.array(own["piece_ids"]), (own[name] for name in LOANS)
         for offset in set(map(tuple, lenders.tolist())):
             chosen = (lenders == offset).all(axis=1)
-            theirs = load(self._neighbour(position, offset))["piece_ids"]
+            theirs = load(self.parts.neighbour(position, offset))["piece_ids"]
             if lent[chosen].max() >= len(theirs):
                 raise SourceChangedError
             ids[borrower[chosen]] = theirs[lent[chosen]]
         return ids
-
-    def _neighbour(self, position: Index, offset: Index) -> Box:
-        return self.parts.box(tuple(map(int.__add__, position, offset)))
 
     def _reach(self, offset: Index) -> int:
         steps = itertools.compress(offset, self.joined)
