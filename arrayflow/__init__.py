@@ -17,24 +17,32 @@ from arrayflow.errors import (
 
 # The rest loads when it is first used, so that `arrayflow --help` does not wait for NumPy.
 _HOMES = {
+    "array.cache": ("Cache",),
     "array.creating": ("create",),
     "array.handle": ("Array",),
+    "array.joining": ("concatenate", "stack"),
     "array.opening": ("open",),
+    "array.transactions": ("Transaction", "transaction"),
     "geometry": ("Box",),
     "runtime.cleaning": ("clean",),
     "runtime.plan": ("Plan",),
     "runtime.reports": ("Cleaning", "Report", "Status", "Verification"),
+    "runtime.virtual": ("virtual",),
 }
 
 if TYPE_CHECKING:
     from arrayflow import plan
+    from arrayflow.array.cache import Cache
     from arrayflow.array.creating import create
     from arrayflow.array.handle import Array
+    from arrayflow.array.joining import concatenate, stack
     from arrayflow.array.opening import open
+    from arrayflow.array.transactions import Transaction, transaction
     from arrayflow.geometry import Box
     from arrayflow.runtime.cleaning import clean
     from arrayflow.runtime.plan import Plan
     from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
+    from arrayflow.runtime.virtual import virtual
 else:
 
     def __getattr__(name: str) -> object:
@@ -55,6 +63,7 @@ __all__ = [
     "Array",
     "ArrayflowError",
     "Box",
+    "Cache",
     "Cleaning",
     "ConfigError",
     "ConflictError",
@@ -67,9 +76,14 @@ __all__ = [
     "Status",
     "StoreError",
     "TaskError",
+    "Transaction",
     "Verification",
     "clean",
+    "concatenate",
     "create",
     "open",
     "plan",
+    "stack",
+    "transaction",
+    "virtual",
 ]

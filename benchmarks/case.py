@@ -24,6 +24,13 @@ class Case:
     synced: bool
     method: Any
     first_level: int  # of a pyramid: 1 leaves out the copy of level 0
+    format: str = "zarr3"
+    compression: str | None = "zstd:1"
+
+    @property
+    def order(self) -> Any:
+        """Of values in memory: that of the format's chunks, which is the quicker for every tool."""
+        return "C" if self.format == "zarr3" else "F"
 
 
 Work = Callable[[], Values | None]

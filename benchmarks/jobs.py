@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 MIB = 2**20
 OURS = "arrayflow"
@@ -19,6 +20,8 @@ class Job:
     synced: bool = False
     method: str = "mean"
     first_level: int = 0
+    format: str = "zarr3"
+    compression: str | None = "zstd:1"
     most_memory: int | None = None
     tolerances: dict[str, str] = field(default_factory=dict)  # the peers whose answer is rightly another, and why
 
@@ -41,6 +44,13 @@ _RECHUNK = Job(
 _HALO = Job("halo map", _tools("halo", Dask="dask:halo"), {"Dask": 2})
 _KERNEL = Job("", _tools("kernel", tinybrain="tensorstore:tinybrain"), {"tinybrain": 1})
 _LABELS = ("uint32", "uint64")
+_OTHER_FORMATS: dict[str, dict[str, Any]] = {
+    "N5 gzip": {"format": "n5", "compression": "gzip:5"},
+    "N5 zstd": {"format": "n5"},
+    "precomputed raw": {"format": "precomputed", "compression": None},
+    "precomputed sharded": {"format": "precomputed", "compression": None, "shards": (256, 256, 256)},
+    "precomputed labels": {"format": "precomputed", "compression": "compressed_segmentation", "volume": "uint64"},
+}
 
 JOBS = [
     *(
@@ -63,6 +73,11 @@ JOBS = [
         replace(job, name=f"{job.name}, {label}", goals={"": 1}, most_memory=None, **storage)  # type: ignore[arg-type]
         for label, storage in (("sharded", {"shards": (256, 256, 256)}), ("32^3", {"chunks": (32, 32, 32)}))
         for job in (_READ, _WRITE, _PYRAMID, _SEGMENT, _RECHUNK, _HALO)
+    ),
+    *(
+        Job(f"{job}, {label}", _tools(job, TensorStore=f"tensorstore:{job}"), {"TensorStore": 1}, **storage)
+        for label, storage in _OTHER_FORMATS.items()
+        for job in ("read", "write")
     ),
     Job("pyramid, Dask cluster", _tools("pyramid_on_cluster", Dask="dask:pyramid_on_cluster"), {"Dask": 3}),
     Job("halo map, Dask cluster", _tools("halo_on_cluster", Dask="dask:halo_on_cluster"), {"Dask": 3}),

@@ -65,6 +65,7 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
     from benchmarks.floor import floor
 
     case = Case(source, f"{folder}/out", job.chunks, job.shards, job.synced, job.method, job.first_level)
+    case = replace(case, format=job.format, compression=job.compression)
     row = Row(job, {}, None)
     with ExitStack() as stack:
         processes = {name: stack.enter_context(measuring.new_process()) for name in job.tools}
@@ -86,7 +87,7 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                 row.tools[name].peak = max(row.tools[name].peak, peak)
                 if check and name == OURS:
                     expected = answer
-                    if not tool.endswith("kernel"):
+                    if not tool.endswith("kernel") and job.format == "zarr3":
                         row.floor = floor([] if tool.endswith("write") else [source], _outputs(case))
                 elif check and not _agree(answer, expected, check, source):
                     raise SystemExit(f"{job.name}: {name} and arrayflow give different values")

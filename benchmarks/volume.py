@@ -41,6 +41,7 @@ class Volumes:
         shape = tuple(min(n, 128) for n in self._shape) if small else self._shape
         chunks, shards = ((1, *shape[1:]), None) if job.volume == "slices" else (job.chunks, job.shards)
         path = f"{self._folder}/{job.volume}-{shape[1]}-{chunks[0]}-{bool(shards)}-{small}"
+        path += "" if job.format == "zarr3" else f"-{job.format}-{job.compression}"
         if not os.path.exists(path):
             if job.volume.startswith("uint"):
                 # Fewer slices, so that the labels take twice the bytes of the image.
@@ -49,5 +50,7 @@ class Volumes:
             else:
                 values = load(self._image, shape)
             options: dict[str, Any] = {"dtype": values.dtype, "chunks": chunks, "shards": shards, "dims": "zyx"}
+            if job.format != "zarr3":
+                values, options = values.T, options | {"dims": "xyz", "format": job.format, "compression": job.compression}
             af.create(path, values.shape, durable=False, **options)[...] = values
         return path

@@ -85,9 +85,14 @@ def boxes(draw, shape):
     return tuple(slice(start, draw(st.integers(start + 1, n))) for start, n in zip(starts, shape, strict=True))
 
 
-def tensorstore_open(path):
-    driver = "zarr3" if os.path.exists(f"{path}/zarr.json") else "zarr"
-    return ts.open({"driver": driver, "kvstore": {"driver": "file", "path": str(path)}}).result()
+def tensorstore_open(path, **more):
+    drivers = {"zarr.json": "zarr3", ".zarray": "zarr", "attributes.json": "n5", "info": "neuroglancer_precomputed"}
+    driver = next(driver for name, driver in drivers.items() if os.path.exists(f"{path}/{name}"))
+    return ts.open({"driver": driver, "kvstore": {"driver": "file", "path": str(path)}, **more}).result()
+
+
+def by_tensorstore(path, **more):
+    return tensorstore_open(path, **more).read().result()
 
 
 def read_by_all(path):

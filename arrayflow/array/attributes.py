@@ -9,8 +9,8 @@ from arrayflow.array.commit import edit_document, require_conditions
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError
+from arrayflow.formats.attributes import RESERVED, attributes_key, read_attributes, write_attributes
 from arrayflow.formats.documents import Document, read_document
-from arrayflow.formats.zarr.attributes import RESERVED, attributes_in, attributes_key
 from arrayflow.stores import Store
 
 
@@ -20,9 +20,9 @@ class Attributes(MutableMapping[str, Any]):
     def __init__(self, volume: Volume) -> None:
         self._volume = volume
         self._values: Document = {}
-        if isinstance(volume, StoredVolume):
-            document = read_document(volume.store, attributes_key(volume.spec.format)) or {}
-            self._values = _public(attributes_in(document, volume.spec.format))
+        if isinstance(stored := volume.described_by, StoredVolume):
+            document = read_document(stored.home, attributes_key(stored.spec.format)) or {}
+            self._values = read_attributes(document, stored.spec.format)
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
@@ -51,16 +51,15 @@ class Attributes(MutableMapping[str, Any]):
     def _edit(self, edit: Callable[[Document], object]) -> None:
         volume = writable(self._volume)
         require_conditions(volume.store, "changing attributes", "pass attrs= when the array is created")
-        volume.confirm()
-        self._values = _public(edit_attributes(volume.store, volume.spec.format, edit))
+        volume.confirm(())
+        self._values = edit_attributes(volume.home, volume.spec.format, edit)
 
 
 def writable(volume: Volume) -> StoredVolume:
+    """The volume, if it is a stored array that may be changed."""
+    volume.check_writable()
     if not isinstance(volume, StoredVolume):
-        raise ConfigError(f"{volume.url} can only be read; copy it to Zarr with af.plan.copy, and write there")
-    if not volume.writable:
-        raise ConfigError(f"{volume.url} is open for reading; open it with mode='r+' to write")
-    volume.store.check_writable()
+        raise ConfigError(f"this takes a stored array or a slice of one, not {volume.url}; give that array instead")
     return volume
 
 
@@ -75,9 +74,9 @@ def checked_attributes(attributes: Any) -> Document:
 
 def edit_attributes(store: Store, format: str, edit: Callable[[Document], object]) -> Document:
     """Commit a change to the attributes of an array or group."""
-    document = edit_document(store, attributes_key(format), lambda whole: edit(attributes_in(whole, format)))
-    return attributes_in(document, format)
 
+    def change(document: Document) -> None:
+        edit(attributes := read_attributes(document, format))
+        write_attributes(document, format, attributes)
 
-def _public(attributes: Document) -> Document:
-    return {key: value for key, value in attributes.items() if key not in RESERVED}
+    return read_attributes(edit_document(store, attributes_key(format), change), format)

@@ -39,16 +39,20 @@ def commit(
     blank: Callable[[], Buffer] = bytes,
     pinned: Stamp | None = None,
     token: str | None = None,
+    strict: bool = False,
 ) -> Stamp:
     """Store `content`, or what it makes of the object's present bytes. Unchanged bytes are not rewritten.
 
     `blank` gives the bytes to store in place of None where the object has to exist to carry a tag.
-    With `pinned`, an object that has moved on to other content raises OvertakenError.
+    With `pinned`, an object that has moved on to other content raises OvertakenError, and with `strict` one that has
+    moved on at all.
     """
     for attempt in retry.attempts():
         trace.check()
-        with _looking(store, key, callable(content), pinned if not attempt else None) as found:
+        with _looking(store, key, callable(content), None if attempt or strict else pinned) as found:
             trace.count("bytes_read", len(found.data))
+            if strict and pinned and found.version != pinned.version:
+                raise OvertakenError(f"{store.locate(key)} was changed by another writer")
             # After the read: a marker is written before the tag that it stands for goes away.
             if token and found.tag == token:
                 return Stamp(found.version)

@@ -9,16 +9,19 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from arrayflow.array.attributes import checked_attributes
+from arrayflow.array.cache import Cache, as_cache
+from arrayflow.array.fitting import arrangement, seen_as
 from arrayflow.array.handle import Array, view_of
-from arrayflow.array.opening import if_readable, open
+from arrayflow.array.levels import if_readable
+from arrayflow.array.opening import open
 from arrayflow.array.specs import SpecOptions, check_keywords, checked_dtype, derive_spec
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ConflictError, ExistsError
 from arrayflow.formats.documents import Document, dump_document
 from arrayflow.formats.nodes import METADATA_KEYS, Node, new_array, new_group, read_node
-from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Frame
+from arrayflow.formats.spec import ZARR_FORMATS, Spec
+from arrayflow.geometry import Frame, Index
 from arrayflow.geometry.axes import is_sequence, whole_numbers
 from arrayflow.stores import ABSENT, Location, Store, open_store
 from arrayflow.stores.local import LocalStore
@@ -33,6 +36,7 @@ def create(
     attrs: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     durable: bool = True,
+    cache: Cache | int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Unpack[SpecOptions],
 ) -> Array:
@@ -42,25 +46,31 @@ def create(
         like: an array whose shape, dtype, storage and coordinates are the defaults.
         overwrite: whether to delete whatever is at `url`.
         durable: whether a write is synced to disk before it returns.
-        options: dtype, chunks, shards, format, compression, fill_value, dims, origin, voxel_size, units,
+        cache: as for `af.open`.
+        options: dtype, chunks, shards, sharding, format, compression, fill_value, dims, origin, voxel_size, units,
             translation and kind.
     """
-    known = [*SpecOptions.__annotations__, "shape", "like", "attrs", "overwrite", "durable", "storage_options"]
+    known = [*SpecOptions.__annotations__, "shape", "like", "attrs", "overwrite", "durable", "cache", "storage_options"]
     check_keywords("af.create", options, known)
     store = open_store(url, durable=durable, options=storage_options)
     store.check_writable()
     if like is not None and not isinstance(like, Array):
         like = open(like, storage_options=shared_options(storage_options, url, like)(like))
-    spec = derive_spec(_model(shape, like, options.get("dtype")), with_group_format(store, options))
-    layout, documents = new_array(spec, checked_attributes(attrs or {}), store.url)
+    model = _model(shape, like, options.get("dtype"))
+    spec = derive_spec(model, with_place_format(store, options, model.format))
+    axes = arrangement(spec)
+    layout, documents = new_array(spec.take(axes), checked_attributes(attrs or {}), store.url)
     encoded = {key: dump_document(document) for key, document in documents.items()}
+    kept = as_cache(cache)
     missing_groups(store, spec.format)
     if is_occupied(store):
         if not overwrite:
             raise ExistsError(f"{store.url} already exists; open it with mode='r+', or pass overwrite=True")
         erase(store)
     write_metadata(store, spec.format, encoded)
-    return Array(View.of(StoredVolume(store, layout, writable=True)))
+    volume = StoredVolume(store.child(layout.path), layout, writable=True)
+    volume.cache = kept
+    return Array(View.of(volume).remap(seen_as(spec.box, axes)))
 
 
 def erase(store: Store) -> None:
@@ -87,15 +97,24 @@ def is_file(store: Store) -> bool:
     return bool(store.head("").version)
 
 
-def with_group_format(store: Store, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The options, with the format of the group around `store` unless they name one."""
-    around = _enclosing(store)[1]
-    return {**options, "format": around.format} if around and not options.get("format") else options
+def with_place_format(store: Store, options: Mapping[str, Any], inherited: str) -> Mapping[str, Any]:
+    """The options, with the format of the group around `store` or of its name, unless they give one."""
+    if options.get("format"):
+        return options
+    folders, around = _enclosing(store)
+    for name in (store.name.lower(), *(folder.name for folder in folders)) if around is None else ():
+        if name.endswith(".zarr"):
+            return options if inherited in ZARR_FORMATS else {**options, "format": "zarr3"}
+        if name.endswith(".n5") or (name.endswith(".precomputed") and name == store.name.lower()):
+            return {**options, "format": name.rpartition(".")[2]}
+    return {**options, "format": around.format} if around else options
 
 
 def missing_groups(store: Store, format: str) -> list[Store]:
-    """The groups to create above a new array: those inside another group or a folder named *.zarr."""
+    """The groups to create above a new array: those inside another group or a folder named *.zarr, or an N5 root."""
     folders, around = _enclosing(store)
+    if around is None and format not in ZARR_FORMATS:
+        return [folder for folder in folders if folder.name.endswith(".n5")][:1]
     if around is None:
         roots = [i for i, folder in enumerate(folders) if folder.name.endswith(".zarr")]
         return folders[roots[0] :: -1] if roots else []
@@ -133,19 +152,28 @@ def _enclosing(store: Store) -> tuple[list[Store], Node | None]:
     while folder is not None:
         folders.append(folder)
         with if_readable():  # What we may not read is not ours to join.
-            if node := read_node(folder):
+            if node := read_node(folder, *ZARR_FORMATS):
                 return folders, node
         folder = folder.parent()
     return folders, None
 
 
+def blank_spec(shape: Any, dtype: Any) -> Spec:
+    """For an array that takes after none."""
+    shape = _shape(shape)
+    return Spec.plain("new", shape, checked_dtype(dtype), shape, Frame.plain(len(shape)))
+
+
+def _shape(shape: Any) -> Index:
+    return whole_numbers("shape", shape if is_sequence(shape) else (shape,), 0)
+
+
 def _model(shape: Any, like: Array | None, dtype: Any) -> Spec:
-    if shape is not None:
-        shape = whole_numbers("shape", shape if is_sequence(shape) else (shape,), 0)
     if like is None:
         if shape is None or dtype is None:
             raise ConfigError("af.create needs shape= and dtype=, or like= an array to take them from")
-        return Spec.plain("new", shape, checked_dtype(dtype), shape, Frame.plain(len(shape)))
+        return blank_spec(shape, dtype)
+    shape = None if shape is None else _shape(shape)
     model = view_of(like).spec
     if shape is not None and len(shape) != len(model.shape):
         raise ConfigError(f"shape={shape} and like= of shape {model.shape} must have the same number of axes")

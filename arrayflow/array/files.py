@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from arrayflow.array.digest import digest
 from arrayflow.array.trace import Cancelled, Trace
-from arrayflow.array.volume import Volume
+from arrayflow.array.volume import Order, Volume
 from arrayflow.errors import ArrayflowError, ConflictError, CorruptDataError, NotFoundError, StoreError
-from arrayflow.formats.files import OPENERS, FileReader, detect_file
+from arrayflow.formats.files import OPENERS, FileReader, detect_file, open_hdf5
 from arrayflow.formats.files.reader import REQUEST_BYTES
 from arrayflow.geometry import Ranges
 from arrayflow.stores import Store, Version
@@ -25,24 +25,37 @@ _readers: dict[tuple[str, ...], FileReader] = {}
 class FileVolume(Volume):
     store: Store
 
-    def __init__(self, store: Store, format: str | None) -> None:
-        self.store, self.url, self.identity = store, store.url, digest(store.identity)
+    def __init__(self, store: Store, format: str | None, inner: str = "") -> None:
+        """`inner` is the path of a dataset in the file."""
+        self.store, self.url, self._inner = store, store.locate(inner), inner
+        self.identity = digest(store.identity, *filter(None, [inner]))
         with self._explained():
             file = ObjectFile(store)
             format = format or detect_file(file)
             if format not in OPENERS:
-                raise NotFoundError(f"{self.url} is not a TIFF or .npy file; for Zarr, give the array's folder")
-            self.spec = _reader(format, file).spec
+                raise NotFoundError(
+                    f"{store.url} is not a TIFF, HDF5, NIfTI, PNG, JPEG or .npy file; for Zarr, N5 or precomputed, "
+                    "give the array's folder"
+                )
+            self.spec = _reader(format, file, inner).spec
 
     @property
     def read_overhead(self) -> int:
         return super().read_overhead + (REQUEST_BYTES if self.store.read_lanes > 1 else 0)
 
-    def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    @property
+    def order(self) -> Order:
+        return "F" if self.spec.format == "nifti" else "C"
+
+    @property
+    def axes_in_a_file(self) -> Sequence[int]:
+        return range(len(self.spec.shape))[:: 1 if self.order == "F" else -1]
+
+    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         trace.check()
         with self._explained():
             file = ObjectFile(self.store)
-            reader = _reader(self.spec.format, file)
+            reader = _reader(self.spec.format, file, self._inner)
             if (reader.spec.shape, reader.spec.dtype) != (self.spec.shape, self.spec.dtype):
                 raise ConflictError(f"{self.url} has another shape or dtype than when it was opened; open it again")
             lanes = trace.lanes(self.store.read_lanes, self.store.read_lanes, self.read_overhead)
@@ -63,17 +76,19 @@ class FileVolume(Volume):
             raise
         except FileNotFoundError as error:
             raise NotFoundError(f"{self.url} does not exist here; every worker must be able to reach it") from error
-        except OSError as error:
-            raise StoreError(f"cannot read {self.url}: {error.strerror or error}") from error
         except Exception as error:
+            if isinstance(error, OSError) and error.errno:  # Pillow, h5py and gzip raise it with none for bad data.
+                raise StoreError(f"cannot read {self.url}: {error.strerror or error}") from error
             raise CorruptDataError(f"cannot read {self.url}: {error}; copy or export the file again") from error
 
 
-def _reader(format: str, file: ObjectFile) -> FileReader:
+def _reader(format: str, file: ObjectFile, inner: str) -> FileReader:
     """Parsed once in each process, for each version of the file."""
-    key = format, file.store.identity, file.store.service, file.version
+    key = format, file.store.identity, file.store.service, file.version, inner
     if (reader := _readers.get(key)) is None:
         if len(_readers) >= _MOST_READERS:
             _readers.clear()
-        reader = _readers[key] = OPENERS[format](file)
+        if inner and format != "hdf5":
+            raise NotFoundError(f"{file.store.url} is a file with no {inner!r} inside; give the file's own path")
+        reader = _readers[key] = open_hdf5(file, inner) if inner else OPENERS[format](file)
     return reader

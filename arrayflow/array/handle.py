@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import uuid
 from collections.abc import Callable, MutableMapping
 from dataclasses import replace
@@ -11,15 +10,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from arrayflow.array.attributes import Attributes
+from arrayflow.array import background
+from arrayflow.array.attributes import Attributes, writable
+from arrayflow.array.background import Future
 from arrayflow.array.casting import cast
+from arrayflow.array.coarsening import downsampled
 from arrayflow.array.digest import digest
+from arrayflow.array.gathering import indexed
+from arrayflow.array.naming import named_like
+from arrayflow.array.reduction import Method
+from arrayflow.array.resizing import resize
 from arrayflow.array.trace import Trace
+from arrayflow.array.transactions import Transaction, bound, is_bound
 from arrayflow.array.view import View
+from arrayflow.array.volume import Order
 from arrayflow.errors import ConfigError, UnwritableError
 from arrayflow.geometry import Box, Dims, Index
-from arrayflow.geometry.axes import find_axes, is_sequence
-from arrayflow.geometry.indexmap import expand_key
+from arrayflow.geometry.axes import PerAxis, find_axes, is_sequence, per_axis, whole_numbers
+from arrayflow.geometry.keys import relative_key
 from arrayflow.geometry.sizes import format_bytes
 
 
@@ -115,22 +123,27 @@ class Array:
         return Attributes(self._view.volume)
 
     @property
-    def at(self) -> _Absolute:
+    def at(self) -> _Indexer:
         """Indexing by absolute coordinates, in which a negative number does not count from the end."""
-        return _Absolute(self)
+        return _Indexer(lambda key: self[relative_key(_as_key(key), self.box)])
+
+    @property
+    def oindex(self) -> _Indexer:
+        """Indexing in which each array picks along its own axis, as with `np.ix_`."""
+        return _Indexer(lambda key: Array(indexed(self._view, key, outer=True)))
 
     def __getitem__(self, key: Any) -> Array:
         """A lazy view, by NumPy's rules. A Box is absolute."""
-        return self.at[key] if isinstance(key, Box) else Array(self._view.remap(self._view.map.index(key)))
+        return self.at[key] if isinstance(key, Box) else Array(indexed(self._view, key))
 
     def __setitem__(self, key: Any, data: ArrayLike) -> None:
         self[key].write(data)
 
     def isel(self, indexers: dict[str, Any] | None = None, /, **named: Any) -> Array:
-        """A view by axis name, as in `a.isel(channel=0, z=slice(10, 20))`."""
+        """A view by axis name, as in `a.isel(channel=0, z=slice(10, 20), y=[3, 5])`."""
         named = {**(indexers or {}), **named}
         chosen = dict(zip(find_axes("isel", list(named), self._view.frame.dims), named.values(), strict=True))
-        return self[tuple(chosen.get(axis, slice(None)) for axis in range(self.ndim))]
+        return self.oindex[tuple(chosen.get(axis, slice(None)) for axis in range(self.ndim))]
 
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes, given by name or number, in that order. With none given, they are reversed."""
@@ -145,12 +158,61 @@ class Array:
         wanted = np.dtype(dtype)
         return self if wanted == self.dtype else Array(replace(self._view, casts=(*self._view.casts, wanted)))
 
-    def read(self) -> NDArray[Any]:
-        return self._view.read(self.box, Trace())
+    def downsampled(
+        self, factors: PerAxis[int] | None = None, method: Method | None = None, *, nodata: Any = None
+    ) -> Array:
+        """A view with the values and coordinates that `af.plan.downsample` would store."""
+        return Array(downsampled(self._view, factors, method, nodata))
+
+    def with_transaction(self, transaction: Transaction | None) -> Array:
+        """A view whose reads and writes belong to a transaction from `af.transaction`, or with None to none."""
+        if not isinstance(transaction, Transaction | None):
+            raise ConfigError(f"with_transaction takes what af.transaction() gives, not {type(transaction).__name__}")
+        return Array(bound(self._view, transaction))
+
+    def read(self, order: Order = "C") -> NDArray[Any]:
+        """The values, in that order in memory. "F" is the quicker for N5, precomputed and NIfTI."""
+        if order not in ("C", "F"):
+            raise ConfigError(f"order={order!r} is not known; choose 'C' or 'F'")
+        view = self._view
+        if view.casts:
+            return np.asarray(view.read(self.box, Trace()), order=order)
+        return view.read(self.box, Trace(), np.empty(self.shape, self.dtype, order))
 
     def write(self, data: ArrayLike) -> None:
-        """Store `data`, broadcast to this view. A value that the dtype cannot hold is an error."""
-        self._view.write(self.box, self._storable(data, self.shape), Trace())
+        """Store `data`, broadcast to this view. A value that the dtype cannot hold is an error.
+
+        If `data` names its axes, as an Array or an xarray can, and this view does too, they line up by name.
+        """
+        self._view.volume.check_writable()
+        self._writing(self._values(data), copy=is_bound(self._view))()
+
+    def read_async(self, order: Order = "C") -> Future[NDArray[Any]]:
+        """`read` in the background, after the earlier `write_async` calls that overlap it."""
+        if is_bound(self._view):
+            return Future[NDArray[Any]]().settle(lambda: self.read(order))  # The transaction may end at any moment.
+        return background.queue.read(self._view, lambda: self.read(order))
+
+    def write_async(self, data: ArrayLike) -> Future[None]:
+        """`write` in the background, of a copy of `data`. While 256 MiB or 256 writes are in flight, it waits."""
+        self._view.volume.check_writable()
+        values = self._values(data)
+        if is_bound(self._view):
+            return Future[None]().settle(self._writing(values, copy=True))
+        return background.queue.write(self._view, _compact(values).nbytes, lambda: self._writing(values, copy=True))
+
+    def resize(self, shape: PerAxis[int]) -> Array:
+        """Grow or shrink the stored array at its far ends, and return this handle, which then has the new shape.
+
+        What is cut off is deleted. An axis shrinks only if it is given a size below this handle's, so it keeps what
+        another writer has added meanwhile.
+        """
+        view, volume = self._view, writable(self._view.volume)
+        if view.map != View.of(volume).map or view.casts:
+            raise ConfigError(f"this is a view of {self.url}; resize the array as af.open(url, 'r+') gives it")
+        wanted = whole_numbers("shape", per_axis("shape", shape, view.frame.dims, self.shape), 0)
+        self._view = View.of(resize(volume, wanted))
+        return self
 
     def update(self, fn: Callable[[NDArray[Any]], ArrayLike], token: str | None = None) -> None:
         """Replace the values by `fn(values)`, exactly once for each stored object and `token`.
@@ -165,13 +227,16 @@ class Array:
             result = fn(values)
             if result is None:
                 raise ConfigError("the function given to update returned None; return the new values")
-            return self._storable(result, box.shape)
+            return self._broadcast(cast(np.asarray(result), self._view.volume.spec.dtype, self.url), box.shape)
+
+        if token is not None and is_bound(self._view):
+            raise ConfigError("a transaction keeps no token; update without one, or outside the transaction")
 
         own = uuid.uuid4().hex
         try:
             self._view.update(self.box, change, digest(own if token is None else str(token)), Trace())
         except BaseException as error:
-            if token is None and not isinstance(error, UnwritableError):
+            if token is None and not isinstance(error, UnwritableError) and not is_bound(self._view):
                 error.add_note(f"Some chunks may be updated. To update just the others, repeat it with token={own!r}.")
             raise
 
@@ -192,8 +257,18 @@ class Array:
         dims = f" dims={self.dims}" if self.dims else ""
         return f"<Array {self.url!r} shape={self.shape}{dims} {self.dtype} ({format_bytes(self.nbytes)})>"
 
-    def _storable(self, data: ArrayLike, shape: Index) -> NDArray[Any]:
-        values = cast(np.asarray(data), self._view.volume.spec.dtype, self.url)
+    def _values(self, data: ArrayLike) -> NDArray[Any]:
+        values = named_like(data, self._view.frame.dims, self.url)
+        return cast(values, self._view.volume.spec.dtype, self.url)
+
+    def _writing(self, values: NDArray[Any], copy: bool) -> Callable[[], None]:
+        view = self._view
+        whole = self._broadcast(values, self.shape)
+        if copy:
+            whole = np.broadcast_to(_compact(whole).copy("K"), self.shape)
+        return lambda: view.write(view.box, whole, Trace())
+
+    def _broadcast(self, values: NDArray[Any], shape: Index) -> NDArray[Any]:
         try:
             extra = max(values.ndim - len(shape), 0)
             return np.broadcast_to(values.squeeze(tuple(range(extra))), shape)
@@ -204,34 +279,25 @@ class Array:
             ) from None
 
 
-class _Absolute:
-    def __init__(self, array: Array) -> None:
-        self._array = array
+class _Indexer:
+    def __init__(self, index: Callable[[Any], Array]) -> None:
+        self._index = index
 
     def __getitem__(self, key: Any) -> Array:
-        box = self._array.box
-        if isinstance(key, Box):
-            key = tuple(map(slice, key.start, key.stop))
-        bounds = iter(zip(box.start, box.stop, strict=True))
-        items = expand_key(key, box.ndim)
-        return self._array[tuple(None if item is None else _relative(item, *next(bounds)) for item in items)]
+        return self._index(key)
 
     def __setitem__(self, key: Any, data: ArrayLike) -> None:
         self[key].write(data)
 
 
-def _relative(item: int | slice, start: int, stop: int) -> int | slice:
-    def shifted(index: Any, lowest: int, highest: int) -> int:
-        if not lowest <= operator.index(index) <= highest:
-            raise IndexError(f"the absolute index {index} is outside {start}:{stop}")
-        return operator.index(index) - start
+def _as_key(key: Any) -> Any:
+    return tuple(map(slice, key.start, key.stop)) if isinstance(key, Box) else key
 
-    if not isinstance(item, slice):
-        return shifted(item, start, stop - 1)
-    back = item.step is not None and item.step < 0
-    ends = [None if end is None else shifted(end, start - back, stop - back) for end in (item.start, item.stop)]
-    # Just before the first element is -1, which a relative slice would read as the last.
-    return slice(0, 0) if ends[0] == -1 else slice(ends[0], None if ends[1] == -1 else ends[1], item.step)
+
+def _compact(values: NDArray[Any]) -> NDArray[Any]:
+    """Without the repeats of broadcasting."""
+    index: tuple[Any, ...] = tuple(slice(None if stride else 1) for stride in values.strides)
+    return values[(*index, ...)]
 
 
 def view_of(array: Array) -> View:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +12,12 @@ from numpy.typing import NDArray
 
 from arrayflow.array import strips
 from arrayflow.array.commit import Content
+from arrayflow.array.patches import Edit, as_slices
 from arrayflow.array.strips import Piece, Strip, assign
-from arrayflow.array.volume import as_slices
-from arrayflow.errors import CorruptDataError, NotFoundError
-from arrayflow.formats.layout import Layout
-from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Ranges
+from arrayflow.array.trace import Cancelled
+from arrayflow.errors import ArrayflowError, CorruptDataError, NotFoundError
+from arrayflow.formats.layout import Fetch, Layout
+from arrayflow.geometry import Index
 from arrayflow.stores import Buffer
 
 Encoded = tuple[Buffer | None, str]
@@ -38,34 +37,31 @@ class Chunks:
 
     def __init__(self, layout: Layout, strict: bool, room: int = 0) -> None:
         """`room` is the memory that a strip may take."""
-        self.layout, self.spec, self._strict = layout, layout.spec, strict
+        self.layout, self.spec, self._strict = layout, layout.inner, strict
         self.keeps_fill = layout.keeps_fill or strict  # If an absent chunk is an error, all-fill ones are stored.
         self.longest = strips.longest(self.spec, room)
 
     def decode(self, strip: Strip, encoded: Sequence[Encoded], out: NDArray[Any]) -> None:
         """Put a strip in its place in `out`."""
+        codec = self.layout.codec_at(strip.first.cell)
         if strip.length == 1:
             ((data, url),) = encoded
             if data is None:
                 out[strip.first.places] = self._fill(url)
             else:
-                chunk = self._decode(data, url, strips.spare(self.spec.chunk_bytes))
+                chunk = self._decode(strip.first.cell, data, url, strips.spare(self.spec.chunk_bytes))
                 assign(out[strip.first.places], chunk[as_slices(strip.first.ranges)])
             return
         stack = strips.stack(self.spec, strip.length)
-        done = self.layout.codec.decode_stack([data for data, _ in encoded], stack)
+        done = codec.decode_stack([data for data, _ in encoded], stack)
         for n, (data, url) in enumerate(encoded):
             if done[n]:
                 continue
             if data is None:
                 stack[n] = self._fill(url)
                 continue
-            try:
-                self.layout.codec.decode_into(data, stack[n])
-            except (MemoryError, Warning):
-                raise
-            except Exception as error:
-                raise corrupt(url, error) from error
+            with decoding(url):
+                codec.decode_into(data, stack[n])
         assign(strip.window(out), strip.inside(stack))
 
     def is_whole(self, strip: Strip) -> bool:
@@ -90,118 +86,148 @@ class Chunks:
             # With no compression, the encoded bytes are the stack's own, which the next strip reuses.
             yield None if drop else made[n] or together[n] or bytes(codec.encode(stack[n]))
 
-    def encode(self, values: NDArray[Any], ranges: Ranges, old: Buffer | None, url: str) -> Content:
-        """The chunk `old`, with `values` at `ranges`."""
-        spec = self.spec
+    def encode(self, piece: Piece, data: NDArray[Any], old: Buffer | None, url: str) -> Content:
+        """The chunk `old`, with its piece of `data`."""
+        spec, values = self.spec, data[piece.places]
         if values.shape == spec.chunks:
             chunk = values
             if not values.flags.c_contiguous:
                 assign(chunk := np.empty(spec.chunks, spec.dtype), values)
         else:
-            chunk = spec.filled(spec.chunks) if old is None else np.array(self._decode(old, url), spec.dtype, order="C")
-            chunk[as_slices(ranges)] = values
-        return None if not self.keeps_fill and spec.is_fill(chunk) else self.layout.codec.encode(chunk)
+            chunk = self._editable(piece.cell, old, url)
+            chunk[as_slices(piece.ranges)] = values
+        return self._encode(piece.cell, chunk)
+
+    def edit(self, edits: Sequence[Edit], old: Buffer | None, url: str) -> Content:
+        """The chunk `old`, after these edits."""
+        cell = edits[0].cell
+        chunk = self._editable(cell, None if any(edit.replaces for edit in edits) else old, url)
+        for edit in edits:
+            edit.apply(chunk[as_slices(edit.ranges)])
+        return self._encode(cell, chunk)
+
+    def _editable(self, cell: Index, old: Buffer | None, url: str) -> NDArray[Any]:
+        spec = self.spec
+        return (
+            spec.filled(spec.chunks) if old is None else np.array(self._decode(cell, old, url), spec.dtype, order="C")
+        )
+
+    def _encode(self, cell: Index, chunk: NDArray[Any]) -> Content:
+        return None if not self.keeps_fill and self.spec.is_fill(chunk) else self.layout.codec_at(cell).encode(chunk)
 
     def _fill(self, url: str) -> Any:
         if self._strict:
             raise NotFoundError(f"a chunk is absent from {url}; write it, or open with missing='fill'")
         return self.spec.fill_value
 
-    def _decode(self, data: Buffer, url: str, spare: NDArray[Any] | None = None) -> NDArray[Any]:
-        try:
-            return self.layout.codec.decode(data, spare)
-        except (MemoryError, Warning):
-            raise
-        except Exception as error:
-            raise corrupt(url, error) from error
+    def _decode(self, cell: Index, data: Buffer, url: str, spare: NDArray[Any] | None = None) -> NDArray[Any]:
+        with decoding(url):
+            return self.layout.codec_at(cell).decode(data, spare)
 
 
 class StoredObject:
-    """One chunk or shard. An unsharded chunk is handled as a shard of one chunk with no index."""
+    """One chunk or shard. An unsharded chunk is handled as a shard of one chunk with no index.
 
-    __slots__ = ("_chunks", "_layout", "_piece", "url")
+    It has one piece of a selection, or several if it is a shard that is no box.
+    """
 
-    def __init__(self, chunks: Chunks, piece: Piece, url: str) -> None:
-        self._chunks, self._layout, self._piece, self.url = chunks, chunks.layout, piece, url
+    __slots__ = ("_chunks", "_layout", "_pieces", "url")
 
-    def strips(self) -> list[tuple[range, Strip]]:
-        """The piece in strips, each with the numbers of its chunks in the shard."""
-        spec = self._layout.spec
-        if spec.shards is None:
-            return [(range(1), Strip(Piece(self._piece.cell, self._piece.ranges, (...,)), 1))]
-        counts = [shard // chunk for shard, chunk in zip(spec.shards, spec.chunks, strict=True)]
-        strides = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
-        found = strips.strips(self._piece.ranges, spec.chunks, self._chunks.longest)[1]
-        return [(range(n := sum(map(int.__mul__, each.first.cell, strides)), n + each.length), each) for each in found]
+    def __init__(self, chunks: Chunks, pieces: Sequence[Piece], url: str) -> None:
+        self._chunks, self._layout, self._pieces, self.url = chunks, chunks.layout, pieces, url
 
-    @property
-    def index_span(self) -> slice:
+    def strips(self) -> list[tuple[Sequence[int], Strip]]:
+        """The pieces in strips, each with the numbers of its chunks in the shard."""
+        spec, sharding = self._chunks.spec, self._layout.sharding
+        if sharding is None:
+            return [(range(1), Strip(piece, 1)) for piece in self._pieces]
+        found = (strips.within(piece, spec.object_shape, spec.chunks, self._chunks.longest) for piece in self._pieces)
+        return [(sharding.numbers(each.first.cell, each.length), each) for each in itertools.chain(*found)]
+
+    def spans(self, fetch: Fetch, wanted: Sequence[int] | None) -> dict[int, slice]:
         assert self._layout.sharding is not None
-        return self._layout.sharding.index_span
-
-    def spans(self, index: Buffer, size: int) -> dict[int, slice]:
-        assert self._layout.sharding is not None
-        try:
-            return self._layout.sharding.spans(index, size)
-        except ValueError as error:
-            raise corrupt(self.url, error) from error
+        with decoding(self.url):
+            return self._layout.sharding.spans(fetch, wanted)
 
     def unpack(self, data: bytes | None) -> dict[int, Buffer]:
         """The encoded chunks in the object's bytes."""
         if data is None or self._layout.sharding is None:
             return {} if data is None else {0: data}
         whole = memoryview(data)
-        spans = self.spans(whole[self.index_span], len(data))
-        return {number: whole[span] for number, span in spans.items()}
+        return {number: whole[span] for number, span in self.spans(lambda at: (whole[at], len(data)), None).items()}
 
     def decode(self, chunks: Mapping[int, Buffer], out: NDArray[Any], only: Iterable[Any] | None = None) -> None:
-        """Fill `out` with the piece, or with `only` some of its `strips`."""
+        """Put the pieces, or `only` some of their `strips`, in their places in `out`."""
         for numbers, strip in self.strips() if only is None else only:
             self._chunks.decode(strip, [(chunks.get(number), self.url) for number in numbers], out)
 
     def merge(self, data: NDArray[Any], old: bytes | None, each: Mapper) -> Content:
-        """The object's bytes once `data` is written over the piece. `each` runs the work on its strips."""
-        sharding = self._layout.sharding
-        if sharding is None:
-            return self._chunks.encode(data, self._piece.ranges, old, self.url)
+        """The object's bytes once its pieces of `data` are written. `each` runs the work on its strips."""
+        if self._layout.sharding is None:
+            return self._chunks.encode(self._pieces[0], data, old, self.url)
         chunks, found = self.unpack(old), self.strips()
         before = {number: chunks.pop(number, None) for numbers, _ in found for number in numbers}
 
-        def replace(item: tuple[range, Strip]) -> list[tuple[int, Buffer]]:
+        def replace(item: tuple[Sequence[int], Strip]) -> list[tuple[int, Buffer]]:
             numbers, strip = item
             if self._chunks.is_whole(strip):
                 encoded = self._chunks.encode_whole(strip, data)
             else:
                 parts = zip(strip.pieces, numbers, strict=True)
-                encoded = (
-                    self._chunks.encode(data[part.places], part.ranges, before[n], self.url) for part, n in parts
-                )
+                encoded = (self._chunks.encode(part, data, before[n], self.url) for part, n in parts)
             return [(number, made) for number, made in zip(numbers, encoded, strict=True) if made is not None]
 
         # One strip at a time, so that the shard is the only large thing that is allocated.
-        ordered = heapq.merge(sorted(chunks.items()), itertools.chain.from_iterable(each(replace, found)))
-        if (first := next(ordered, None)) is None:
-            return None
-        usual = sum(map(len, chunks.values())) + len(before) * (self._layout.spec.chunk_bytes + FRAMING)
-        return sharding.pack(itertools.chain([first], ordered), usual)
+        return self._pack(chunks, itertools.chain.from_iterable(each(replace, found)), len(before))
+
+    def edit(self, edits: Iterable[Sequence[Edit]], old: bytes | None, each: Mapper = map) -> Content:
+        """The object's bytes after the edits of each of some of its chunks."""
+        sharding = self._layout.sharding
+        if sharding is None:
+            return self._chunks.edit(next(iter(edits)), old, self.url)
+        chunks, numbered = self.unpack(old), {sharding.numbers(own[0].cell, 1)[0]: own for own in edits}
+        before = {number: chunks.pop(number, None) for number in sorted(numbered)}
+        made = each(
+            lambda number: (number, self._chunks.edit(numbered[number], before[number], self.url)), list(before)
+        )
+        return self._pack(chunks, ((number, data) for number, data in made if data is not None), len(before))
 
     def blank(self) -> Buffer:
         """The bytes of an object that is all fill."""
-        layout = self._layout
-        return (
-            layout.sharding.pack([], 0)
-            if layout.sharding
-            else layout.codec.encode(layout.spec.filled(layout.spec.chunks))
-        )
+        layout, spec = self._layout, self._chunks.spec
+        if layout.sharding:
+            return layout.sharding.pack([], 0)
+        return layout.codec_at(self._pieces[0].cell).encode(spec.filled(spec.chunks))
+
+    def _pack(self, kept: dict[int, Buffer], new: Iterable[tuple[int, Buffer]], count: int) -> Content:
+        assert self._layout.sharding is not None
+        ordered = heapq.merge(sorted(kept.items()), new)
+        if (first := next(ordered, None)) is None:
+            return None
+        usual = sum(map(len, kept.values())) + count * (self._chunks.spec.chunk_bytes + FRAMING)
+        return self._layout.sharding.pack(itertools.chain([first], ordered), usual)
 
 
-def covers(piece: Piece, spec: Spec) -> bool:
-    """Whether a piece is every element of its object that lies inside the array."""
-    sizes = zip(piece.cell, piece.ranges, spec.object_shape, spec.shape, strict=True)
-    return all(len(indices) == min(size, n - cell * size) for cell, indices, size, n in sizes)
+def covers(piece: Piece, cell: Index, shape: Index) -> bool:
+    """Whether a piece is every element of its cell that lies inside an array of that shape."""
+    sizes = zip(piece.cell, piece.ranges, cell, shape, strict=True)
+    return all(len(indices) == min(size, n - at * size) for at, indices, size, n in sizes)
 
 
-def corrupt(url: str, error: Exception) -> CorruptDataError:
-    return CorruptDataError(
-        f"{url} does not decode ({error}); restore it, write all of it again, or rerun the plan that made it"
-    )
+class decoding:
+    """Whatever a decoder raises means that the object is damaged."""
+
+    __slots__ = ("_url",)
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, MemoryError | Warning | ArrayflowError | Cancelled):
+            raise CorruptDataError(
+                f"{self._url} does not decode ({error}); restore it, write all of it again, or rerun the plan that "
+                "made it"
+            ) from error

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from arrayflow.array.attributes import writable
+from arrayflow.array.cache import Cache, as_cache
 from arrayflow.array.files import FileVolume
 from arrayflow.array.handle import Array
+from arrayflow.array.levels import Opened, if_readable, level_paths, open_alone, open_level
+from arrayflow.array.slices import SlicesVolume
 from arrayflow.array.specs import checked_dims
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
-from arrayflow.errors import (
-    ConfigError,
-    CorruptDataError,
-    NoBucketError,
-    NotFoundError,
-    StoreError,
-    TransientError,
-    suggest,
-)
-from arrayflow.formats import ome
-from arrayflow.formats.files import OPENERS, SUFFIXES
-from arrayflow.formats.nodes import Node, read_node
+from arrayflow.errors import ConfigError, NoBucketError, NotFoundError, StoreError, TransientError, suggest
+from arrayflow.formats.files import HDF5_SUFFIXES, OPENERS, SUFFIXES
+from arrayflow.formats.files.series import find_series
+from arrayflow.formats.nodes import METADATA_KEYS, Node, read_node, read_scale
 from arrayflow.formats.spec import WRITABLE_FORMATS
 from arrayflow.geometry.axes import is_whole
 from arrayflow.stores import Location, Store, open_store
+
+_PREFIXES = {"precomputed://": "precomputed", "n5://": "n5"}  # as in Neuroglancer's links
 
 
 def open(
@@ -39,17 +35,20 @@ def open(
     level: int | None = None,
     dims: Sequence[str] | None = None,
     missing: Literal["fill", "error"] = "fill",
+    cache: Cache | int | str | None = None,
     durable: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Array:
-    """Open a Zarr array, a level of an OME-Zarr image, a TIFF stack or a .npy file. Only metadata is read.
+    """Open Zarr, OME-Zarr, N5, precomputed, a source file, or a series of slices. Only metadata is read.
 
     Args:
         mode: "r+" to write.
-        format: "zarr3", "zarr2", "tiff" or "npy". By default it is detected.
+        format: "zarr3", "zarr2", "n5", "precomputed", "tiff", "hdf5", "nifti", "png", "jpeg" or "npy". By default it
+            is detected.
         level: the level of a multiscale image; 0 by default.
         dims: names for the axes, in place of the stored ones.
         missing: whether an absent chunk reads as the fill value or is an error.
+        cache: a size such as "1GiB" for the chunks to keep in memory, or an `af.Cache`.
         durable: whether a write is synced to disk before it returns.
         storage_options: keywords for the fsspec file system of a remote URL, such as its credentials.
     """
@@ -60,66 +59,102 @@ def open(
     ):
         if value not in choices:
             raise ConfigError(f"{name}={value!r} is not known to af.open; choose from {', '.join(choices)}")
+    for prefix, named in _PREFIXES.items():
+        if isinstance(url, str) and url.startswith(prefix):
+            url, format = url.removeprefix(prefix), format or named
     store = open_store(url, durable=durable, options=storage_options)
     if mode == "r+":
         store.check_writable()
-    # A server may refuse a request for what is not there, so the likelier kind is asked for first.
-    likely_file = format in OPENERS or store.name.lower().endswith(SUFFIXES)
-    node = None if likely_file and store.head("").version else read_node(store, format)
-    volume: Volume
-    if node is not None:
-        volume = _open_stored(store, node, level, mode == "r+", missing == "error")
-    elif store.head("").version:
-        _single_level(store, level)
-        volume = FileVolume(store, format)
-    else:
-        raise _not_found(store, format)
+    volume = _find(store, format, level)
+    if isinstance(volume, Opened):
+        volume = StoredVolume(
+            volume.store, volume.layout, writable=mode == "r+", strict=missing == "error", spec=volume.spec
+        )
+    elif level not in (None, 0):
+        raise _no_levels(store, level)
     if mode == "r+":
         writable(volume)
     if dims is not None:
         frame = replace(volume.spec.frame, dims=checked_dims(dims, len(volume.spec.shape)))
         volume.spec = replace(volume.spec, frame=frame)
+    volume.cache = as_cache(cache)
     return Array(View.of(volume))
 
 
-@contextmanager
-def if_readable() -> Iterator[None]:
-    """For a look around an array, which is whole without it. An outage must not change what is seen, though."""
-    try:
-        yield
-    except (TransientError, NoBucketError):
-        raise
-    except (CorruptDataError, StoreError):
-        pass
+def _find(store: Store, format: str | None, level: int | None) -> Volume | Opened:
+    # A server may refuse a request for what is not there, so the likelier kind is asked for first.
+    is_source = format in OPENERS
+    if (is_source or store.name.lower().endswith(SUFFIXES)) and store.head("").version:
+        return FileVolume(store, format)
+    if file := _file_around(store, any_name=False):
+        return FileVolume(file, format, store.url.removeprefix(f"{file.url}/"))
+    if node := None if is_source else _node(store, format):
+        if node.is_group:
+            return _open_level(store, node, level)
+        if level not in (None, 0):
+            raise _no_levels(store, level)
+        return open_alone(store, node)
+    if store.head("").version:
+        return FileVolume(store, format)
+    with if_readable():
+        if format in (None, "precomputed") and (volume := store.parent()) and (scale := read_scale(volume, store.name)):
+            if level not in (None, 0):
+                raise _no_levels(store, level)
+            return open_level(volume, scale, store.name)
+    with if_readable():
+        if format in (None, "n5") and store.head("s0/attributes.json").version:  # An N5 group needs no metadata.
+            return _open_level(store, Node("n5", True, {}, {}), level)
+    series = None
+    with if_readable():
+        series = None if format in WRITABLE_FORMATS else find_series(store)
+    if series:
+        return SlicesVolume(store.url, series, format)
+    if (is_source or store.read_lanes == 1) and (file := _file_around(store, any_name=True)):
+        return FileVolume(file, format, store.url.removeprefix(f"{file.url}/"))
+    raise _not_found(store, format)
 
 
-def levels_around(store: Store, format: str) -> tuple[Store, list[ome.Level], int] | None:
-    """The multiscale image that the array in `store` belongs to: its group, its levels, and which one this is."""
-    group = store.parent()
-    node = read_node(group, format) if group else None
-    if group is None or node is None or not node.is_group:
-        return None
-    levels = ome.read_levels(node.attributes, group.url)
-    paths = [level.path for level in levels]
-    return (group, levels, paths.index(store.name)) if store.name in paths else None
+def _node(store: Store, format: str | None) -> Node | None:
+    """A public bucket that may not be listed refuses requests for absent objects, so one refusal ends nothing."""
+    refusal = None
+    for each in (format,) if format else WRITABLE_FORMATS:
+        try:
+            if node := read_node(store, each):
+                return node
+        except (TransientError, NoBucketError):
+            raise
+        except StoreError as error:
+            if store.read_lanes == 1:
+                raise
+            refusal = refusal or error
+    if refusal:
+        raise refusal
+    return None
 
 
-def _open_stored(store: Store, node: Node, level: int | None, write: bool, strict: bool) -> StoredVolume:
-    chosen: ome.Level | None = None
-    if node.is_group:
-        chosen = _choose_level(store, node, 0 if level is None else level)
-        store = store.child(chosen.path)
-        if (inner := read_node(store, node.format)) is None:
-            raise _not_found(store, node.format)
-        node = inner
-    else:
-        _single_level(store, level)
+def _file_around(store: Store, any_name: bool) -> Store | None:
+    """The HDF5 file that the path leads into."""
+    around = store.parent()
+    while around and not ((any_name or around.name.lower().endswith(HDF5_SUFFIXES)) and around.head("").version):
+        around = around.parent()
+    return around
+
+
+def _open_level(store: Store, node: Node, level: int | None) -> Opened:
+    paths, level = level_paths(store, node), 0 if level is None else level
+    if not paths:
+        members = "its members cannot be listed"
         with if_readable():
-            if image := levels_around(store, node.format):
-                chosen = image[1][image[2]]
-    layout = node.layout(store.url)
-    spec = chosen.place(layout.spec) if chosen else None
-    return StoredVolume(store, layout, writable=write, strict=strict, spec=spec)
+            names = [name for name in store.names() if not name.startswith(".") and name not in METADATA_KEYS]
+            members = ", ".join(names[:20]) or "it has none"
+        raise NotFoundError(f"{store.url} is a group, not an array; add a member's name to the path: {members}")
+    if not is_whole(level) or not -len(paths) <= level < len(paths):
+        raise NotFoundError(f"{store.url} has no level {level!r}; choose from 0 to {len(paths) - 1}")
+    return open_level(store, node, paths[level])
+
+
+def _no_levels(store: Store, level: object) -> NotFoundError:
+    return NotFoundError(f"{store.url} is one array and has no level {level!r}; open the image's group")
 
 
 def _not_found(store: Store, format: str | None) -> NotFoundError:
@@ -129,24 +164,5 @@ def _not_found(store: Store, format: str | None) -> NotFoundError:
             nearest = suggest(store.name, parent.names()[:1000]) if parent else ""
             advice = nearest if nearest.startswith("did") else "check the path"
             return NotFoundError(f"{store.url} does not exist; {advice}")
-    return NotFoundError(
-        f"{store.url} holds no {format or 'Zarr'} metadata; check the path, and give an array's folder"
-    )
-
-
-def _choose_level(store: Store, node: Node, level: int) -> ome.Level:
-    levels = ome.read_levels(node.attributes, store.url)
-    if not levels:
-        members = "its members cannot be listed"
-        with if_readable():
-            names = [name for name in store.names() if not name.startswith(".") and name != "zarr.json"]
-            members = ", ".join(names[:20]) or "it has none"
-        raise NotFoundError(f"{store.url} is a group, not an array; add a member's name to the path: {members}")
-    if not is_whole(level) or not -len(levels) <= level < len(levels):
-        raise NotFoundError(f"{store.url} has no level {level!r}; choose from 0 to {len(levels) - 1}")
-    return levels[level]
-
-
-def _single_level(store: Store, level: int | None) -> None:
-    if level not in (None, 0):
-        raise NotFoundError(f"{store.url} is one array and has no level {level!r}; open the image's group")
+    what = f"{format} metadata" if format else "Zarr, N5 or precomputed metadata, and no slices that can be listed"
+    return NotFoundError(f"{store.url} holds no {what}; check the path, and give an array's folder")

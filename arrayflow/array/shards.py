@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,44 +13,64 @@ from numpy.typing import NDArray
 from arrayflow.array.objects import Mapper, StoredObject
 from arrayflow.array.strips import Strip
 from arrayflow.array.trace import Trace
-from arrayflow.errors import ConflictError
-from arrayflow.stores import Buffer, Store, Version, retry
+from arrayflow.errors import ConflictError, NotFoundError
+from arrayflow.stores import ABSENT, Buffer, Store, Version, retry
 
 # Chunks are fetched in one request if they lie this close, up to this much.
 _GAP, RUN_BYTES = 2**16, 2**22
 
-Group = list[tuple[range, Strip]]
+Group = list[tuple[Sequence[int], Strip]]
+
+
+class _AbsentError(NotFoundError):
+    pass
+
+
+class _Shard:
+    """Parts of the version that the first request finds."""
+
+    def __init__(self, store: Store, key: str, trace: Trace) -> None:
+        self._store, self._key, self._trace = store, key, trace
+        self.version = ABSENT
+
+    def fetch(self, span: slice) -> tuple[Buffer, int]:
+        entry = self._store.get(self._key, span)
+        self._trace.count("bytes_read", len(entry.data))
+        if self.version and entry.version != self.version:
+            raise ConflictError(f"{self._store.locate(self._key)} was replaced between its index and its chunks")
+        if not entry.version:
+            raise _AbsentError
+        self.version = entry.version
+        return entry.data, entry.size
 
 
 def read_shard(store: Store, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Mapper) -> Version:
-    def read_group(spans: dict[int, slice], version: Version, group: Group) -> None:
+    def read_group(shard: _Shard, spans: dict[int, slice], group: Group) -> None:
         chunks: dict[int, Buffer] = {}
         for run in _runs(spans, (number for numbers, _ in group for number in numbers if number in spans)):
             start = spans[run[0]].start
-            entry = store.get(key, slice(start, max(spans[number].stop for number in run)))
-            trace.count("bytes_read", len(entry.data))
-            if entry.version != version:
-                raise ConflictError(f"{stored.url} was replaced between its index and its chunks")
-            data = memoryview(entry.data)
+            data = memoryview(shard.fetch(slice(start, max(spans[number].stop for number in run)))[0])
             chunks.update((number, data[spans[number].start - start : spans[number].stop - start]) for number in run)
         stored.decode(chunks, out, group)
 
+    strips = stored.strips()
     for _ in retry.attempts():
-        index = store.get(key, stored.index_span)
-        trace.count("bytes_read", len(index.data))
-        spans = stored.spans(index.data, index.size) if index.version else {}
+        shard, spans = _Shard(store, key, trace), {}
         try:
-            list(each(functools.partial(read_group, spans, index.version), _groups(spans, stored.strips())))
+            with suppress(_AbsentError):
+                spans = stored.spans(shard.fetch, [number for numbers, _ in strips for number in numbers])
+            list(each(functools.partial(read_group, shard, spans), _groups(spans, strips)))
         except ConflictError:
             trace.count("conflicts")
         else:
-            return index.version
+            return shard.version
     raise ConflictError(f"{stored.url} kept changing while it was read; read it when writers pause")
 
 
 def _groups(spans: dict[int, slice], strips: Group) -> list[Group]:
     """The strips, joined where they follow each other in the shard."""
-    placed = [([spans[number] for number in numbers if number in spans], (numbers, strip)) for numbers, strip in strips]
+    by_start = operator.attrgetter("start")
+    placed = [(sorted((spans[n] for n in each[0] if n in spans), key=by_start), each) for each in strips]
     groups: list[Group] = []
     end = size = 0
     for found, strip in sorted(placed, key=lambda each: each[0][0].start if each[0] else -1):

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from arrayflow.array.casting import cast
+from arrayflow.array.fitting import check_fits, chosen_format, fitted, usual_compression
 from arrayflow.errors import ConfigError, suggest
-from arrayflow.formats.compression import DEFAULT, parse_compression
-from arrayflow.formats.spec import WRITABLE_FORMATS, Spec
+from arrayflow.formats.compression import parse_compression
+from arrayflow.formats.precomputed import rules
+from arrayflow.formats.spec import MAX_AXES, MAX_CHUNK_BYTES, WRITABLE_FORMATS, Spec
 from arrayflow.geometry import Dims, Frame, Index
 from arrayflow.geometry.axes import PerAxis, cell_shape, is_sequence, per_axis, real_numbers, whole_numbers
 from arrayflow.geometry.sizes import format_bytes
 
-MAX_AXES = 32
-MAX_CHUNK_BYTES = 2**31 - 2**24  # The compressors count in 32 bits.
 MAX_SHARD_CHUNKS = 2**20
+_SHARDED = ("zarr3", "precomputed")
 _DEFAULT_CHUNK_BYTES = 2**20
 
 
@@ -29,7 +31,8 @@ class SpecOptions(TypedDict, total=False):
     dtype: DTypeLike | None
     chunks: PerAxis[int] | None
     shards: PerAxis[int] | None  # None for no shards
-    format: Literal["zarr3", "zarr2"] | None
+    sharding: Mapping[str, Any] | None  # precomputed's own settings, in place of `shards`
+    format: Literal["zarr3", "zarr2", "n5", "precomputed"] | None
     compression: str | Mapping[str, Any] | None  # None for no compression
     fill_value: Any
     dims: Sequence[str | None] | None
@@ -69,18 +72,17 @@ def derive_spec(like: Spec, options: Mapping[str, Any]) -> Spec:
     shape, ndim = like.shape, len(like.shape)
     if ndim > MAX_AXES:
         raise ConfigError(f"an array has at most {MAX_AXES} axes, not {ndim}")
-    chunked = like.format in WRITABLE_FORMATS
-    format = options.get("format") or (like.format if chunked else "zarr3")
-    if options.get("format") is None and options.get("shards") is not None:
-        format = "zarr3"
-    if format not in WRITABLE_FORMATS:
-        raise ConfigError(f"arrayflow cannot write format={format!r}; choose from {', '.join(WRITABLE_FORMATS)}")
+    chunked = like.format in (*WRITABLE_FORMATS, "virtual")
     kind = options.get("kind") or like.kind
     if kind not in ("image", "labels"):
         raise ConfigError(f"kind={kind!r} is not known; {suggest(kind, ['image', 'labels'])}")
     dtype = like.dtype if options.get("dtype") is None else checked_dtype(options["dtype"])
     if dtype.kind in "fc" and like.dtype.kind not in "fc" and not options.get("kind"):
         kind = "image"  # Floats that are made from labels are no labels.
+    named = _frame(like.frame, {"dims": options.get("dims")})
+    format = chosen_format(replace(like, dtype=dtype, frame=named), options)
+    if format == "precomputed":
+        options = rules.in_own_order(options, named, shape)
     frame = _frame(like.frame, options)
 
     usual = like.chunks if chunked else _default_chunks(shape, dtype.itemsize, frame)
@@ -88,7 +90,8 @@ def derive_spec(like: Spec, options: Mapping[str, Any]) -> Spec:
     if options.get("shards") is not None and options.get("chunks") is None:
         # Chunks that nobody chose give way to shards that somebody did.
         chunks = tuple(map(_divisor, cell_shape("shards", options["shards"], frame.dims, shape, chunks), chunks))
-    inherited = like.compression if chunked and (like.compression is None or like.compression.writable) else DEFAULT
+    if format == "precomputed":
+        chunks = rules.whole_channels(chunks, frame, shape)
     spec = Spec(
         format,
         shape,
@@ -96,11 +99,14 @@ def derive_spec(like: Spec, options: Mapping[str, Any]) -> Spec:
         chunks,
         _shards(like, options, format, frame.dims, chunks),
         _fill_value(like, options.get("fill_value"), dtype),
-        parse_compression(options.get("compression", inherited)),
+        None,
         whole_numbers("origin", per_axis("origin", options.get("origin"), frame.dims, like.origin), None),
         frame,
         kind,
     )
+    spec = fitted(spec, like, options)
+    given = parse_compression(options["compression"]) if "compression" in options else usual_compression(spec, like)
+    check_fits(spec := replace(spec, compression=given), options)
     if spec.chunk_bytes > MAX_CHUNK_BYTES:
         raise ConfigError(f"chunks={chunks} hold {format_bytes(spec.chunk_bytes)} each; keep them under 2 GB")
     if math.prod(spec.object_shape) > MAX_SHARD_CHUNKS * math.prod(chunks):
@@ -141,13 +147,15 @@ def _divisor(number: int, most: int) -> int:
 def _shards(like: Spec, options: Mapping[str, Any], format: str, dims: Dims, chunks: Index) -> Index | None:
     fits = like.shards is not None and not any(map(int.__mod__, like.shards, chunks))
     if "shards" not in options:
-        return like.shards if fits and format == "zarr3" and chunks else None
+        return like.shards if fits and format in _SHARDED and chunks and not like.hashing else None
     if options["shards"] is None or not chunks:
         return None
-    if format != "zarr3":
+    if format not in _SHARDED:
         raise ConfigError(f"{format} has no shards; use format='zarr3', or leave shards out")
     whole = tuple(-(-max(n, 1) // chunk) * chunk for n, chunk in zip(like.shape, chunks, strict=True))
     shards = cell_shape("shards", options["shards"], dims, whole, like.object_shape if fits else chunks)
+    if format == "precomputed":
+        shards = rules.whole_channels(shards, replace(like.frame, dims=dims), like.shape)
     if any(map(int.__mod__, shards, chunks)):
         raise ConfigError(f"shards={shards} do not hold whole chunks of {chunks}; make them a multiple on every axis")
     return shards

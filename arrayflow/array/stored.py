@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,17 +16,19 @@ from numpy.typing import NDArray
 from arrayflow import compiled
 from arrayflow.array.commit import Content, commit, require_conditions
 from arrayflow.array.digest import digest
+from arrayflow.array.editing import Editing
 from arrayflow.array.objects import FRAMING, Chunks, Mapper, StoredObject, covers
+from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.shards import RUN_BYTES, read_shard
 from arrayflow.array.strips import Piece, Strip, batches, pieces, strips
 from arrayflow.array.trace import Stamp, Trace
-from arrayflow.array.volume import Volume
+from arrayflow.array.volume import Change, Order, Sink, Volume
 from arrayflow.array.writing import Write
-from arrayflow.errors import ConflictError, NotFoundError
+from arrayflow.errors import ConfigError, ConflictError, NotFoundError
 from arrayflow.formats.layout import Layout
-from arrayflow.formats.nodes import read_node
+from arrayflow.formats.nodes import stored_node
 from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Ranges
+from arrayflow.geometry import Index, Ranges
 from arrayflow.geometry.grid import split_range
 from arrayflow.stores import ABSENT, Store, Version
 from arrayflow.stores.lanes import each_result, for_each
@@ -39,7 +43,8 @@ class StoredVolume(Volume):
         self.store, self.layout, self.writable, self.strict = store, layout, writable, strict
         self.spec = spec or layout.spec
         self.url, self.identity = store.url, digest(store.identity)
-        self._confirmed: Version | None = None
+        self.objects, self.home = layout.objects(store), layout.home(store)
+        self._confirmed: tuple[Version | None, Index] = None, ()
 
     @property
     def encoding(self) -> str:
@@ -52,66 +57,95 @@ class StoredVolume(Volume):
     @property
     def write_overhead(self) -> int:
         """The most memory that a write of one object takes, beside its values."""
-        return self.spec.chunk_bytes + 2 * self.spec.object_bytes
+        spec = self.spec
+        # A shard that is no box has its values held until its last block is made.
+        scattered = 4 * (spec.box.size * spec.dtype.itemsize >> spec.hashing.shard_bits) if spec.hashing else 0
+        return spec.chunk_bytes + 2 * spec.object_bytes + scattered
+
+    @property
+    def order(self) -> Order:
+        return "F" if self.layout.is_reversed else "C"
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
-        axes = ([part[0] for part in split_range(*axis)] for axis in zip(ranges, self.spec.object_shape, strict=True))
-        return map(self.layout.key, itertools.product(*axes))
+        cuts = zip(self.layout.turned(ranges), self.layout.inner.object_shape, strict=True)
+        keys = map(self.layout.key, itertools.product(*([part[0] for part in split_range(*axis)] for axis in cuts)))
+        return dict.fromkeys(keys) if self.spec.hashing else keys
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
-        return self.store.versions(keys)
+        return self.objects.versions(keys)
+
+    def check_writable(self) -> None:
+        if not self.writable:
+            raise ConfigError(f"{self.url} is open for reading; open it with mode='r+' to write")
+        if self.layout.read_only:
+            raise ConfigError(f"{self.url} has {self.layout.read_only}, which arrayflow only reads; write to a copy")
+        self.store.check_writable()
 
     def check_write(self, ranges: Ranges) -> None:
         """Refuse, before any object has changed, a write that this store cannot make safely."""
-        if not self.store.conditional and not all(
-            covers(piece, self.spec) for piece in pieces(ranges, self.spec.object_shape)[1]
-        ):
-            way_out = f"write whole objects of {self.spec.object_shape}"
-            require_conditions(self.store, "writing part of a chunk or shard", way_out)
+        spec = self.spec
+        whole = self.store.conditional or all(
+            len(inner) == min(size, n - at * size)
+            for indices, size, n in zip(ranges, spec.object_shape, spec.shape, strict=True)
+            for at, inner, _ in split_range(indices, size)
+        )
+        if not whole or spec.hashing:
+            require_conditions(
+                self.store, "writing part of a chunk or shard", f"write whole objects of {spec.object_shape}"
+            )
 
-    def confirm(self) -> None:
-        """Refuse to go on if the array is gone or replaced: its absent chunks would pass for fill."""
-        key = self.layout.metadata_key
-        version = self.store.versions([key])[key]
-        if version == self._confirmed:
-            return
-        node = read_node(self.store, self.spec.format)
+    def stored_shape(self) -> Index:
+        """Refuses to go on if the array is gone or replaced: its absent chunks would pass for fill."""
+        key, (confirmed, shape) = self.layout.metadata_key, self._confirmed
+        if (version := self.home.versions([key])[key]) == confirmed:
+            return shape
+        node = stored_node(self.store, self.layout, self.spec.format)
         if node is None or node.is_group:
             raise NotFoundError(
                 f"there is no array at {self.url}; if it is a plan's output, run the plan first, "
                 "and if this is a worker, use a location that all workers can reach"
             )
         now = node.layout(self.url)
-        if now.encoding != self.layout.encoding or any(map(int.__lt__, now.spec.shape, self.spec.shape)):
+        if now.encoding != self.layout.encoding:
             raise ConflictError(f"the array at {self.url} is not the one that this handle describes; open it again")
-        self._confirmed = version
+        self._confirmed = version, now.spec.shape
+        return now.spec.shape
+
+    def confirm(self, ranges: Ranges | None = None, trace: Trace | None = None) -> None:
+        shapes = trace.shapes if trace else {}
+        if self not in shapes:
+            shapes[self] = self.stored_shape()
+        ends = self.spec.shape if ranges is None else (indices[-1] + 1 for indices in ranges)
+        if any(map(int.__gt__, ends, shapes[self])):
+            raise ConflictError(
+                f"the array at {self.url} has shrunk to {shapes[self]} since it was opened; open it again"
+            )
 
     def is_absent(self, keys: Iterable[str], trace: Trace) -> bool:
         if self.strict:
             return False
-        self.confirm()
+        self.confirm((), trace)
         found: dict[str, Version] = {}
         keys, count = iter(keys), 1
         # In growing batches, so that where there is data this costs one look.
         while batch := list(itertools.islice(keys, count)):
-            if any((versions := self.store.versions(batch)).values()):
+            if any((versions := self.versions(batch)).values()):
                 return False
             found, count = found | versions, min(64 * count, 2**16)
         trace.saw(self.identity, found)
         return True
 
-    def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
-        self.confirm()
-        chunks, store, is_sharded = self._chunks(ranges, trace), self.store, self.layout.sharding is not None
-        count, parts = strips(ranges, self.spec.object_shape, 1 if is_sharded else chunks.longest)
-        lanes = trace.lanes(store.read_lanes, count, self.read_overhead)
-        each = self._fetching_shard(trace, lanes)
+    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+        self.confirm(ranges, trace)
+        ranges, out, spec = self.layout.turned(ranges), self.turned(out), self.layout.inner
+        chunks, store, is_sharded = self._chunks(ranges, trace), self.objects, self.layout.sharding is not None
+        count, parts = strips(ranges, spec.object_shape, 1 if is_sharded else chunks.longest)
 
         def read_strip(strip: Strip) -> None:
             trace.check()
             cells = strip.cells
             keys = list(map(self.layout.key, cells))
-            versions, contents = zip(*store.get_each(keys, self.spec.chunk_bytes + FRAMING), strict=True)
+            versions, contents = zip(*store.get_each(keys, spec.chunk_bytes + FRAMING), strict=True)
             found = [data if version else None for version, data in zip(versions, contents, strict=True)]
             if trace.relay:
                 trace.relay.offer(self.identity, cells, found)
@@ -119,58 +153,116 @@ class StoredVolume(Volume):
             trace.count("bytes_read", sum(map(len, contents)))
             trace.saw(self.identity, dict(zip(keys, versions, strict=True)))
 
-        def read_one_shard(strip: Strip) -> None:
+        def read_one_shard(key: str) -> None:
             trace.check()
-            key = self.layout.key(strip.first.cell)
-            stored = StoredObject(chunks, strip.first, store.locate(key))
-            trace.saw(self.identity, {key: read_shard(store, key, stored, out[strip.first.places], trace, each)})
+            stored = StoredObject(chunks, shards[key], store.locate(key))
+            trace.saw(self.identity, {key: read_shard(store, key, stored, out, trace, each)})
 
-        for_each(read_one_shard if is_sharded else read_strip, parts, lanes)
+        if not is_sharded:
+            return for_each(read_strip, parts, trace.lanes(store.read_lanes, count, self.read_overhead))
+        shards: dict[str, list[Piece]] = {}
+        for strip in parts:
+            shards.setdefault(self.layout.key(strip.first.cell), []).append(strip.first)
+        lanes = trace.lanes(store.read_lanes, len(shards), self.read_overhead)
+        each = self._fetching_shard(trace, lanes)
+        return for_each(read_one_shard, shards, lanes)
 
     def write(self, ranges: Ranges, data: NDArray[Any], trace: Trace) -> None:
         self.check_write(ranges)
-        self.confirm()
-        chunks, pinned = self._chunks(ranges, trace), trace.pinned.get(self.identity)
+        if self.spec.hashing:
+            edits = [edit for _, edit in self.edits(ranges, Patch.of(data))]
+            return self._hold_or_apply(edits, trace, complete=data.shape == self.spec.shape)
+        self.confirm(ranges)
+        inner, pinned = self.layout.turned(ranges), trace.pinned.get(self.identity)
+        chunks = self._chunks(inner, trace)
         known = {key: pinned[key].version for key in self.keys(ranges)} if pinned else {}
         blank = known and not any(data.strides) and not chunks.keeps_fill and self.spec.is_fill(data)
         if blank and not any(known.values()):
-            trace.wrote(self.identity, dict.fromkeys(known, Stamp(ABSENT)))
-            return
+            return trace.wrote(self.identity, dict.fromkeys(known, Stamp(ABSENT)))
         longest = 1 if self.layout.sharding else chunks.longest
-        count, parts = strips(ranges, self.spec.object_shape, longest)
+        count, parts = strips(inner, chunks.spec.object_shape, longest)
         lanes = trace.lanes(self.store.write_lanes, count, self.write_overhead)
         if self.store.lists and not pinned and count >= 16:
-            known = self.store.versions(self.keys(ranges))  # A listing spares each new object a request of its own.
-        with self.store.batch() as store:
-            write = Write(store, self.identity, chunks, data, trace, self._within_shard(trace, lanes), known)
-            for_each(write.batch, batches(parts, min(longest, count // lanes if lanes > 1 else longest)), lanes)
+            known = self.versions(self.keys(ranges))  # A listing spares each new object a request of its own.
 
-    def update(
-        self, ranges: Ranges, change: Callable[[Piece, NDArray[Any]], NDArray[Any]], token: str, trace: Trace
-    ) -> None:
-        """Replace each object's piece by `change` of it, once for each `token`."""
+        def shape() -> Index:
+            return self.layout.turned(self.stored_shape())
+
+        with self._changing(), self.objects.batch() as store:
+            each = self._within_shard(trace, lanes)
+            write = Write(store, self.identity, chunks, self.turned(data), trace, each, known, shape)
+            return for_each(write.batch, batches(parts, min(longest, count // lanes if lanes > 1 else longest)), lanes)
+
+    def update(self, ranges: Ranges, change: Change, token: str, trace: Trace) -> None:
         require_conditions(self.store, "an update", "write the new values to another array")
-        self.confirm()
-        count, parts = pieces(ranges, self.spec.object_shape)
-        # Threads only wait for a remote store. `change` is a user's function, and need not be thread-safe.
+        self.confirm(ranges)
+        ranges, spec = self.layout.turned(ranges), self.layout.inner
+        alone = threading.Lock()  # `change` is a user's function, and need not be thread-safe.
+
+        def change_piece(piece: Piece, values: NDArray[Any]) -> None:
+            with alone:
+                values[...] = self.turned(change(self.layout.turned(piece.places[:-1]), self.turned(values)))
+
+        if spec.hashing:
+            parts = pieces(ranges, spec.chunks)[1]
+            edits = [Edit(piece.cell, piece.ranges, functools.partial(change_piece, piece)) for piece in parts]
+            return self._hold_or_apply(edits, trace, token=token)
+        count, parts = pieces(ranges, spec.object_shape)
+        # Threads only wait for a remote store.
         lanes = min(self.store.read_lanes, trace.lanes(self.store.read_lanes, count, 2 * self.write_overhead))
-        chunks, each, alone = self._chunks(ranges, trace), self._within_shard(trace, lanes), threading.Lock()
+        chunks, each = self._chunks(ranges, trace), self._within_shard(trace, lanes)
 
         def update_object(piece: Piece) -> None:
-            key = self.layout.key(piece.cell)
-            stored = StoredObject(chunks, piece, self.store.locate(key))
+            key, shape = self.layout.key(piece.cell), tuple(map(len, piece.ranges))
+            own = piece._replace(places=as_slices(map(range, shape)))
+            stored = StoredObject(chunks, [own], self.store.locate(key))
 
             def merge(old: bytes | None) -> Content:
-                values = np.empty(tuple(map(len, piece.ranges)), self.spec.dtype)
-                stored.decode(stored.unpack(old), values)
-                with alone:
-                    values = change(piece, values)
+                stored.decode(stored.unpack(old), values := np.empty(shape, spec.dtype))
+                change_piece(piece, values)
                 return stored.merge(values, old, each)
 
-            stamp = commit(self.store, key, merge, trace, blank=stored.blank, token=token)
+            stamp = commit(self.objects, key, merge, trace, blank=stored.blank, token=token)
             trace.wrote(self.identity, {key: stamp})
 
-        for_each(update_object, parts, lanes)
+        with self._changing():
+            return for_each(update_object, parts, lanes)
+
+    def edits(self, ranges: Ranges, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
+        spec, patch = self.layout.inner, patch.seen(self.turned)
+        for piece in pieces(self.layout.turned(ranges), spec.chunks)[1]:
+            # The rest of an edge chunk may be someone else's, if the array can grow.
+            whole = tuple(map(len, piece.ranges)) == spec.chunks
+            whole = whole or (not self.layout.resizable and covers(piece, spec.chunks, spec.shape))
+            paint = patch.part(piece.places).paint
+            yield self, Edit(piece.cell, piece.ranges, paint, patch.is_dense, whole and patch.is_dense)
+
+    def apply(self, edits: Iterable[Edit], trace: Trace, **how: Any) -> None:
+        """Commit each object once, with all of its edits. The keywords are those of `Editing`."""
+        editing = Editing(self.objects, self.identity, Chunks(self.layout, self.strict), edits, trace, **how)
+        if editing.reach is not None:
+            self.confirm(self.layout.turned(editing.reach))
+            lanes = trace.lanes(self.store.write_lanes, len(editing.objects), self.write_overhead)
+            with self._changing():
+                editing.commit(lanes, self._within_shard(trace, lanes))
+
+    def turned(self, data: NDArray[Any]) -> NDArray[Any]:
+        """From the array's order of axes to that of its chunks, or back."""
+        return data.T if self.layout.is_reversed else data
+
+    def _hold_or_apply(self, edits: list[Edit], trace: Trace, **how: Any) -> None:
+        if trace.held is None:
+            self.apply(edits, trace, **how)
+        else:
+            trace.held += edits
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self.cache:
+                self.cache.doubt(self)
 
     def _chunks(self, ranges: Ranges, trace: Trace) -> Chunks:
         # From a remote store, the chunks of a strip would come one after another.

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow import compiled
-from arrayflow.array.volume import as_slices
+from arrayflow.array.patches import as_slices
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index, Ranges
 from arrayflow.geometry.grid import split_range
@@ -86,6 +86,15 @@ def strips(ranges: Ranges, cell: Index, most: int) -> tuple[int, Iterator[Strip]
     product = itertools.product
     firsts = map(Piece, product(*cells), product(*inner), product(*places, [...]))  # type: ignore[arg-type]
     return math.prod(map(len, axes)), map(Strip, firsts, itertools.cycle(lengths))
+
+
+def within(piece: Piece, outer: Index, cell: Index, most: int) -> Iterator[Strip]:
+    """A piece of a cell of `outer`, as strips of the finer grid."""
+    starts = map(int.__mul__, piece.cell, outer)
+    ranges = tuple(range(at + r.start, at + r.stop, r.step) for at, r in zip(starts, piece.ranges, strict=True))
+    for (position, inner, places), length in strips(ranges, cell, most)[1]:
+        moved = (slice(a.start + b.start, a.start + b.stop) for a, b in zip(piece.places[:-1], places, strict=False))
+        yield Strip(Piece(position, inner, (*moved, ...)), length)
 
 
 def batches(found: Iterable[Strip], most: int) -> Iterator[list[Strip]]:

@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from arrayflow.array.patches import Edit
 from arrayflow.array.relay import Relay
+from arrayflow.geometry import Index
 from arrayflow.stores import Version
 from arrayflow.stores.lanes import cores
 
@@ -33,6 +35,8 @@ class Trace:
         self.stored: defaultdict[str, dict[str, Stamp]] = defaultdict(dict)
         self.pinned: dict[str, dict[str, Stamp]] = {}  # A write to one of these fails if it has moved on.
         self.relay: Relay | None = None
+        self.held: list[Edit] | None = None  # Writes to shards that are no boxes wait here, to be committed together.
+        self.shapes: dict[object, Index] = {}  # of the arrays that have been confirmed
         self.counts: Counter[str] = Counter()
         self._threads = threads or cores()
         self.spare = spare

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.attributes import writable
+from arrayflow.array.patches import Edit, Patch
 from arrayflow.array.relay import Relay
 from arrayflow.array.stored import StoredVolume
-from arrayflow.array.strips import Piece
 from arrayflow.array.trace import Trace
-from arrayflow.array.volume import Volume
-from arrayflow.formats.spec import WRITABLE_FORMATS, Spec
+from arrayflow.array.volume import Sink, Volume
+from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Grid, Index, IndexMap
 
 
@@ -50,17 +49,10 @@ class View:
     @property
     def spec(self) -> Spec:
         """The volume's spec, as it looks through this view."""
-        stored = self.volume.spec
-
-        def seen(cell: Index) -> Index:
-            return tuple(1 if axis is None else cell[axis] for axis in self.map.axes)
-
         return replace(
-            stored,
+            self.volume.spec.take(self.map.axes),
             shape=self.box.shape,
             dtype=self.dtype,
-            chunks=seen(stored.chunks),
-            shards=stored.shards and seen(stored.shards),
             fill_value=self.fill_value,
             origin=self.box.start,
             frame=self.frame,
@@ -74,16 +66,29 @@ class View:
     @property
     def cast_bytes(self) -> int:
         """The memory that casts take for each element of a read, beside its result."""
-        return sum(dtype.itemsize for dtype in (self.volume.spec.dtype, *self.casts)[:-1])
+        return self.volume.cast_bytes + sum(dtype.itemsize for dtype in (self.volume.spec.dtype, *self.casts)[:-1])
+
+    @property
+    def bases(self) -> list[View]:
+        """The views of stored arrays, files and the like that this one is made from."""
+        return [base for each in self.volume.inputs for base in each.bases] or [self]
+
+    def reach(self, box: Box) -> list[Part]:
+        """What reading `box` takes of the bases, at most."""
+        if not self.volume.inputs:
+            return [(self, box)]
+        if not box.size:
+            return [(base, Box(base.box.start, base.box.start)) for base in self.bases]
+        return [part for view, under in self.volume.under(self.map.crop(box).ranges()) for part in view.reach(under)]
 
     @property
     def has_chunk_versions(self) -> bool:
         """Whether each chunk is an object of its own, so that a task's receipt grows with the chunks it reads."""
-        return isinstance(self.volume, StoredVolume) and self.volume.spec.shards is None
+        return any(isinstance(base.volume, StoredVolume) and not base.volume.spec.shards for base in self.bases)
 
     def requests(self, blocks: Grid, halo: Index | None = None) -> int:
         """About how many requests it takes to read each of `blocks`."""
-        if self.volume.spec.format not in WRITABLE_FORMATS:
+        if not isinstance(self.volume, StoredVolume):
             return blocks.count
         return self.objects.touched_by(blocks, halo) * (2 if self.volume.spec.shards else 1)
 
@@ -93,12 +98,11 @@ class View:
         if not isinstance(ours, StoredVolume) or not isinstance(theirs, StoredVolume) or self.casts:
             return None
         alike = ours.layout.codec == theirs.layout.codec and not (ours.layout.sharding or theirs.layout.sharding)
-        plain = tuple(range(len(ours.spec.shape)))
-        if not alike or any(view.map.axes != plain or set(view.map.step) - {1} for view in (self, target)):
+        if not alike or self.map.axes != target.map.axes or {*self.map.step, *target.map.step} - {1}:
             return None
         offsets = map(int.__sub__, target.map.crop(self.box).start, self.map.start)
         cells = list(map(divmod, offsets, ours.spec.chunks))
-        shift = tuple(whole for whole, _ in cells)
+        shift = ours.layout.turned(tuple(whole for whole, _ in cells))
         return None if any(rest for _, rest in cells) else Relay(ours.identity, theirs.identity, shift)
 
     def remap(self, map: IndexMap) -> View:
@@ -120,6 +124,12 @@ class View:
         volume = self.volume
         return bool(box.size) and isinstance(volume, StoredVolume) and volume.is_absent(self.keys(box), trace)
 
+    def empty(self, box: Box) -> NDArray[Any]:
+        """Room for `box`, in the order in memory that is quickest to read into."""
+        axes = np.argsort([-1 if axis is None else axis for axis in self.map.axes])
+        axes = axes[:: -1 if self.volume.order == "F" else 1]
+        return np.empty([box.shape[axis] for axis in axes], self.dtype).transpose(np.argsort(axes))
+
     def read(self, box: Box, trace: Trace, out: NDArray[Any] | None = None) -> NDArray[Any]:
         data = np.empty(box.shape, self.volume.spec.dtype) if out is None or self.casts else out
         if box.size:
@@ -134,28 +144,32 @@ class View:
 
     def write(self, box: Box, data: NDArray[Any], trace: Trace) -> None:
         """Store `data`, which has the box's shape and the volume's dtype."""
-        volume = writable(self.volume)
+        self.volume.check_writable()
         if box.size:
             part = self.map.crop(box)
-            volume.write(part.ranges(), part.as_stored(data), trace)
+            self.volume.write(part.ranges(), part.as_stored(data), trace)
+
+    def edits(self, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
+        """What writing `patch` to all of the view does to each chunk."""
+        return self.volume.edits(self.map.ranges(), patch.seen(self.map.as_stored))
 
     def update(self, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]], token: str, trace: Trace) -> None:
         """Replace each object's part of `box` by `change` of it, once for each `token`."""
-        volume = writable(self.volume)
+        self.volume.check_writable()
         part = self.map.crop(box)
 
-        def change_piece(piece: Piece, old: NDArray[Any]) -> NDArray[Any]:
+        def change_piece(places: tuple[slice, ...], old: NDArray[Any]) -> NDArray[Any]:
             owned = box
             for axis, (stored, step) in enumerate(zip(part.axes, part.steps, strict=True)):
                 if stored is not None:
-                    span = range(box.start[axis], box.stop[axis])[:: 1 if step > 0 else -1][piece.places[stored]]
+                    span = range(box.start[axis], box.stop[axis])[:: 1 if step > 0 else -1][places[stored]]
                     owned = owned.with_axis(axis, min(span[0], span[-1]), max(span[0], span[-1]) + 1)
             values = np.empty(owned.shape, old.dtype)
             part.as_stored(values)[...] = old
             return part.as_stored(change(owned, values))
 
         if box.size:
-            volume.update(part.ranges(), change_piece, token, trace)
+            self.volume.update(part.ranges(), change_piece, token, trace)
 
     @property
     def fill_value(self) -> Any:
@@ -164,3 +178,6 @@ class View:
             for dtype in self.casts:
                 fill = (fill.real if fill.dtype.kind == "c" and dtype.kind != "c" else fill).astype(dtype)
         return fill[()]
+
+
+Part = tuple[View, Box]

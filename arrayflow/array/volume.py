@@ -3,17 +3,38 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import checksum
+from arrayflow.array.cache import Cache
+from arrayflow.array.cached import read_cached
+from arrayflow.array.digest import checksum, digest
+from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.trace import Trace
+from arrayflow.errors import ConfigError, UnwritableError
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Ranges
 from arrayflow.stores import Store, Version
+
+if TYPE_CHECKING:
+    from arrayflow.array.view import Part, View
+
+MOST_NESTING = 32
+
+Order = Literal["C", "F"]
+Change = Callable[[tuple[slice, ...], NDArray[Any]], NDArray[Any]]
+"""Gets where a piece lies in a selection and its values, and gives the new ones."""
+
+
+class Sink(Protocol):
+    """An array that takes edits of its chunks."""
+
+    def apply(self, edits: Iterable[Edit], trace: Trace) -> None: ...
 
 
 class Volume(ABC):
@@ -26,16 +47,72 @@ class Volume(ABC):
     store: Store | None = None
     """Where its bytes are, if they are in a store."""
 
-    @abstractmethod
+    inputs: tuple[View, ...] = ()
+    """The views that it is made from, if it stores nothing itself."""
+    cache: Cache | None = None
+
     def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         """Fill `out`, and note in `trace` the version of each object that it came from."""
+        if self.cache is None:
+            self.load(ranges, out, trace)
+        else:
+            read_cached(self, self.cache, ranges, out, trace)
 
     @abstractmethod
+    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+        """`read`, past the cache."""
+
     def keys(self, ranges: Ranges) -> Iterable[str]:
         """The objects that hold those elements."""
+        return ()
 
-    @abstractmethod
-    def versions(self, keys: Iterable[str]) -> dict[str, Version]: ...
+    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
+        return {}
+
+    def confirm(self, ranges: Ranges | None = None, trace: Trace | None = None) -> None:  # noqa: B027
+        """Refuse to go on if those elements, by default all, are no longer there. One trace looks only once."""
+
+    def under(self, ranges: Ranges) -> list[Part]:
+        """What those elements take of the inputs, at most."""
+        return []
+
+    def check_writable(self) -> None:
+        raise ConfigError(f"{self.url} can only be read; copy it to Zarr with af.plan.copy, and write there")
+
+    def write(self, ranges: Ranges, data: NDArray[Any], trace: Trace) -> None:
+        """Callers of this and the next two call `check_writable` first."""
+        sinks: dict[Sink, list[Edit]] = {}
+        for sink, edit in self.edits(ranges, Patch.of(data)):
+            sinks.setdefault(sink, []).append(edit)
+        for sink, edits in sinks.items():
+            sink.apply(edits, trace)
+
+    def edits(self, ranges: Ranges, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
+        """What writing `patch` does to each chunk."""
+        return iter(())
+
+    def update(self, ranges: Ranges, change: Change, token: str, trace: Trace) -> None:
+        """Replace each object's piece by `change` of it, once for each `token`."""
+        raise UnwritableError(f"{self.url} cannot be updated; update a slice of it, or use af.transaction()")
+
+    @property
+    def described_by(self) -> Volume:
+        """The volume whose attributes are this one's."""
+        return self.inputs[0].volume.described_by if len(self.inputs) == 1 else self
+
+    @property
+    def order(self) -> Order:
+        return "C"
+
+    @property
+    def axes_in_a_file(self) -> Sequence[int]:
+        """Those along which a chunk's neighbours are in the same file, the nearest first."""
+        return ()
+
+    @property
+    def cast_bytes(self) -> int:
+        """The memory that a read takes for each element, beside its result."""
+        return 0
 
     @property
     def encoding(self) -> str:
@@ -58,15 +135,33 @@ class HeldVolume(Volume):
         self.url = "<NumPy array>"
         self.identity = checksum(f"{data.shape} {self.spec.dtype} {checksum(content)}".encode())
 
-    def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         out[...] = self._data[as_slices(ranges)]
 
-    def keys(self, ranges: Ranges) -> Iterable[str]:
-        return ()
 
-    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
-        return {}
+class DerivedVolume(Volume):
+    """Values that come from other views whenever they are read."""
 
+    def __init__(self, what: str, spec: Spec, inputs: Iterable[View], detail: object = None) -> None:
+        self.spec, self.inputs = replace(spec, shards=None, hashing=None), tuple(inputs)
+        self.depth: int = 1 + max(getattr(view.volume, "depth", 0) for view in self.inputs)
+        if self.depth > MOST_NESTING:
+            raise ConfigError(
+                f"views nest at most {MOST_NESTING} deep; store this one with af.plan.copy, and go on there"
+            )
+        first = self.inputs[0].volume.url
+        self.url = f"<{what} of {first}{', ...' * (len(self.inputs) > 1)}>"
+        self._detail = what, detail
 
-def as_slices(ranges: Iterable[range]) -> tuple[Any, ...]:
-    return (*(slice(r.start, r.stop, r.step) for r in ranges), ...)
+    @cached_property
+    def identity(self) -> str:  # type: ignore[override]
+        views = [(view.volume.identity, view.volume.encoding, view.placement, view.box) for view in self.inputs]
+        return digest(self._detail, views)
+
+    @property
+    def order(self) -> Order:
+        return self.inputs[0].volume.order
+
+    @property
+    def read_overhead(self) -> int:
+        return max(view.volume.read_overhead for view in self.inputs)

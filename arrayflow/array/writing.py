@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from arrayflow.array.commit import Content, commit, commit_new
 from arrayflow.array.objects import Chunks, Mapper, StoredObject, covers
 from arrayflow.array.strips import Piece, Strip
 from arrayflow.array.trace import Trace
+from arrayflow.geometry import Index
 from arrayflow.stores import ABSENT, Store, Version
 
 
@@ -25,6 +26,7 @@ class Write:
     trace: Trace
     within_shard: Mapper
     known: Mapping[str, Version]  # the objects' versions, if they have been looked up
+    shape: Callable[[], Index]  # looks up the array's shape
 
     def batch(self, batch: list[Strip]) -> None:
         pinned, key_of = self.trace.pinned.get(self.identity), self.chunks.layout.key
@@ -39,12 +41,20 @@ class Write:
             for piece, key in zip(strip.pieces, own, strict=True):
                 if key not in stamps:
                     stored = self._stored(piece, key)
-                    merge = functools.partial(self._merge, stored, piece)
-                    # A whole object is replaced without being read, so a damaged one is no obstacle.
-                    content = merge(None) if covers(piece, self.chunks.spec) else merge
+                    content = self._content(stored, piece)
                     pin = pinned[key] if pinned else None
                     stamp = commit(self.store, key, content, self.trace, blank=stored.blank, pinned=pin)
                     self.trace.wrote(self.identity, {key: stamp})
+
+    def _content(self, stored: StoredObject, piece: Piece) -> Content | Callable[[bytes | None], Content]:
+        """A whole object is replaced without being decoded, so a damaged one is no obstacle."""
+        spec, merge = self.chunks.spec, functools.partial(self._merge, stored, piece)
+        if not covers(piece, spec.object_shape, spec.shape):
+            return merge
+        if tuple(map(len, piece.ranges)) == spec.object_shape or not self.chunks.layout.resizable:
+            return merge(None)
+        # The array may have grown, and another writer filled the rest of this object, up to when it is read.
+        return lambda old: merge(None if old is None or covers(piece, spec.object_shape, self.shape()) else old)
 
     def _new(self, strips: list[tuple[Strip, list[str]]]) -> Iterator[tuple[str, Content]]:
         relay = self.trace.relay
@@ -59,9 +69,9 @@ class Write:
             yield from zip(keys, contents, strict=True)
 
     def _stored(self, piece: Piece, key: str) -> StoredObject:
-        return StoredObject(self.chunks, piece, self.store.locate(key))
+        return StoredObject(self.chunks, [piece], self.store.locate(key))
 
     def _merge(self, stored: StoredObject, piece: Piece, old: bytes | None) -> Content:
         spec, values, relay = self.chunks.spec, self.data[piece.places], self.trace.relay
         ready = relay.get(self.identity, piece.cell) if relay and values.shape == spec.chunks else None
-        return stored.merge(values, old, self.within_shard) if ready is None or spec.is_fill(values) else ready
+        return stored.merge(self.data, old, self.within_shard) if ready is None or spec.is_fill(values) else ready

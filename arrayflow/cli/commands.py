@@ -50,7 +50,7 @@ def run(
     with reported():
         settings: dict[str, Any] = {"retries": retries, "check": check, "again": again, "progress": progress}
         report = af.plan.load(job).run(**_placement(engine, workers, scheduler, beam_flags) | settings)
-    _show({**dataclasses.asdict(report), "result": report.result} if as_json else str(report))
+    _show_report(report, as_json)
 
 
 @app.command()
@@ -115,8 +115,58 @@ def clean(
 
 
 @app.command()
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="Anything that af.open reads. Quote a pattern.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="A name in .ome.zarr gets a multiscale image.")],
+    beam_flags: BeamFlags = None,
+    format: Annotated[str | None, typer.Option(help="zarr3, zarr2, n5 or precomputed. By default, by name.")] = None,
+    chunks: Annotated[str | None, typer.Option(metavar="N[,N...]", help="In the source's order of axes.")] = None,
+    shards: Annotated[str | None, typer.Option(metavar="N[,N...]", help="Multiples of the chunks.")] = None,
+    compression: Annotated[str | None, typer.Option(help="Such as zstd:3, gzip, jpeg:90 or none.")] = None,
+    levels: Annotated[int | None, typer.Option(help="Write a pyramid of so many levels.")] = None,
+    level: Annotated[int | None, typer.Option(help="The level of a multiscale source.")] = None,
+    dims: Annotated[str | None, typer.Option(metavar="NAME,...", help="Names for the axes.")] = None,
+    voxel_size: Annotated[str | None, typer.Option(metavar="X[,X...]", help="In place of the source's.")] = None,
+    units: Annotated[str | None, typer.Option(metavar="UNIT[,UNIT...]", help="Such as nanometer.")] = None,
+    kind: Annotated[str | None, typer.Option(help="image or labels.")] = None,
+    memory: Annotated[str | None, typer.Option(help="A task's budget, such as 2GiB.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace other data at the target.")] = False,
+    storage_options: StorageOptions = None,
+    engine: Engine = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Copy an array into another format or chunking, or make a pyramid of it. It resumes like any job."""
+    from arrayflow.stores.urls import shared_options
+
+    with reported():
+        given: dict[str, Any] = {
+            "chunks": _each("--chunks", chunks, int),
+            "shards": _each("--shards", shards, int),
+            "voxel_size": _each("--voxel-size", voxel_size, float),
+            "units": _each("--units", units, str),
+            "dims": dims and dims.split(","),
+            "format": format,
+            "compression": compression,
+            "kind": kind,
+            "memory": memory,
+            "storage_options": _parsed(storage_options),
+            "overwrite": overwrite,
+        }
+        options = {name: value for name, value in given.items() if value is not None}
+        own = shared_options(given["storage_options"], target, source)(source)
+        array = af.open(source, level=level, storage_options=own)
+        if levels is not None or target.rstrip("/").lower().endswith(".ome.zarr"):
+            built = af.plan.pyramid(array, target, levels=levels, **options)
+        else:
+            built = af.plan.copy(array, target, **options)
+        _show_report(built.run(**_placement(engine, workers, scheduler, beam_flags)), as_json)
+
+
+@app.command()
 def info(
-    url: Annotated[str, typer.Argument(metavar="URL", help="An array, an OME-Zarr image, a TIFF or a .npy file.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="Anything that af.open reads.")],
     level: Annotated[int | None, typer.Option(help="The level of a multiscale image.")] = None,
     storage_options: StorageOptions = None,
     as_json: Json = False,
@@ -154,6 +204,19 @@ def _placement(
 
         workers = cores()
     return {"engine": engine, "workers": workers, "client": scheduler, "options": flags or None}
+
+
+def _each(flag: str, text: str | None, kind: type) -> Any:
+    """One value for all axes, or a list."""
+    try:
+        values = [kind(item.strip()) for item in text.split(",")] if text else [None]
+    except ValueError:
+        raise af.ConfigError(f"{flag} takes numbers with commas between them, not {text!r}") from None
+    return values if len(values) > 1 else values[0]
+
+
+def _show_report(report: af.Report, as_json: bool) -> None:
+    _show({**dataclasses.asdict(report), "result": report.result} if as_json else str(report))
 
 
 def _parsed(storage_options: str | None) -> Any:

@@ -10,7 +10,23 @@ from arrayflow.errors import ConfigError, suggest
 from arrayflow.geometry.axes import is_whole
 
 # Name: the default level, the lowest and the highest.
-_LEVELS = {"zstd": (1, -7, 22), "gzip": (5, 0, 9), "blosc": (5, 0, 9)}
+_LEVELS = {
+    "zstd": (1, -7, 22),
+    "gzip": (5, 0, 9),
+    "blosc": (5, 0, 9),
+    "bzip2": (9, 1, 9),
+    "xz": (6, 0, 9),
+    "jpeg": (75, 0, 100),
+    "png": (6, 0, 9),
+    "compressed_segmentation": (0, 0, 0),
+}
+_FOR_ZARR = ("zstd", "gzip", "blosc")
+WRITTEN = {
+    "zarr3": _FOR_ZARR,
+    "zarr2": _FOR_ZARR,
+    "n5": (*_FOR_ZARR, "bzip2", "xz"),
+    "precomputed": ("gzip", "jpeg", "png", "compressed_segmentation"),
+}
 _BLOSC = {"cname": ("lz4", "lz4hc", "blosclz", "zstd", "zlib"), "shuffle": ("shuffle", "bitshuffle", "noshuffle")}
 
 
@@ -21,18 +37,18 @@ class Compression:
     cname: str = "lz4"
     shuffle: str = "shuffle"
 
-    @property
-    def writable(self) -> bool:
-        """Whether a new array can be given this compression."""
-        return self.name in _LEVELS and self.cname in _BLOSC["cname"]
+    @classmethod
+    def usual(cls, name: str) -> Compression:
+        return cls(name, _LEVELS[name][0] if name in _LEVELS else 0)
+
+    def suits(self, format: str) -> bool:
+        """Whether a new array of that format can be given this compression."""
+        return self.name in WRITTEN[format] and self.cname in _BLOSC["cname"]
 
     def __str__(self) -> str:
-        if self.name not in _LEVELS:
+        if self.name not in _LEVELS or not _LEVELS[self.name][2]:
             return self.name
         return f"{self.name}:{self.level}" + (f" ({self.cname}, {self.shuffle})" if self.name == "blosc" else "")
-
-
-DEFAULT = Compression("zstd", _LEVELS["zstd"][0])
 
 
 def parse_compression(value: Any) -> Compression | None:

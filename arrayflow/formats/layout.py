@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
+from arrayflow.errors import ArrayflowError, CorruptDataError
+from arrayflow.formats.documents import Document
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index
-from arrayflow.stores import Buffer
+from arrayflow.stores import Buffer, Store
+
+T = TypeVar("T")
 
 PRIVATE = "_arrayflow"
 """The folder, inside an array's own, that holds its receipts, markers and scratch."""
@@ -39,30 +46,82 @@ class ChunkCodec(ABC):
         return [None] * len(stack)
 
 
+Fetch = Callable[[slice], tuple[Buffer, int]]
+"""Gives a part of a shard, and the size of the whole."""
+
+
 class Sharding(Protocol):
-    """How the chunks of a shard, numbered in C order, are packed into one object."""
+    """How the chunks of a shard, each known by a number, are packed into one object."""
 
-    @property
-    def index_span(self) -> slice: ...
+    def numbers(self, cell: Index, length: int) -> Sequence[int]:
+        """Those of the chunk at `cell` of the array, and of the next along the last axis."""
 
-    def spans(self, index: Buffer, size: int) -> dict[int, slice]:
-        """Where each chunk that is present lies in a shard of `size` bytes."""
+    def spans(self, fetch: Fetch, wanted: Sequence[int] | None) -> dict[int, slice]:
+        """Where the chunks that are present lie: at least the wanted ones, or with None all. Raises ValueError."""
 
     def pack(self, chunks: Iterable[tuple[int, Buffer]], usual: int) -> Buffer:
-        """The shard of these chunks, which come in order, and mostly take no more than `usual` bytes together."""
+        """The shard of these chunks, which mostly take no more than `usual` bytes together."""
 
 
 class Layout(ABC):
+    """Cells and chunks have the axes of `inner`, so that a chunk is always in C order."""
+
     spec: Spec
     codec: ChunkCodec
-    sharding: Sharding | None
+    sharding: Sharding | None = None
     metadata_key: str
-
-    keeps_fill: bool
-    """Whether all-fill chunks must be stored, because other readers would not agree on the fill value."""
-
     encoding: str
     """Equal for two layouts if each reads the other's objects correctly."""
+    keeps_fill: bool = False
+    """Whether all-fill chunks must be stored, because other readers would not agree on the fill value."""
+    is_reversed: bool = False
+    """Whether the first axis is the one that changes fastest in a chunk."""
+    path: str = ""
+    """From the folder with the metadata to the one with the chunks."""
+    resizable: bool = True
+    read_only: str = ""
+    """Why its chunks cannot be written, if they cannot."""
 
     @abstractmethod
-    def key(self, cell: Index) -> str: ...
+    def key(self, cell: Index) -> str:
+        """Of the chunk or shard at `cell`."""
+
+    @abstractmethod
+    def reshape(self, document: Document, shape: Index) -> None:
+        """Change the shape in the metadata."""
+
+    def codec_at(self, cell: Index) -> ChunkCodec:
+        """For the chunk at `cell`."""
+        return self.codec
+
+    def objects(self, store: Store) -> Store:
+        """The array's folder, as its chunks are read and written."""
+        return store
+
+    def home(self, store: Store) -> Store:
+        """The folder with the metadata of the array in `store`."""
+        for _ in self.path.split("/") if self.path else ():
+            store = store.parent() or store
+        return store
+
+    def turned(self, values: tuple[T, ...]) -> tuple[T, ...]:
+        """From the array's order of axes to that of `inner`, or back."""
+        return values[::-1] if self.is_reversed else values
+
+    @cached_property
+    def inner(self) -> Spec:
+        spec, turned = self.spec, self.turned
+        shards = spec.shards and turned(spec.shards)
+        return replace(spec, shape=turned(spec.shape), chunks=turned(spec.chunks), shards=shards)
+
+
+@contextmanager
+def parsing(url: str, way_out: str = "restore it from a copy") -> Iterator[None]:
+    """Whatever goes wrong in here is the fault of the metadata."""
+    try:
+        yield
+    except ArrayflowError as error:
+        raise CorruptDataError(f"cannot read the metadata of {url}: {error}") from error
+    except Exception as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CorruptDataError(f"cannot read the metadata of {url}: {str(cause)[:500]}; {way_out}") from error

@@ -10,26 +10,8 @@ from typing import Any
 from arrayflow.errors import ConfigError, CorruptDataError
 from arrayflow.formats.documents import Document
 from arrayflow.formats.spec import Spec
+from arrayflow.formats.units import spelled_out
 from arrayflow.geometry import Dims, Frame
-
-_UNITS = {
-    "pm": "picometer",
-    "nm": "nanometer",
-    "um": "micrometer",
-    "\N{MICRO SIGN}m": "micrometer",
-    "\N{GREEK SMALL LETTER MU}m": "micrometer",
-    "micron": "micrometer",
-    "mm": "millimeter",
-    "cm": "centimeter",
-    "m": "meter",
-    "km": "kilometer",
-    "us": "microsecond",
-    "ms": "millisecond",
-    "s": "second",
-    "min": "minute",
-    "h": "hour",
-    "d": "day",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +54,13 @@ def axis_types(frame: Frame) -> list[str]:
     return types
 
 
+def usual_order(frame: Frame) -> tuple[int, ...]:
+    """The axes as time, channel, and then space with x last."""
+    ranks = {"time": 0, "channel": 1, "space": 2}
+    places = [(ranks[frame.role(axis)], "zyx".find((dim or "?").lower())) for axis, dim in enumerate(frame.dims)]
+    return tuple(sorted(range(len(places)), key=places.__getitem__))
+
+
 def read_levels(attributes: Document, url: str) -> list[Level]:
     """The levels of a group's first multiscale image, finest first; none if it is no image."""
     try:
@@ -94,7 +83,7 @@ def write_levels(attributes: Document, paths: Sequence[str], specs: Sequence[Spe
     if not modern:
         image["version"] = "0.4"
     image["axes"] = [
-        {"name": name, "type": role, **({"unit": _UNITS.get(unit, unit)} if unit else {})}
+        {"name": name, "type": role, **({"unit": spelled_out(unit)} if unit else {})}
         for name, role, unit in zip(frame.dims, axis_types(frame), frame.units, strict=True)
     ]
     image["datasets"] = [_dataset(path, spec) for path, spec in zip(paths, specs, strict=True)]

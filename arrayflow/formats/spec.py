@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,22 @@ from numpy.typing import NDArray
 from arrayflow.formats.compression import Compression
 from arrayflow.geometry import Box, Frame, Index
 
-WRITABLE_FORMATS = ("zarr3", "zarr2")
+ZARR_FORMATS = ("zarr3", "zarr2")
+WRITABLE_FORMATS = (*ZARR_FORMATS, "n5", "precomputed")
+_SMALL_INTEGERS = ("uint8", "int8", "uint16", "int16", "uint32", "int32")
+N5_DTYPES = (*_SMALL_INTEGERS, "uint64", "int64", "float32", "float64")
+PRECOMPUTED_DTYPES = (*_SMALL_INTEGERS, "uint64", "float32")
+MAX_AXES = 32
+MAX_CHUNK_BYTES = 2**31 - 2**24  # The compressors count in 32 bits.
+
+
+class Hashing(NamedTuple):
+    """How precomputed deals chunks out to shards."""
+
+    hash: str
+    preshift_bits: int
+    minishard_bits: int
+    shard_bits: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,6 +42,8 @@ class Spec:
     origin: Index
     frame: Frame
     kind: str = "image"
+    hashing: Hashing | None = None
+    """For shards that are no boxes. `shards` is then the largest box that always lies in one."""
 
     @classmethod
     def plain(cls, format: str, shape: Index, dtype: np.dtype[Any], chunks: Index, frame: Frame) -> Spec:
@@ -35,6 +52,28 @@ class Spec:
         chunks = tuple(max(n, 1) for n in chunks)
         dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
         return cls(format, shape, dtype, chunks, None, fill, None, (0,) * len(shape), frame)
+
+    def take(self, axes: tuple[int | None, ...]) -> Spec:
+        """The spec with those axes, where None stands for a new one of size 1."""
+
+        def along(values: Index, new: int) -> Index:
+            return tuple(new if axis is None else values[axis] for axis in axes)
+
+        return replace(
+            self,
+            shape=along(self.shape, 1),
+            chunks=along(self.chunks, 1),
+            shards=self.shards and along(self.shards, 1),
+            origin=along(self.origin, 0),
+            frame=self.frame.take(axes),
+        )
+
+    def check_stored(self) -> None:
+        """Raise ValueError for sizes that no stored array can have."""
+        if not 0 < len(self.shape) == len(self.chunks) <= MAX_AXES:
+            raise ValueError(f"chunks {self.chunks} do not tile the shape {self.shape}, of 1 to {MAX_AXES} axes")
+        if self.chunk_bytes > MAX_CHUNK_BYTES:
+            raise ValueError(f"chunks of {self.chunks} are over the limit of 2 GB")
 
     @property
     def box(self) -> Box:
@@ -91,6 +130,7 @@ class Spec:
             "dtype": str(self.dtype),
             "chunks": str(self.chunks),
             "shards": str(self.shards),
+            "sharding": str(self.hashing),
             "fill_value": str(self.fill_value),
             "compression": str(self.compression),
             "origin": str(self.origin),

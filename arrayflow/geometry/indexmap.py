@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,12 +36,14 @@ class IndexMap:
         """The step of each view axis."""
         return tuple(1 if stored is None else self.step[stored] for stored in self.axes)
 
-    def index(self, key: Any) -> IndexMap:
-        """The view that NumPy's basic indexing gives."""
+    def index(self, key: tuple[Any, ...]) -> IndexMap:
+        """The view that NumPy gives for ints, slices, None and one ellipsis at most."""
+        at = key.index(...) if ... in key else len(key)
+        rest = self.box.ndim - sum(item is not None and item is not ... for item in key)
         start, step = list(self.start), list(self.step)
         kept: list[tuple[int | None, int, int]] = []
         axis = -1
-        for item in expand_key(key, self.box.ndim):
+        for item in (*key[:at], *[slice(None)] * rest, *key[at + 1 :]):
             if item is None:
                 kept.append((None, 0, 1))
                 continue
@@ -124,26 +125,3 @@ class IndexMap:
             for stored, origin, step in zip(self.axes, self.box.start, self.steps, strict=True)
         ]
         return stored_frame.take(self.axes).resample(self.steps, offsets)
-
-
-def expand_key(key: Any, ndim: int) -> list[int | slice | None]:
-    """An index as one int or slice for each axis, with its Nones in place."""
-    items = [_basic(item) for item in (key if isinstance(key, tuple) else (key,))]
-    used = sum(item is not None and item is not ... for item in items)
-    if used > ndim:
-        raise IndexError(f"too many indices: the array has {ndim} axes, but {used} were indexed")
-    if items.count(...) > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
-    at = items.index(...) if ... in items else len(items)
-    return [*items[:at], *[slice(None)] * (ndim - used), *items[at + 1 :]]
-
-
-def _basic(item: Any) -> Any:
-    if item is None or item is ... or isinstance(item, slice):
-        return item
-    if isinstance(item, bool | np.bool_) or np.ndim(item) or not hasattr(item, "__index__"):
-        raise IndexError(
-            f"an index is made of integers, slices, None and '...', not {type(item).__name__}; "
-            "to index with an array, read() a slice first"
-        )
-    return operator.index(item)

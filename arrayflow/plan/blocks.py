@@ -90,6 +90,8 @@ class Sizing:
 
 def keep_or_choose(operation: Operation, sizing: Sizing, given: Index | None, name: str = "block") -> Index:
     """Set one of the operation's block shapes: the one that its target already has, while that fits the budget."""
+    if operation.scatters and name != "read":
+        given = sizing.unit.cell  # A larger block would span several shards.
     kept = (stored_tiling(operation) or {}).get(name) if given is None else None
     usable = kept and round_up(kept, sizing.unit.cell) == kept and sizing.peak(kept) <= operation.budget
     block = operation.tiling[name] = kept if kept and usable else sizing.choose(operation.budget, given)
@@ -105,4 +107,4 @@ def grid_stage(name: str, blocks: Grid, region: Box, task: Callable[[Box], Task]
         box, whole = cut.box(position), blocks.box(position)
         return task(box) if box == whole else replace(task(box), whole=partial(task, whole))
 
-    return Stage(name, cut.count, task_at, cost)
+    return Stage(name, cut.count, task_at, cost, blocks=cut)

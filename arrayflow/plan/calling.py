@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.errors import ConfigError, PlanError
+from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
-from arrayflow.runtime.fingerprint import fingerprint
+from arrayflow.runtime.fingerprint import checked_fingerprint
 from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.operation import TaskIO
 from arrayflow.runtime.resources import beam_hints
@@ -67,11 +67,11 @@ class Call:
             UserFunction(setup) if setup else None,
             takes_box,
             str(version),
-            _mark(kwargs),
+            checked_fingerprint(kwargs),
             version is None,
         )
         if call.follows_code:
-            call.version = call._last_seen = _mark([function, setup])
+            call.version = call._last_seen = checked_fingerprint([function, setup])
         return call
 
     @contextmanager
@@ -94,7 +94,7 @@ class Call:
         function = self.function.load()
         if isinstance(function, _Bound):
             function = function.func
-        return _mark([function, self.setup and self.setup.load()])
+        return checked_fingerprint([function, self.setup and self.setup.load()])
 
     def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, io: TaskIO) -> NDArray[Any]:
         """The function's result, which must have `shape`."""
@@ -116,13 +116,6 @@ class Call:
                 f"{shape} was expected; see trim=, new_axes= and drop_axes= if it is meant to change the shape"
             )
         return values
-
-
-def _mark(value: object) -> str:
-    try:
-        return fingerprint(value)
-    except RecursionError:
-        raise PlanError("the function holds objects too deeply nested to fingerprint; pass version=") from None
 
 
 def each_index(box: Box, per: Index) -> list[Box]:

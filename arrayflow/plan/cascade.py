@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 
 from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
+from arrayflow.array.reduction import Reduction
 from arrayflow.array.view import View
 from arrayflow.buffers import borrow
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blocks import Sizing
 from arrayflow.plan.mask import Mask, masked
-from arrayflow.plan.reduction import Reduction
 from arrayflow.plan.sparse import shares_fill
 from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 
@@ -39,6 +39,7 @@ class Cascade:
     reduction: Reduction
     source_mask: Mask | None = None  # fill goes in, and is reduced like any value
     result_mask: Mask | None = None  # for a single level: fill comes out
+    casts_first: bool = False  # whether the source gets the levels' dtype before it is reduced, as a copy does
 
     @property
     def outputs(self) -> list[tuple[View, Index]]:
@@ -84,7 +85,7 @@ class Cascade:
             requests=self.source.requests(reads)
             + sum(view.objects.restrict(region).count for (view, _), region in zip(self.outputs, regions, strict=True)),
         )
-        return Stage(name, positions.count, task, cost)
+        return Stage(name, positions.count, task, cost, blocks=grids[0] if len(grids) == 1 else None)
 
     def reads(self, owned: list[Box]) -> Box:
         """What it takes of the source to write these boxes of the outputs."""
@@ -163,7 +164,7 @@ class Cascade:
         if keep is None:
             return spec.filled(box.shape)
         data = self.source.read(box, io.trace, None if self.source.casts else borrow(box.shape, self.source.dtype))
-        if self.copy or np.can_cast(data.dtype, spec.dtype) or spec.dtype.kind in "fc":
+        if self.copy or self.casts_first or np.can_cast(data.dtype, spec.dtype) or spec.dtype.kind in "fc":
             # A wider target gets the mean that it can hold, not one rounded to the source's type.
             data = self._cast(data, self.copy or self.levels[0])
         return masked(data, keep, spec.fill_value)

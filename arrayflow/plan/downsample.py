@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from arrayflow.array.reduction import Method, Reduction, window_of
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box
 from arrayflow.geometry.axes import PerAxis
 from arrayflow.plan.blocks import keep_or_choose
 from arrayflow.plan.cascade import Cascade
-from arrayflow.plan.reduction import Method, Reduction, checked_factors
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.runtime.operation import Operation, Part, Stage
 from arrayflow.runtime.plan import Plan
@@ -37,8 +37,7 @@ def downsample(
         view = request.source(source)
         spec, dims = view.spec, view.frame.dims
         reduction = Reduction.of(method, nodata, spec, options.get("kind") or "", request.rounding)
-        others = [axis for axis in range(len(dims)) if view.frame.role(axis) != "space"]
-        window = checked_factors(factors, spec, request.per(dims), others if len(others) < len(dims) else ())
+        window = window_of(factors, spec, request.per(dims))
         natural = reduction.coarser(spec, window)
         out = request.target(target, natural, carry=view)
         try:

@@ -1,19 +1,26 @@
-"""The OME-Zarr group around a pyramid's levels."""
+"""The group around a pyramid's levels: an OME-Zarr image, an N5 group or a precomputed volume."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import methodcaller
 
 from arrayflow.array.attributes import edit_attributes
-from arrayflow.array.creating import encoded_group, erase, is_occupied, write_metadata
-from arrayflow.array.opening import levels_around
+from arrayflow.array.commit import edit_document
+from arrayflow.array.creating import encoded_group, erase, write_metadata
+from arrayflow.array.fitting import Arrangement, arrangement
+from arrayflow.array.levels import level_paths
+from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
-from arrayflow.errors import ConfigError, CorruptDataError, ExistsError
+from arrayflow.errors import ConfigError, ExistsError
 from arrayflow.formats import ome
-from arrayflow.formats.nodes import METADATA_KEYS, read_node
-from arrayflow.formats.spec import WRITABLE_FORMATS, Spec
-from arrayflow.runtime.target import Target, refuse
+from arrayflow.formats.attributes import attributes_key
+from arrayflow.formats.n5 import coordinates
+from arrayflow.formats.nodes import read_node
+from arrayflow.formats.precomputed import rules
+from arrayflow.formats.spec import ZARR_FORMATS, Spec
+from arrayflow.runtime.target import Target
 from arrayflow.stores import Store
 
 
@@ -21,51 +28,79 @@ from arrayflow.stores import Store
 class Image:
     store: Store
     paths: tuple[str, ...]
-    specs: tuple[Spec, ...]
+    specs: tuple[Spec, ...]  # with the axes of the source
+    axes: Arrangement
     method: str
     base: Target | None  # level 0, unless that is the source
 
     def check(self) -> bool:
         """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
-        return self.base is not None and refuse(self.store, self._obstacle(self.base), self.base.overwrite)
+        return self.base is not None and self.base.check()
 
     def prepare(self) -> None:
         if self.check():
             erase(self.store)
-        if read_node(self.store) is None:
+        if (documents := encoded_group(self.specs[0].format)) and read_node(self.store) is None:
             with suppress(ExistsError):
-                write_metadata(self.store, self.specs[0].format, encoded_group(self.specs[0].format))
+                write_metadata(self.store, self.specs[0].format, documents)
 
     def publish(self) -> None:
-        """List the levels. This comes last, so that no viewer shows one that is not written yet."""
-        format = self.specs[0].format
-        edit_attributes(self.store, format, lambda attrs: ome.write_levels(attrs, self.paths, self.specs, self.method))
+        """List the levels. This comes last, so that no viewer shows one that is not written yet.
 
-    def _obstacle(self, base: Target) -> str | None:
-        members = set(self.store.names()) - set(METADATA_KEYS)
-        if not is_occupied(self.store):
-            return None
-        try:
-            node = read_node(self.store)
-        except CorruptDataError:
-            return "damaged metadata"
-        if node is None or not node.is_group or (members and self.paths[0] not in members):
-            return "data that no arrayflow pyramid created"
-        return f"a {node.format} group" if node.format != self.specs[0].format else base.obstacle()
+        A precomputed scale is listed from the start, since that entry is its metadata.
+        """
+        format, specs = self.specs[0].format, [spec.take(self.axes) for spec in self.specs]
+        if format in ZARR_FORMATS:
+            edit_attributes(self.store, format, lambda attrs: ome.write_levels(attrs, self.paths, specs, self.method))
+        elif format == "n5":
+            own = zip(self.paths, specs, strict=True)
+            changes = [(path, coordinates.level_fields(specs[0], spec)) for path, spec in own][self.base is None :]
+            for path, fields in (*changes, ("", coordinates.group_fields(specs))):
+                edit_document(self.store.child(path), attributes_key(format), methodcaller("update", fields))
+
+
+def image_axes(base: Spec, source: Spec) -> Arrangement:
+    """N5, precomputed and NIfTI have x first, so their axes are turned round for OME-Zarr."""
+    if base.format in ZARR_FORMATS and source.format in ("n5", "precomputed", "nifti"):
+        return ome.usual_order(base.frame)
+    return arrangement(base)
+
+
+def fixed_axes(base: Spec, axes: Arrangement) -> list[int]:
+    """Those that are no space."""
+    frame = base.frame.take(axes)
+    if base.format in ZARR_FORMATS:
+        roles = ome.axis_types(frame)
+    else:
+        roles = ["channel" if (base.format, n) == ("precomputed", 3) else frame.role(n) for n in range(len(axes))]
+    return [axis for axis, role in zip(axes, roles, strict=True) if axis is not None and role != "space"]
+
+
+def new_paths(group: Store, listed: list[str], specs: list[Spec]) -> list[str]:
+    """The path of each level, which is one that the group lists where that stands for the same level."""
+    if specs[0].format == "precomputed":
+        node = read_node(group, "precomputed") if listed else None
+        keys = {tuple(scale["resolution"]): scale["key"] for scale in reversed(node.document["scales"] if node else ())}
+        frames = [spec.frame for spec in specs]
+        return [keys.get(tuple(rules.resolution(frame))) or rules.scale_key(frame) for frame in frames]
+    prefix = "s" if specs[0].format == "n5" else ""
+    return [*listed[: len(specs)], *(f"{prefix}{level}" for level in range(len(listed), len(specs)))]
 
 
 def image_around(view: View) -> tuple[Store, list[str]]:
     """The group that `view` is level 0 of, and the paths of the levels that it lists."""
-    store, spec = view.volume.store, view.volume.spec
-    whole = view.map == view.map.identity(spec.box) and not view.casts
-    if store is not None and whole and spec.format in WRITABLE_FORMATS:
-        image, group = levels_around(store, spec.format), store.parent()
-        if image is not None and image[2] == 0:
-            return image[0], [level.path for level in image[1]]
-        if image is None and group is not None and store.name == "0":
+    volume, spec = view.volume, view.volume.spec
+    if isinstance(volume, StoredVolume) and view.map == view.map.identity(spec.box) and not view.casts:
+        path = volume.layout.path or volume.store.name
+        group = volume.home if volume.layout.path else volume.store.parent()
+        node = read_node(group, spec.format) if group else None
+        paths = level_paths(group, node) if group and node and node.is_group else []
+        if group and paths[:1] == [path]:
+            return group, paths
+        if group and path not in paths and path == ("s0" if spec.format == "n5" else "0"):
             if spec.format == "zarr3" and not all(spec.frame.dims):
-                raise ConfigError(f"OME-Zarr 0.5 needs names on the axes of {store.url}; create it with dims=")
-            return group, ["0"]
+                raise ConfigError(f"OME-Zarr 0.5 needs names on the axes of {volume.url}; create it with dims=")
+            return group, [path]
     raise ConfigError(
         f"{view.volume.url} is not the whole of level 0 of a multiscale image, so there is none to add levels to; "
         "give pyramid a target"

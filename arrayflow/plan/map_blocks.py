@@ -16,8 +16,10 @@ from arrayflow.array.casting import cast
 from arrayflow.array.commit import require_conditions
 from arrayflow.array.halo import padded_reach, read_padded
 from arrayflow.array.handle import Array, view_of
+from arrayflow.array.naming import lined_up
 from arrayflow.array.opening import open
 from arrayflow.array.specs import checked_dims
+from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
 from arrayflow.formats.spec import Spec
@@ -275,10 +277,7 @@ class MapBlocks(Operation):
 
 def _aligned(views: list[View]) -> tuple[View, ...]:
     """The sources, lined up element by element, and by axis name where they have the same names."""
-    names = views[0].frame.dims if views else ()
-    for n, view in enumerate(views):
-        if all(names) and view.frame.dims != names and set(view.frame.dims) == set(names):
-            views[n] = view.remap(view.map.transpose(tuple(map(view.frame.dims.index, names))))
+    views = lined_up(views)
     if len({view.box.shape for view in views}) != 1:
         shapes = ", ".join(str(view.box.shape) for view in views) or "none"
         raise ConfigError(f"map_blocks needs one or more sources of one shape, but got {shapes}; slice them to match")
@@ -321,6 +320,10 @@ def _same(source: View, target: View) -> bool:
     return source.volume.url == target.volume.url and source.map == target.map and not source.casts
 
 
+def _urls(view: View) -> set[str]:
+    return {view.volume.url, view.volume.home.url} if isinstance(view.volume, StoredVolume) else {view.volume.url}
+
+
 def _in_place(
     request: Request, views: tuple[View, ...], target: Destination, natural: Spec, halo: Index
 ) -> Target | None:
@@ -328,7 +331,7 @@ def _in_place(
     if not isinstance(target, Array | str | os.PathLike):
         return None
     store = view_of(target).volume.store if isinstance(target, Array) else request.store(target)
-    shared = [view for view in views if store is not None and view.volume.url == store.url]
+    shared = [view for view in views if store is not None and store.url in _urls(view)]
     if store is None or not shared:
         return None
     url = store.url

@@ -10,26 +10,25 @@ from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from arrayflow.array.creating import missing_groups
+from arrayflow.array.levels import MOST_LEVELS
+from arrayflow.array.reduction import Method, Reduction, checked_factors
 from arrayflow.array.specs import derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
 from arrayflow.formats import ome
-from arrayflow.formats.spec import Spec
+from arrayflow.formats.spec import ZARR_FORMATS, Spec
 from arrayflow.geometry import Box, Index
 from arrayflow.geometry.axes import PerAxis, find_region, is_sequence, whole_numbers
 from arrayflow.geometry.grid import round_up
 from arrayflow.plan.blocks import BLOCK_BYTES, FEWEST_TASKS, keep_or_choose
 from arrayflow.plan.cascade import Cascade
-from arrayflow.plan.image import Image, image_around
+from arrayflow.plan.image import Image, fixed_axes, image_around, image_axes, new_paths
 from arrayflow.plan.mask import Mask
-from arrayflow.plan.reduction import Method, Reduction, checked_factors
 from arrayflow.plan.request import Options, Request, Source
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.operation import Operation, Part, Stage
 from arrayflow.runtime.plan import Plan
-from arrayflow.stores import Location, Store
-
-MOST_LEVELS = 32
+from arrayflow.stores import Location
 
 
 def pyramid(
@@ -42,7 +41,9 @@ def pyramid(
     nodata: Any = None,
     **options: Unpack[Options],
 ) -> Plan:
-    """Write `source` and ever coarser levels of it to `target/0`, `target/1`, ... as OME-Zarr. It is read once.
+    """Write `source` and ever coarser levels of it as a multiscale image. It is read once.
+
+    The levels are `target/0`, `target/1`, ... of OME-Zarr, `target/s0`, ... of N5, or the scales of precomputed.
 
     Args:
         target: None adds the levels to the image that `source` is level 0 of.
@@ -53,14 +54,15 @@ def pyramid(
     """
     with Request(pyramid, options, target, source) as request:
         view = request.source(source)
-        view = replace(view, frame=replace(view.frame, dims=ome.image_dims(view.frame.dims)))
         if target is None:
             group, paths = image_around(view)
             group = group.child("", durable=options.get("durable", True))
             group.check_writable()
+            view = _with_names(view, view.spec.format)
             base = _existing_base(view, options)
         elif isinstance(target, str | os.PathLike):
             group, paths = request.store(target), []
+            view = _with_names(view, request.format(group, view.spec))
             base = request.spec(group, view.spec)
             missing_groups(group, base.format)
             # Windows follow the coordinates that level 0 will have.
@@ -68,19 +70,22 @@ def pyramid(
         else:
             raise ConfigError(f"a pyramid's target is the path or URL of a group, not {type(target).__name__}")
         reduction = Reduction.of(method, nodata, view.spec, base.kind, request.rounding)
-        specs, steps = _levels(base, levels, factors, reduction, request.per(base.frame.dims))
-        paths = [*paths[: len(specs)], *map(str, range(len(paths), len(specs)))]
+        axes = image_axes(base, view.spec if target else base)
+        specs, steps = _levels(base, levels, factors, reduction, request.per(base.frame.dims), fixed_axes(base, axes))
+        paths = new_paths(group, paths, [spec.take(axes) for spec in specs])
         if len(set(paths)) < len(paths) or (target is None and not steps):
             raise ConfigError(f"there is no level to add to {group.url}, or its name is taken; give pyramid a target")
 
         targets = [
-            request.new_target(group.child(path), spec, spec.origin, view)
+            request.new_target(group, path, spec, spec.origin, view, axes)
             for path, spec in zip(paths, specs, strict=True)
         ]
+        targets[0] = replace(targets[0], group=None if target is None else group)
         image = Image(
             group,
             tuple(paths),
             (view.spec if target is None else base, *specs[1:]),
+            axes,
             reduction.method,
             None if target is None else targets[0],
         )
@@ -96,7 +101,7 @@ def pyramid(
             reduction=reduction,
             mask=mask,
         )
-        for each in operation.sources if image.base else ():
+        for each in operation.bases if image.base else ():
             if each.volume.store is not None and group.holds(each.volume.store):
                 raise ConfigError(
                     f"the target {group.url} holds the source {each.volume.url}; write to a different target, "
@@ -125,10 +130,6 @@ class Pyramid(Operation):
     def output(self) -> View:
         return super().output if self.image.base else replace(self.sources[0], producer=self)
 
-    @property
-    def replaceable(self) -> list[Store]:
-        return [self.image.store] if self.image.base and self.image.base.overwrite else super().replaceable
-
     def claimed(self, region: Box) -> Box:
         return self.targets[0].view.stored_box(self._regions(region)[0 if self.image.base else 1])
 
@@ -140,7 +141,9 @@ class Pyramid(Operation):
         self.image.publish()
 
     def needs(self, region: Box) -> list[Part]:
-        reads = self._cascade(0, len(self.steps)).reads(self._regions(region)[0 if self.image.base else 1 :])
+        reads = self._cascade(0, len(self.steps), together=True).reads(
+            self._regions(region)[0 if self.image.base else 1 :]
+        )
         return [(self.sources[0], reads), *([self.mask.needs(reads)] if self.mask else [])]
 
     def stages(self, region: Box) -> list[Stage]:
@@ -149,7 +152,9 @@ class Pyramid(Operation):
             cascade = self._cascade(done, last)
             first = last + 1 - len(cascade.outputs)
             name = f"level-{last}" if first == last else f"levels-{first}-{last}"
-            stages.append(cascade.stage(name, self.tiling[f"from {done}"], regions[first : last + 1], self.budget))
+            stages.append(
+                cascade.stage(name, self.tiling[self._block_name(done, last)], regions[first : last + 1], self.budget)
+            )
             done = last
         return stages
 
@@ -158,10 +163,11 @@ class Pyramid(Operation):
         ends: list[int] = []
         while not ends or ends[-1] < len(self.steps):
             done = ends[-1] if ends else 0
-            last = min(done + 1, len(self.steps))
-            while last < len(self.steps) and self._spans(done, last + 1, given, kept):
+            # A shard that is no box has a task of its own, so then each level has its own stage.
+            last = 0 if self.scatters and self.image.base and not ends else min(done + 1, len(self.steps))
+            while not self.scatters and last < len(self.steps) and self._spans(done, last + 1, given, kept):
                 last += 1
-            keep_or_choose(self, self._cascade(done, last).sizing(), given, f"from {done}")
+            keep_or_choose(self, self._cascade(done, last).sizing(), given, self._block_name(done, last))
             ends.append(last)
             given = None
         self.tiling["levels"] = tuple(ends)
@@ -182,12 +188,23 @@ class Pyramid(Operation):
         small = math.prod(sizing.cut(unit.cell)) * sizing.itemsize <= BLOCK_BYTES
         return unit.count == shorter.unit.count or (small and (enough or done > 0))
 
-    def _cascade(self, done: int, last: int) -> Cascade:
+    def _block_name(self, done: int, last: int) -> str:
+        return "copy" if self.scatters and not last else f"from {done}"
+
+    def _cascade(self, done: int, last: int, together: bool = False) -> Cascade:
         views = [self.sources[0], *(target.view for target in self.targets[self.image.base is not None :])]
-        copy = self.targets[0].view if self.image.base and not done else None
+        is_first = self.image.base is not None and not done
+        copy = self.targets[0].view if is_first and (together or not last or not self.scatters) else None
         mask = None if done else self.mask
         return Cascade(
-            views[done], copy, tuple(views[done + 1 : last + 1]), self.steps[done:last], self.reduction, mask
+            views[done],
+            copy,
+            tuple(views[done + 1 : last + 1]),
+            self.steps[done:last],
+            self.reduction,
+            mask,
+            None,
+            is_first,
         )
 
     def _regions(self, region: Box) -> list[Box]:
@@ -196,6 +213,12 @@ class Pyramid(Operation):
         for step in reversed(self.steps):
             boxes.insert(0, boxes[0].scale(step))
         return [region, *(box.intersect(spec.box) for box, spec in zip(boxes[1:], self.image.specs[1:], strict=True))]
+
+
+def _with_names(view: View, format: str) -> View:
+    """OME-Zarr needs them."""
+    dims = ome.image_dims(view.frame.dims) if format in ZARR_FORMATS else view.frame.dims
+    return replace(view, frame=replace(view.frame, dims=dims))
 
 
 def _existing_base(view: View, options: Mapping[str, Any]) -> Spec:
@@ -207,9 +230,8 @@ def _existing_base(view: View, options: Mapping[str, Any]) -> Spec:
 
 
 def _levels(
-    base: Spec, levels: int | None, factors: Any, reduction: Reduction, per: Index
+    base: Spec, levels: int | None, factors: Any, reduction: Reduction, per: Index, fixed: list[int]
 ) -> tuple[list[Spec], tuple[Index, ...]]:
-    fixed = [axis for axis, role in enumerate(ome.axis_types(base.frame)) if role != "space"]
     stepwise = is_sequence(factors) and any(is_sequence(each) or isinstance(each, Mapping) for each in factors)
     if levels is not None and whole_numbers("levels", [levels], 1)[0] > MOST_LEVELS:
         raise ConfigError(f"levels={levels} is over the limit of {MOST_LEVELS}; the count includes level 0")

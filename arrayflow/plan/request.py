@@ -15,15 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.attributes import Attributes, checked_attributes, writable
-from arrayflow.array.creating import missing_groups, with_group_format
+from arrayflow.array.creating import missing_groups, with_place_format
 from arrayflow.array.digest import digest
+from arrayflow.array.fitting import Arrangement, arrangement, chosen_format, seen_as
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.opening import open
 from arrayflow.array.specs import SpecOptions, check_keywords, checked_dims, checked_dtype, derive_spec
 from arrayflow.array.stored import StoredVolume
+from arrayflow.array.transactions import is_bound
 from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
 from arrayflow.errors import ConfigError, PlanError
+from arrayflow.formats.attributes import LINKS
 from arrayflow.formats.documents import dump_document
 from arrayflow.formats.nodes import new_array
 from arrayflow.formats.spec import Spec
@@ -95,6 +98,8 @@ class Request:
             value = open(value, storage_options=self.options_for(value))
         if not isinstance(value, Array):
             raise ConfigError(f"a {role} is a path, URL, Array, plan or NumPy array, not {type(value).__name__}")
+        if is_bound(view_of(value)):
+            raise ConfigError(f"a plan cannot use {value.url} through a transaction; commit that, and give the array")
         return view_of(value)
 
     def source(self, value: Source, rename: bool = True) -> View:
@@ -113,6 +118,12 @@ class Request:
         store.check_writable()
         return store
 
+    def format(self, store: Store, natural: Spec) -> str:
+        like = self.options.get("like")
+        model = natural if like is None else self.view(like, "like=").spec
+        dtype = model.dtype if self.options.get("dtype") is None else checked_dtype(self.options["dtype"])
+        return chosen_format(replace(model, dtype=dtype), with_place_format(store, self.options, model.format))
+
     def spec(self, store: Store, natural: Spec) -> Spec:
         """The spec of a new target, where `natural` is what it inherits."""
         if self.options.get("like") is not None:
@@ -120,7 +131,7 @@ class Request:
             if len(like.shape) != len(natural.shape):
                 raise ConfigError(f"like= has {len(like.shape)} axes, but the target has {len(natural.shape)}")
             natural = replace(like, shape=natural.shape)
-        return derive_spec(natural, with_group_format(store, self.options))
+        return derive_spec(natural, with_place_format(store, self.options, natural.format))
 
     def target(self, value: Destination, natural: Spec, carry: View | None = None) -> Target:
         """The target for values in `natural.box`. A new one gets the attributes of `carry`."""
@@ -131,15 +142,20 @@ class Request:
         store = self.store(value)
         spec = self.spec(store, natural)
         missing_groups(store, spec.format)
-        return self.new_target(store, spec, natural.origin, carry)
+        return self.new_target(store, "", spec, natural.origin, carry)
 
-    def new_target(self, store: Store, spec: Spec, origin: Index, carry: View | None = None) -> Target:
+    def new_target(
+        self, folder: Store, path: str, spec: Spec, origin: Index, carry: View | None, axes: Arrangement | None = None
+    ) -> Target:
+        """The array at `path` in `folder`. With no path, the folder is all the target's own."""
         attributes = {**(_attributes(carry) if carry else {}), **checked_attributes(self.options.get("attrs") or {})}
-        attributes = json.loads(dump_document(attributes))
-        layout, documents = new_array(spec, attributes, store.url)
-        view = View.of(StoredVolume(store, layout, writable=True)).move_to(origin)
+        attributes, axes = json.loads(dump_document(attributes)), axes or arrangement(spec)
+        layout, documents = new_array(spec.take(axes), attributes, folder.locate(path), path)
+        volume = StoredVolume(folder.child(path or layout.path), layout, writable=True)
+        view = View.of(volume).remap(seen_as(spec.box, axes)).move_to(origin)
         encoded = {key: dump_document(document) for key, document in documents.items()}
-        return Target(view, spec.origin, encoded, attributes, bool(self.options.get("overwrite")))
+        group = folder if layout.path and not path else None
+        return Target(view, spec.origin, encoded, attributes, bool(self.options.get("overwrite")), group)
 
     def region(self, target: Target, dims: Dims) -> Box:
         """The region, in the operation's coordinates. `dims` names the axes that the target does not."""
@@ -154,7 +170,7 @@ class Request:
     def block(self, view: View, dims: Dims) -> Index | None:
         """The block that the user asked for. An axis that a dict leaves out is one stored object long."""
         given = self.options.get("block")
-        if given is None:
+        if given is None or view.volume.spec.hashing:
             return None
         return cell_shape("block", given, named(view, dims), view.box.shape, view.objects.cell)
 
@@ -171,12 +187,13 @@ class Request:
     def check(self, sources: Sequence[View], targets: Sequence[Target]) -> None:
         """Refuse targets that would damage a source, or data that is not ours."""
         for target in targets:
-            for source in sources:
+            for source, box in (part for view in sources for part in view.reach(view.box)):
                 # Creating a target may clear its folder, so then it must not share one with a source at all.
                 shared = target.documents is not None and target.store.url == source.volume.url
-                if shared or overlap((source, source.box), (target.view, target.view.box)):
+                inside = target.group and source.volume.store and target.group.holds(source.volume.store)
+                if shared or inside or overlap((source, box), (target.view, target.view.box)):
                     raise ConfigError(
-                        f"the target {target.store.url} overlaps the source {source.volume.url}, so tasks would "
+                        f"the target {target.folder.url} overlaps the source {source.volume.url}, so tasks would "
                         "overwrite what others read; write to a different target"
                     )
             target.check()
@@ -213,7 +230,10 @@ def named(view: View, dims: Dims) -> Dims:
 
 
 def _attributes(view: View) -> Mapping[str, Any]:
+    while len(view.volume.inputs) == 1:
+        view = view.volume.inputs[0]
     for target in view.producer.targets if view.producer else ():
         if target.store.url == view.volume.url and target.documents is not None:
             return dict(target.attributes)
-    return Attributes(view.volume)
+    links = LINKS if view.volume.spec.format == "precomputed" else ()
+    return {name: value for name, value in Attributes(view.volume).items() if name not in links}

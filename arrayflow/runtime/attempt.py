@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from arrayflow.array.attributes import writable
 from arrayflow.array.commit import commit
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.array.view import View
@@ -41,7 +42,12 @@ class Attempt:
                 self._pin(view.volume.identity, view.volume.versions(view.keys(box)), earlier)
             self._pin(SCRATCH, job.scratch.versions(task.saves), earlier)
         claims.check(job.home, self._claim)
+        trace.held = [] if task.shard else None
         task.run(self)
+        if task.shard and trace.held:
+            token = self._claim.token if job.operation.in_place else None
+            complete = task.shard.is_whole and not token
+            writable(task.writes[0][0].volume).apply(trace.held, trace, token=token, complete=complete)
         return Receipt(
             receipts.signature(job, task, self._claim.nonce),
             self._claim.epoch,
@@ -68,7 +74,7 @@ class Attempt:
         carried: scratch.Carried | None = None
         if carrying is not None:
             carried = {}
-            for view, box in carrying:
+            for view, box in (part for source, whole in carrying for part in source.reach(whole)):
                 seen = self.trace.seen[view.volume.identity]
                 table = carried.setdefault(self._job.names[view.volume.identity], {})
                 table.update((key, seen[key]) for key in view.keys(box) if key in seen)

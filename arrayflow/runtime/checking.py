@@ -50,9 +50,9 @@ class Verify(Schedule[Verification]):
         def check_metadata(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
             for target in job.operation.targets:
                 key = target.volume.layout.metadata_key
-                if not target.store.head(key).version and target.store.head(MARK).version:
+                if not target.volume.home.head(key).version and target.store.head(MARK).version:
                     tally.counts["problems"] += 1
-                    tally.problems.append(f"missing: {target.store.locate(key)}")
+                    tally.problems.append(f"missing: {target.volume.home.locate(key)}")
 
         stages = [stage for stage in job.stages if stage.count and stage.task(0).writes]
         count = sum(stage.count for stage in stages)
@@ -94,7 +94,7 @@ def _compare(job: Job, stage: Stage, task: Task, owner: Task, receipt: Receipt) 
     for view, box in task.writes:
         volume, stamps = writable(view.volume), outputs.get(job.names[view.volume.identity], {})
 
-        def compare(key: str, store: Store = volume.store, stamps: dict[str, Stamp] = stamps) -> None:
+        def compare(key: str, store: Store = volume.objects, stamps: dict[str, Stamp] = stamps) -> None:
             entry, stamp = store.get(key), stamps.get(key, Stamp("unknown"))
             if stamp.checksum is None and entry.version == stamp.version:
                 return

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from arrayflow.array.commit import drop_markers
+from arrayflow.array.levels import level_paths
 from arrayflow.errors import ConfigError, NotFoundError
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.nodes import read_node
@@ -27,7 +28,7 @@ def clean(url: Location, *, marker_days: float = 7, storage_options: Mapping[str
     store = open_store(url, options=storage_options)
     store.check_writable()
     if read_node(store) is None:
-        raise NotFoundError(f"there is no Zarr array or group at {store.url}; check the path")
+        raise NotFoundError(f"there is no array or group at {store.url}; check the path")
     arrays = list(_arrays(store, _DEEPEST))
     return _clean([array.child(f"{PRIVATE}/scratch") for array in arrays], arrays, marker_days)
 
@@ -58,6 +59,8 @@ def _arrays(store: Store, depth: int) -> Iterator[Store]:
     node = read_node(store)
     if node is not None and not node.is_group:
         yield store
+    elif node is not None and node.format == "precomputed":
+        yield from map(store.child, level_paths(store, node))
     elif node is not None:
         if not depth:
             raise ConfigError(f"{store.url} lies over {_DEEPEST} groups deep; clean the arrays in it one by one")

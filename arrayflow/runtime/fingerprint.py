@@ -20,6 +20,7 @@ import numpy as np
 
 from arrayflow.array.digest import checksum, digest
 from arrayflow.array.handle import Array, view_of
+from arrayflow.errors import PlanError
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range, slice, np.generic, np.dtype, PurePath)
 # Their state says what is happening now, not what will be computed.
@@ -29,6 +30,13 @@ _CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstline
 
 def fingerprint(value: object) -> str:
     return _Walk().visit(value)
+
+
+def checked_fingerprint(value: object) -> str:
+    try:
+        return fingerprint(value)
+    except RecursionError:
+        raise PlanError("the function holds objects too deeply nested to fingerprint; pass version=") from None
 
 
 def is_installed(module: str | None) -> bool:

@@ -10,6 +10,7 @@ from arrayflow.array.digest import digest
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.geometry import Box
 from arrayflow.runtime.operation import Operation, Stage
+from arrayflow.runtime.regrouping import by_shard
 from arrayflow.stores import Store, Version
 
 SCRATCH = "scratch"
@@ -27,7 +28,8 @@ class Job:
 
     @cached_property
     def stages(self) -> list[Stage]:
-        return self.operation.stages(self.region)
+        stages = self.operation.stages(self.region)
+        return list(map(by_shard, stages)) if self.operation.scatters else stages
 
     @property
     def task_count(self) -> int:
@@ -63,21 +65,21 @@ class Job:
     @cached_property
     def names(self) -> dict[str, str]:
         """What receipts call each volume, by its identity. No URL reaches a receipt."""
-        names = {view.volume.identity: f"source{i}" for i, view in enumerate(self.operation.sources)}
+        names = {view.volume.identity: f"source{i}" for i, view in enumerate(self.operation.bases)}
         names |= {target.volume.identity: f"target{i}" for i, target in enumerate(self.operation.targets)}
         return names | {SCRATCH: SCRATCH, FILES: FILES}
 
     @cached_property
     def lookups(self) -> dict[str, Lookup]:
         """How to get present versions, by the names in receipts."""
-        views = [*self.operation.sources, *(target.view for target in self.operation.targets)]
+        views = [*self.operation.bases, *(target.view for target in self.operation.targets)]
         lookups: dict[str, Lookup] = {self.names[view.volume.identity]: view.volume.versions for view in views}
         return lookups | {SCRATCH: self.scratch.versions, FILES: lambda _: self.file_versions()}
 
     def crowd(self, stage: Stage | None = None) -> int:
         """How many tasks are worth running for each core, within one budget. With no stage, they only check."""
         operation = self.operation
-        stores = [self.home, self.scratch_area, *(view.volume.store for view in operation.sources)]
+        stores = [self.home, self.scratch_area, *(view.volume.store for view in operation.bases)]
         if not any(store and store.read_lanes > 1 for store in stores):
             return 1
         if stage is None:

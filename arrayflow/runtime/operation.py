@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from arrayflow.array.digest import digest
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
+from arrayflow.array.view import Part as Part
 from arrayflow.array.view import View
-from arrayflow.geometry import Box, Index
+from arrayflow.geometry import Box, Grid, Index
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Store
 
-Part = tuple[View, Box]
 Arrays = Mapping[str, NDArray[Any]]
 
 
@@ -43,6 +43,11 @@ class TaskIO(Protocol):
         """The versions of the operation's `files`, which the task now depends on."""
 
 
+class Shard(NamedTuple):
+    name: str  # for its receipt
+    is_whole: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     box: Box
@@ -57,6 +62,8 @@ class Task:
 
     whole: Callable[[], Task] | None = None
     """For a task that a region cuts: the uncut task, whose receipt is good for this one too."""
+    shard: Shard | None = None
+    """For a task that writes a shard that is no box. `box` is then only around its blocks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +89,8 @@ class Stage:
 
     reach: Callable[[Box], Box] = lambda stale: stale
     """With temporary scratch: where this stage has to run so that the later ones can, where they are stale."""
+    blocks: Grid | None = None
+    """If each task writes one box of one array: those, in the order of the tasks."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -127,10 +136,23 @@ class Operation(ABC):
     @property
     def output(self) -> View:
         target = self.targets[0]
-        view = target.view.move_to(target.origin)
-        if target.documents is not None:
-            view = replace(view, volume=StoredVolume(target.store, target.volume.layout, writable=False))
-        return replace(view, producer=self)
+        if target.documents is None:
+            return replace(target.view.move_to(target.origin), producer=self)
+        return replace(View.of(StoredVolume(target.store, target.volume.layout, writable=False)), producer=self)
+
+    @property
+    def bases(self) -> list[View]:
+        """The stored arrays, files and the like behind its sources."""
+        return [base for view in self.sources for base in view.bases]
+
+    @property
+    def scatters(self) -> bool:
+        """Whether a target has shards that are no boxes."""
+        return any(target.volume.spec.hashing for target in self.targets)
+
+    def reach(self, region: Box) -> list[Part]:
+        """`needs`, of the bases."""
+        return [part for view, box in self.needs(region) for part in view.reach(box)]
 
     @property
     def label(self) -> str:
@@ -139,7 +161,7 @@ class Operation(ABC):
     @property
     def replaceable(self) -> list[Store]:
         """The folders that `overwrite=True` lets `prepare` delete."""
-        return [target.store for target in self.targets if target.overwrite]
+        return [target.folder for target in self.targets if target.overwrite]
 
     def claimed(self, region: Box) -> Box:
         """The stored indices of the first target that writing `region` may change."""

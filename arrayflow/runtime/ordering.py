@@ -36,7 +36,7 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
         demand = None if operation.in_place else wanted[identity]
         region = operation.region if demand is None else operation.region.intersect(demand)
         jobs.append(Job(operation, region))
-        for view, box in operation.needs(region):
+        for view, box in operation.reach(region):
             if view.producer is not None:
                 key = _identity(view.producer)
                 need = view.producer.main.map.from_stored(view.stored_box(box))
@@ -64,7 +64,7 @@ def _identity(operation: Operation) -> object:
 
 
 def _producers(operation: Operation) -> list[Operation]:
-    return [view.producer for view in operation.sources if view.producer is not None]
+    return [view.producer for view in operation.bases if view.producer is not None]
 
 
 def _written(job: Job) -> Iterable[Part]:
@@ -75,7 +75,7 @@ def _written(job: Job) -> Iterable[Part]:
 def _check_interference(jobs: list[Job]) -> None:
     written = [(job, part) for job in jobs for part in _written(job)]
     for job in jobs:
-        reads = job.operation.needs(job.region)
+        reads = job.operation.reach(job.region)
         for other, part in written:
             if other is job:
                 continue
@@ -107,15 +107,15 @@ def _check_folders(operations: list[Operation]) -> None:
     replaceable = [(owner, folder) for owner in operations for folder in owner.replaceable]
     for user in operations:
         for owner, folder in replaceable:
-            used = [view.volume.store for view in user.sources if not _made_by(view, owner)]
-            used += [*user.files, *(target.store for target in user.targets if user is not owner)]
+            used = [view.volume.store for view in user.bases if not _made_by(view, owner)]
+            used += [*user.files, *(target.folder for target in user.targets if user is not owner)]
             for store in used:
                 if store is not None and folder.holds(store):
                     raise PlanError(
                         f"overwrite=True lets {owner.label} delete {folder.url}, but {user.label} uses {store.url}; "
                         "choose another target, or leave overwrite out"
                     )
-        for view in user.sources:
+        for view in user.bases:
             if user.scratch and view.volume.store and view.volume.store.holds(user.scratch):
                 raise PlanError(f"scratch={user.scratch.url} lies in the source {view.volume.url}; put it elsewhere")
 
@@ -124,5 +124,5 @@ def _made_by(view: View, operation: Operation) -> bool:
     producer = view.producer
     return producer is not None and (
         _identity(producer) == _identity(operation)
-        or any(_made_by(source, operation) for source in producer.sources if source.volume.url == view.volume.url)
+        or any(_made_by(source, operation) for source in producer.bases if source.volume.url == view.volume.url)
     )

@@ -75,7 +75,7 @@ def candidates(job: Job, stage: Stage, task: Task) -> list[tuple[Task, Receipt]]
 
 
 def _key(stage: Stage, task: Task) -> str:
-    return f"{stage.name}/{box_key(task.box)}.json"
+    return f"{stage.name}/{task.shard.name if task.shard else box_key(task.box)}.json"
 
 
 def _unchanged(job: Job, recorded: Mapping[str, Mapping[str, Version]], need_scratch: bool) -> bool:

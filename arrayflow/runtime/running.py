@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-from arrayflow.array.stored import StoredVolume
 from arrayflow.errors import NotFoundError
 from arrayflow.geometry import Box
 from arrayflow.runtime import claims, receipts
@@ -67,9 +66,8 @@ class _JobRun:
     def _open(self, index: int, state: Tally, tally: Tally, stop: Stop) -> None:
         tally.started = time.time()
         operation = self.job.operation
-        for view in operation.sources:
-            if isinstance(view.volume, StoredVolume):
-                view.volume.confirm()
+        for view in operation.bases:
+            view.volume.confirm()
         for file in operation.files:
             if next(file.walk(), None) is None:
                 raise NotFoundError(f"depends_on names {file.url}, which does not exist; every worker must reach it")

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
-from arrayflow.array.creating import erase, is_file, write_metadata
+from arrayflow.array.creating import erase, is_file, is_occupied, write_metadata
 from arrayflow.array.digest import digest
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
 from arrayflow.formats.documents import Document
 from arrayflow.formats.layout import PRIVATE
-from arrayflow.formats.nodes import read_node
+from arrayflow.formats.nodes import METADATA_KEYS, read_node, stored_node
+from arrayflow.formats.precomputed.writing import add_scale, drop_scale
 from arrayflow.geometry import Index
 from arrayflow.stores import Store
 
@@ -30,6 +32,7 @@ class Target:
     documents: dict[str, bytes] | None = None  # the metadata to create; None for an array that the user opened
     attributes: dict[str, Any] = field(default_factory=dict)
     overwrite: bool = False
+    group: Store | None = None  # a precomputed volume or an image, if this is its first level and the plan makes it
 
     @property
     def volume(self) -> StoredVolume:
@@ -40,24 +43,31 @@ class Target:
     def store(self) -> Store:
         return self.volume.store
 
+    @property
+    def folder(self) -> Store:
+        """What the user named, and `overwrite` deletes."""
+        return self.group or self.store
+
     def obstacle(self) -> str | None:
         """What is in the target's place, if it is neither free nor an output that this one continues."""
+        if self.group and (taken := self._group_obstacle(self.group)):
+            return taken
         # The listing comes first: a run that is creating the array writes the mark before anything else.
-        names = set(self.store.names())
-        if self.documents is None or names == {PRIVATE} or not (names or is_file(self.store)):
+        names, layout = set(self.store.names()), self.volume.layout
+        if self.documents is None or (not layout.path and names == {PRIVATE}) or not (names or is_file(self.store)):
             return None
         if not (mark := self.store.get(MARK)).version:
-            return "data that no arrayflow plan created"
+            return None if names == {PRIVATE} else "data that no arrayflow plan created"
         try:
-            node = read_node(self.store)
+            node = stored_node(self.store, layout)
             if node is None or node.is_group:
                 ours = names <= {PRIVATE, *self.documents} or self._encoding.encode() in mark.data
                 return None if ours and not node else "an output with no metadata"
             found = node.layout(self.store.url).spec
         except CorruptDataError:
             return "an output with damaged metadata"
-        wanted = self.volume.spec
-        if len(found.shape) != len(wanted.shape) or any(map(int.__gt__, found.shape, wanted.shape)):
+        wanted, differs = self.volume.spec, int.__gt__ if layout.resizable else int.__ne__
+        if len(found.shape) != len(wanted.shape) or any(map(differs, found.shape, wanted.shape)):
             return f"an earlier output of shape {found.shape}, not {wanted.shape}"
         theirs, mine = found.facts(), self.volume.layout.spec.facts()
         changes = [f"{name} {theirs[name]}, not {mine[name]}" for name in mine if theirs[name] != mine[name]]
@@ -65,22 +75,52 @@ class Target:
 
     def check(self) -> bool:
         """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
-        return refuse(self.store, self.obstacle(), self.overwrite)
+        return refuse(self.folder, self.obstacle(), self.overwrite)
 
     def prepare(self) -> None:
         """Create the array, or grow the one that is there. Any number of runs may do this at once."""
+        volume, layout = self.volume, self.volume.layout
         if self.documents is not None:
             if self.check():
-                erase(self.store)
+                if layout.path and not self.group:
+                    edit_document(volume.home, layout.metadata_key, lambda info: drop_scale(info, layout.path))
+                erase(self.folder)
+            if layout.path and not self.group and not self.store.names():
+                self._describe(self.documents)  # An entry for a scale that has no chunks gives way.
             edit_document(self.store, MARK, lambda mark: mark.update(version=1, encoding=self._encoding))
-            if read_node(self.store) is None:
-                with suppress(ExistsError):
-                    write_metadata(self.store, self.volume.spec.format, self.documents)
-                refuse(self.store, self.obstacle(), overwrite=False)
-            edit_document(self.store, self.volume.layout.metadata_key, self._grow)
+            if stored_node(self.store, layout) is None:
+                self._describe(self.documents)
+                refuse(self.folder, self.obstacle(), overwrite=False)
+            if layout.resizable:
+                edit_document(self.store, layout.metadata_key, self._grow)
             if self.attributes:
-                edit_attributes(self.store, self.volume.spec.format, lambda stored: stored.update(self.attributes))
-        self.volume.confirm()
+                edit_attributes(volume.home, volume.spec.format, lambda stored: stored.update(self.attributes))
+        volume.confirm()
+
+    def _describe(self, documents: dict[str, bytes]) -> None:
+        layout = self.volume.layout
+        if layout.path:
+            own = json.loads(documents[layout.metadata_key])
+            edit_document(self.volume.home, layout.metadata_key, lambda info: add_scale(info, own))
+        else:
+            with suppress(ExistsError):
+                write_metadata(self.store, layout.spec.format, documents)
+
+    def _group_obstacle(self, group: Store) -> str | None:
+        members, format = set(group.names()) - set(METADATA_KEYS), self.volume.spec.format
+        if not is_occupied(group):
+            return None
+        try:
+            node = read_node(group)
+        except CorruptDataError:
+            return "damaged metadata"
+        if node is None and format == "precomputed" and self.store.head(MARK).version:
+            return None
+        if node is None or not node.is_group or (members and self.store.name not in members):
+            return "data that no arrayflow plan like this one created"
+        if node.format == format == "precomputed" and not members:
+            return "a volume that no arrayflow plan created"
+        return f"a {node.format} group" if node.format != format else None
 
     @property
     def _encoding(self) -> str:
@@ -88,8 +128,8 @@ class Target:
         return digest(self.volume.layout.encoding)
 
     def _grow(self, metadata: Document) -> None:
-        if "shape" in metadata:
-            metadata["shape"] = list(map(max, metadata["shape"], self.volume.spec.shape))
+        if stored := metadata.get("shape") or metadata.get("dimensions"):
+            self.volume.layout.reshape(metadata, tuple(map(max, stored, self.volume.spec.shape)))
 
 
 def refuse(store: Store, obstacle: str | None, overwrite: bool) -> bool:

@@ -18,12 +18,13 @@ os.environ.setdefault(compiled.SETTING, "1")
 
 
 def read(case: Case) -> Work:
-    return lambda: af.open(case.source).read()
+    return lambda: af.open(case.source).read(case.order)
 
 
 def write(case: Case) -> Work:
-    data = af.open(case.source).read()
-    return lambda: af.create(case.target, data.shape, dtype=data.dtype, **_storage(case)).write(data)
+    data = af.open(case.source).read(case.order)
+    options = {"dtype": data.dtype, "format": case.format, "compression": case.compression, **_storage(case)}
+    return lambda: af.create(case.target, data.shape, **options).write(data)
 
 
 def read_uncompiled(case: Case) -> Work:

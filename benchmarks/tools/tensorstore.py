@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import numpy as np
@@ -9,24 +10,26 @@ import tensorstore as ts
 
 from benchmarks.case import LEVELS, THRESHOLD, Case, Values, Work
 
+_DRIVERS = {"zarr.json": "zarr3", "attributes.json": "n5", "info": "neuroglancer_precomputed"}
 _CODECS = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
 
 
 def opened(path: str) -> Any:
-    return ts.open({"driver": "zarr3", "kvstore": f"file://{path}"}).result()
+    driver = next(driver for name, driver in _DRIVERS.items() if os.path.exists(f"{path}/{name}"))
+    return ts.open({"driver": driver, "kvstore": f"file://{path}"}).result()
 
 
-def loaded(path: str) -> Values:
-    values: Values = opened(path).read().result()
+def loaded(path: str, order: str = "C") -> Values:
+    values: Values = opened(path).read(order=order).result()
     return values
 
 
 def read(case: Case) -> Work:
-    return lambda: loaded(case.source)
+    return lambda: loaded(case.source, case.order)
 
 
 def write(case: Case) -> Work:
-    data = loaded(case.source)
+    data = loaded(case.source, case.order)
     return lambda: _write(case, "", data).result()
 
 
@@ -93,6 +96,9 @@ def _write(case: Case, path: str, data: Any) -> Any:
     grid = {"name": "regular", "configuration": {"chunk_shape": case.shards or case.chunks}}
     metadata = {"shape": data.shape, "data_type": data.dtype.name, "chunk_grid": grid, "codecs": codecs}
     spec = {"driver": "zarr3", "kvstore": f"file://{case.target}{path}", "metadata": metadata}
+    if case.format != "zarr3":  # The job stores the source again, so it takes after that.
+        spec = opened(case.source).spec().to_json() | {"kvstore": spec["kvstore"]}
+        spec.pop("scale_index", None)
     # Many threads overlap the waits for syncs, and only get in the way where there are none.
     settings = {"file_io_sync": case.synced} | ({"file_io_concurrency": {"limit": 64}} if case.synced else {})
     out = ts.open(spec, create=True, context=ts.Context(settings)).result()

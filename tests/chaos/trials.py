@@ -77,10 +77,12 @@ def _run(pipeline, server, rng, counts, kill_points):
 
 def on_dask(pipeline, server, rng, counts, client, kills):
     """One run, which has to survive the deaths of its workers."""
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=120)
 
     def kill():
-        pids = [nanny.pid for nanny in client.cluster.workers.values() if nanny.pid not in (None, *dead)]
+        # A nanny does not replace a worker that dies while it starts.
+        started = [nanny.process for nanny in client.cluster.workers.values() if nanny.process.status.name == "running"]
+        pids = [worker.pid for worker in started if worker.pid not in (None, *dead)]
         with suppress(ProcessLookupError):
             if pids:
                 dead.append(rng.choice(pids))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.ndimage as ndi
 import tifffile
+import zarr
 from typer.testing import CliRunner
 
 import arrayflow as af
@@ -13,7 +14,7 @@ from arrayflow.cli.commands import app
 from arrayflow.plan.jobs.building import _BUILDERS
 from arrayflow.plan.jobs.schema import STEPS
 from arrayflow.plan.request import Options
-from tests.support import assert_same, counting, files, noise, python, read_by_all, stored
+from tests.support import assert_same, counting, files, noise, outside_data, python, read_by_all, stored
 
 JOB = """
 steps:
@@ -148,3 +149,24 @@ def test_job_keys_are_the_builders_keywords():
         code = _BUILDERS[op].__code__
         keywords = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *Options.__annotations__}
         assert set(model.model_fields) - {"op", "function"} == keywords - {"fn"}
+
+
+def test_a_folder_of_slices_becomes_sharded_ome_zarr_in_one_command():
+    from ome_zarr_models import open_ome_zarr
+
+    command = ["convert", str(outside_data("flyem") / "slices"), "a.ome.zarr", "--chunks", "64", "--shards", "128"]
+    command += ["--voxel-size", "10", "--units", "nanometer", "--json"]
+    reports = [json.loads(CliRunner().invoke(app, command).stdout) for _ in range(2)]
+    assert reports[0]["tasks_run"] > reports[1]["tasks_run"] == 0
+    assert read_by_all("a.ome.zarr/0").sum() == 2_031_651_896
+    last = af.open("a.ome.zarr", level=-1)
+    assert (last.shape, last.shards, last.voxel_size, last.dims) == ((63,) * 3, (128,) * 3, (40,) * 3, tuple("zyx"))
+    assert open_ome_zarr(zarr.open_group("a.ome.zarr", mode="r"))
+
+
+def test_convert_copies_and_names_a_bad_flag():
+    stored(counting(4, 5, 6), url="a.zarr")
+    assert CliRunner().invoke(app, ["convert", "a.zarr", "b.n5", "--chunks", "2,3,4"]).exit_code == 0
+    assert (af.open("b.n5").format, af.open("b.n5").chunks) == ("n5", (2, 3, 4))
+    done = CliRunner().invoke(app, ["convert", "a.zarr", "c.n5", "--chunks", "2x3"])
+    assert (done.exit_code, "--chunks takes numbers" in done.stderr) == (2, True)

@@ -68,7 +68,7 @@ def test_files_that_are_not_sources():
     Path("notes.txt").write_text("hello")
     np.save("objects.npy", np.array([{}]))
     np.save("a.npy", counting(3))
-    with pytest.raises(af.NotFoundError, match="not a TIFF"):
+    with pytest.raises(af.NotFoundError, match="not a TIFF, HDF5"):
         af.open("notes.txt")
     with pytest.raises(af.CorruptDataError, match="objects"):
         af.open("objects.npy")

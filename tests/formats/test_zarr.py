@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
-from arrayflow.formats.zarr.fast import FastCodec, fast_v3
+from arrayflow.formats.rawcodec import RawCodec
+from arrayflow.formats.zarr.fast import fast_v3
 from arrayflow.formats.zarr.general import GeneralCodec, type_document
 from tests.support import (
     FLOATS,
@@ -66,8 +67,8 @@ def test_the_fast_path_and_zarr_read_each_other(data, chunks, dtype, endian, ste
     codecs += [{"name": "bytes", "configuration": {"endian": endian}}, *steps]
     chunk = noise(chunks, dtype)
     fast = fast_v3(codecs, chunks, chunk.dtype)
-    general = GeneralCodec(type_document(chunk.dtype, 0, 3), chunks, codecs)
-    assert isinstance(fast, FastCodec)
+    general = GeneralCodec(type_document(chunk.dtype, 0, 3), chunks, np.dtype(dtype), codecs)
+    assert isinstance(fast, RawCodec)
     assert_same(fast.decode(general.encode(chunk)).astype(dtype), chunk)
     assert_same(general.decode(fast.encode(chunk)), chunk)
 
@@ -121,11 +122,10 @@ def test_other_values_survive_a_copy(format, values):
     )
 
 
-def test_the_zarr_arrays_of_other_implementations():
+def test_the_arrays_of_other_implementations():
     folder = outside_data("formats")
     lines = [json.loads(line) for line in (folder / "expected.jsonl").read_text().splitlines()]
-    lines = [line for line in lines if line["format"] in ("zarr2", "zarr3")]
-    assert len(lines) > 100
+    assert len(lines) == 146
     for line in lines:
         with warnings.catch_warnings(action="ignore"):  # zarr warns of codecs and types outside its spec
             values = af.open(folder / line["path"], format=line["format"]).read()

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +16,7 @@ from numpy.typing import NDArray
 from arrayflow.errors import require
 from arrayflow.formats.files.reader import FileReader, RawReader
 from arrayflow.formats.spec import Spec
+from arrayflow.formats.units import spelled_out
 from arrayflow.geometry import Dims, Frame, Ranges
 from arrayflow.geometry.grid import split_range
 from arrayflow.stores.lanes import for_each
@@ -32,7 +36,7 @@ def open_tiff(file: ObjectFile) -> FileReader:
         if not series.is_truncated and any(tiff.filehandle.read(tiff.tiff.offsetsize)):
             raise ValueError("its list of pages is cut off")
         shape = tuple(map(int, series.shape))
-        frame = replace(Frame.plain(len(shape)), dims=_dims(series.axes))
+        frame = _sized(replace(Frame.plain(len(shape)), dims=_dims(series.axes)), tiff)
         if series.dataoffset is None:
             return SegmentReader(series, tiff, frame)
         if series.dataoffset + series.nbytes > tiff.filehandle.size:
@@ -103,3 +107,32 @@ def _dims(axes: str) -> Dims:
     if len(unknown) == 1 and "Z" not in axes:
         names[unknown[0]] = "z"  # a plain stack of pages
     return tuple(names.get(letter) if axes.count(letter) == 1 else None for letter in axes)
+
+
+def _sized(frame: Frame, tiff: Any) -> Frame:
+    """With the voxel size that the file gives. An image is whole without one, so a bad one is passed over."""
+    sizes: dict[str | None, tuple[float, str | None]] = {}
+    with suppress(ArithmeticError, LookupError, SyntaxError, TypeError, ValueError):
+        for name, size, unit in _sizes(tiff):
+            if size and math.isfinite(float(size)) and float(size) > 0:
+                sizes[name] = float(size), unit and spelled_out(str(unit).replace("\\u00B5", "u"))
+    found = [sizes.get(dim, (1.0, None)) for dim in frame.dims]
+    return replace(frame, voxel_size=tuple(size for size, _ in found), units=tuple(unit for _, unit in found))
+
+
+def _sizes(tiff: Any) -> Iterator[tuple[str, Any, str | None]]:
+    if tiff.is_ome:
+        pixels = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Pixels")[0]
+        for name in "XYZ":
+            yield name.lower(), pixels.get(f"PhysicalSize{name}"), pixels.get(f"PhysicalSize{name}Unit", "um")
+        yield "t", pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s")
+        return
+    page, imagej = tiff.pages.first, tiff.imagej_metadata or {}
+    # Inches are left out: they are the default of a printer's resolution, and no measurement.
+    unit = imagej.get("unit") or {3: "cm", 4: "mm", 5: "um"}.get(page.resolutionunit)
+    unit = None if unit in ("pixel", "pixels") else unit
+    yield "z", imagej.get("spacing"), imagej.get("zunit", unit)
+    yield "t", imagej.get("finterval"), imagej.get("tunit", "s").replace("sec", "s")
+    for name in "XY" if unit or imagej else ():
+        count, length = page.tags[f"{name}Resolution"].value
+        yield name.lower(), length / count, unit

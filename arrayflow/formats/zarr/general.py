@@ -6,6 +6,7 @@ Everything goes through an array of one chunk in memory, because that takes only
 from __future__ import annotations
 
 import json
+import math
 import threading
 from typing import Any
 
@@ -15,10 +16,14 @@ from numpy.typing import NDArray
 from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore
 
+from arrayflow.formats.bytecodecs import ByteCodec
 from arrayflow.formats.documents import Document
 from arrayflow.formats.layout import ChunkCodec
+from arrayflow.formats.zarr.fast import byte_codec, split_codec
 from arrayflow.geometry import Index
 from arrayflow.stores import Buffer
+
+MOST_TEXT_BYTES = 2**28
 
 
 def open_document(document: Document, objects: dict[str, Any] | None = None) -> zarr.Array[Any]:
@@ -40,7 +45,7 @@ def type_document(dtype: np.dtype[Any], fill_value: Any, version: Any) -> Docume
 
 
 class GeneralCodec(ChunkCodec):
-    def __init__(self, document: Document, chunks: Index, codecs: list[Any] | None) -> None:
+    def __init__(self, document: Document, chunks: Index, dtype: np.dtype[Any], codecs: list[Any] | None) -> None:
         if document["zarr_format"] == 3:
             self._key = ".".join(["c", *"0" * len(chunks)])
             layout: Document = {
@@ -53,9 +58,16 @@ class GeneralCodec(ChunkCodec):
             self._key = ".".join("0" * max(len(chunks), 1))
             layout = {"dimension_separator": "."}
         self._document = {**document, **layout, "shape": chunks}
+        self._guards = _guards(codecs or [document.get("compressor")])
+        # Filters may widen the elements, and those of text have no size.
+        fixed = dtype.kind not in "OT"
+        self._limit = math.prod(chunks) * max(2 * dtype.itemsize, 16) + 2**16 if fixed else MOST_TEXT_BYTES
         self._threads = threading.local()
 
     def decode(self, data: Buffer, spare: NDArray[Any] | None = None) -> NDArray[Any]:
+        inflated = data
+        for guard in self._guards:
+            inflated = guard.decode(inflated, self._limit, None)
         array, objects = self._array()
         objects[self._key] = _buffer(bytes(data))
         try:
@@ -79,12 +91,21 @@ class GeneralCodec(ChunkCodec):
             self._threads.array = array.with_config({"write_empty_chunks": True})
         return self._threads.array, self._threads.objects
 
-    def __getstate__(self) -> tuple[str, Document]:
-        return self._key, self._document
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_threads": None}
 
-    def __setstate__(self, state: tuple[str, Document]) -> None:
-        self._key, self._document = state
-        self._threads = threading.local()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _threads=threading.local())
+
+
+def _guards(codecs: list[Any]) -> list[ByteCodec]:
+    """Our own decoders for the last codecs of a chain. They go first, since zarr's inflate without a limit."""
+    found = []
+    for name, settings in map(split_codec, filter(None, reversed(codecs))):
+        if (step := byte_codec(name.removeprefix("numcodecs."), settings, 1)) is None or "location" in settings:
+            break
+        found.append(step)
+    return found
 
 
 def _buffer(data: bytes) -> Any:

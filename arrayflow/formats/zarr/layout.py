@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.errors import ArrayflowError, CorruptDataError
 from arrayflow.formats.compression import Compression
 from arrayflow.formats.documents import Document
-from arrayflow.formats.layout import Layout
+from arrayflow.formats.layout import Layout, parsing
 from arrayflow.formats.spec import Spec
 from arrayflow.formats.zarr import general
-from arrayflow.formats.zarr.attributes import read_placement
+from arrayflow.formats.zarr.attributes import placement
 from arrayflow.formats.zarr.fast import blosc_shuffle, fast_v2, fast_v3, split_codec
 from arrayflow.formats.zarr.shards import ZarrSharding
 from arrayflow.geometry import Index
@@ -20,18 +19,15 @@ from arrayflow.geometry import Index
 
 class ZarrLayout(Layout):
     def __init__(self, document: Document, attributes: Document, url: str) -> None:
-        try:
+        way_out = "if that names a codec or data type, install the package that gives it to zarr, or else restore it"
+        with parsing(url, way_out):
             self._parse(_modernised(document, len(document["shape"])), attributes)
-        except ArrayflowError as error:
-            raise CorruptDataError(f"cannot read the metadata of {url}: {error}") from error
-        except Exception as error:
-            raise CorruptDataError(
-                f"cannot read the metadata of {url}: {type(error).__name__}: {error}. If that names a codec or "
-                "data type, install the package that gives it to zarr; if not, restore the metadata from a copy"
-            ) from error
 
     def key(self, cell: Index) -> str:
         return self._template % cell
+
+    def reshape(self, document: Document, shape: Index) -> None:
+        document["shape"] = list(shape)
 
     def _parse(self, document: Document, attributes: Document) -> None:
         array = general.open_document(document)
@@ -39,7 +35,7 @@ class ZarrLayout(Layout):
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         self.keeps_fill = document.get("fill_value") is None
         fill = np.zeros((), dtype) if self.keeps_fill and dtype.kind != "O" else array.fill_value
-        self.sharding, shards = None, None
+        self.sharding, shards, index = None, None, None
 
         if document["zarr_format"] == 3:
             self.metadata_key = "zarr.json"
@@ -49,18 +45,18 @@ class ZarrLayout(Layout):
             chunks = tuple(document["chunk_grid"]["configuration"]["chunk_shape"])
             codecs = document["codecs"]
             name, settings = split_codec(codecs[0])
-            if len(codecs) == 1 and name == "sharding_indexed":
-                self.sharding = ZarrSharding.parse(settings, chunks)
-            if self.sharding:
+            is_sharded = len(codecs) == 1 and name == "sharding_indexed"
+            if is_sharded and (sharding := ZarrSharding.parse(settings, chunks)):
+                self.sharding, index = sharding, sharding.index_span
                 shards, chunks, codecs = chunks, tuple(settings["chunk_shape"]), settings["codecs"]
-            self.codec = fast_v3(codecs, chunks, dtype) or general.GeneralCodec(document, chunks, codecs)
+            self.codec = fast_v3(codecs, chunks, dtype) or general.GeneralCodec(document, chunks, dtype, codecs)
             memory_order = ""
         else:
             self.metadata_key = ".zarray"
             prefix, separator = [], document.get("dimension_separator") or "."
             chunks = tuple(document["chunks"])
             codecs = [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
-            self.codec = fast_v2(document, chunks, array.dtype) or general.GeneralCodec(document, chunks, None)
+            self.codec = fast_v2(document, chunks, array.dtype) or general.GeneralCodec(document, chunks, dtype, None)
             memory_order = f"{array.dtype.str}{document.get('order')}"
         if separator not in (".", "/"):
             raise ValueError(f"{separator!r} is no separator of chunk keys")
@@ -68,13 +64,12 @@ class ZarrLayout(Layout):
             raise ValueError(f"chunks {chunks} do not tile the shape {shape}")
 
         self._template = separator.join([*prefix, *["%d"] * len(shape)]) or "0"
-        origin, frame, kind = read_placement(document, attributes, len(shape))
+        origin, frame, kind = placement(document, attributes, len(shape))
         fill = np.full((), fill, dtype)[()]
         compression = _compression(codecs, dtype.itemsize)
         format = f"zarr{document['zarr_format']}"
         self.spec = Spec(format, shape, dtype, chunks, shards, fill, compression, origin, frame, kind)
         chain = [_meaning(*split_codec(codec), dtype.itemsize) for codec in codecs]
-        index = self.sharding and self.sharding.index_span
         keying = separator.join([*prefix, "0", "0"])
         self.encoding = f"{dtype} {memory_order} {chunks} {shards} {fill} {keying} {chain} {index}"
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from arrayflow.formats.bytecodecs import Crc32c
 from arrayflow.formats.documents import Document
-from arrayflow.formats.zarr.fast import FastCodec, fast_v3
+from arrayflow.formats.layout import Fetch
+from arrayflow.formats.rawcodec import RawCodec
+from arrayflow.formats.zarr.fast import fast_v3
 from arrayflow.geometry import Index
 from arrayflow.stores import Buffer
 
@@ -21,7 +23,7 @@ _EMPTY = 2**64 - 1
 @dataclass(frozen=True, slots=True)
 class ZarrSharding:
     counts: Index
-    index_codec: FastCodec
+    index_codec: RawCodec
     index_first: bool
 
     @classmethod
@@ -41,8 +43,14 @@ class ZarrSharding:
     def index_span(self) -> slice:
         return slice(self.index_size) if self.index_first else slice(-self.index_size, None)
 
-    def spans(self, index: Buffer, size: int) -> dict[int, slice]:
-        spans = {}
+    def numbers(self, cell: Index, length: int) -> Sequence[int]:
+        first = 0
+        for index, count in zip(cell, self.counts, strict=True):
+            first = first * count + index % count
+        return range(first, first + length)
+
+    def spans(self, fetch: Fetch, wanted: Sequence[int] | None) -> dict[int, slice]:
+        spans, (index, size) = {}, fetch(self.index_span)
         for number, (offset, length) in enumerate(self.index_codec.decode(index).reshape(-1, 2).tolist()):
             if offset + length <= size:
                 spans[number] = slice(offset, offset + length)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from arrayflow.errors import ConfigError
+from arrayflow.formats.bytecodecs import SHUFFLES
 from arrayflow.formats.documents import Document
 from arrayflow.formats.spec import Spec
 from arrayflow.formats.zarr import general
 from arrayflow.formats.zarr.attributes import placement_attributes
-from arrayflow.formats.zarr.fast import SHUFFLES
 from arrayflow.formats.zarr.shards import INDEX_CODECS
 
 
@@ -37,12 +37,6 @@ def array_documents(spec: Spec, attributes: Document) -> dict[str, Document]:
     if any(spec.frame.dims):
         document["dimension_names"] = list(spec.frame.dims)
     return {"zarr.json": document}
-
-
-def group_documents(format: str) -> dict[str, Document]:
-    if format == "zarr3":
-        return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": {}}}
-    return {".zgroup": {"zarr_format": 2}}
 
 
 def _compressor_v2(spec: Spec) -> Document | None:

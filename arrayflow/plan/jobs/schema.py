@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from arrayflow.array.reduction import Method
 from arrayflow.errors import ConfigError, suggest
-from arrayflow.plan.reduction import Method
 from arrayflow.stores.redaction import redact
 
 T = TypeVar("T")
@@ -45,6 +45,7 @@ class Step(_Model):
     dtype: str | None = None
     chunks: PerAxis[Whole] | None = None
     shards: PerAxis[Whole] | None = None
+    sharding: dict[str, Any] | None = None
     format: str | None = None
     compression: str | dict[str, Any] | None = None
     fill_value: Any = None

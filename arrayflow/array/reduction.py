@@ -55,7 +55,16 @@ class Reduction:
         if self.method == "stride":
             box = Box((-(-start // factor) for start, factor in zip(spec.origin, factors, strict=True)), box.stop)
             offsets = [0.0] * len(factors)
+        if hashing := spec.hashing:  # Fewer shards, of about the same size.
+            fewer = max(hashing.shard_bits + 1 - math.prod(factors).bit_length(), 0)
+            spec = replace(spec, hashing=hashing._replace(shard_bits=fewer))
         return replace(spec, shape=box.shape, origin=box.start, frame=spec.frame.resample(factors, offsets))
+
+
+def window_of(given: Any, spec: Spec, per: Index = ()) -> Index:
+    """The factors of a single step. Time and channel are left alone unless there is nothing else."""
+    others = [axis for axis in range(len(spec.shape)) if spec.frame.role(axis) != "space"]
+    return checked_factors(given, spec, per, others if len(others) < len(spec.shape) else ())
 
 
 def checked_factors(given: Any, spec: Spec, per: Index, fixed: Iterable[int]) -> Index:

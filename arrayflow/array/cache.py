@@ -1,0 +1,140 @@
+"""Decoded chunks that are kept, in memory and perhaps on a local disk, each with the version that it came from."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import threading
+import time
+import uuid
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from arrayflow.array.spill import Spill
+from arrayflow.errors import ConfigError
+from arrayflow.geometry.sizes import format_bytes, parse_bytes
+from arrayflow.stores import Version
+
+if TYPE_CHECKING:
+    from arrayflow.array.volume import Volume
+
+_ENTRY_BYTES = 512
+_caches: weakref.WeakValueDictionary[str, Cache] = weakref.WeakValueDictionary()
+
+
+class Kept(NamedTuple):
+    values: NDArray[Any]
+    version: Version
+    checked: float  # a time at or after which that was the object's version
+
+    @property
+    def size(self) -> int:
+        dtype, values = self.values.dtype, self.values
+        text = sum(len(item) for item in values.flat if isinstance(item, str | bytes)) if dtype.kind in "OT" else 0
+        return _ENTRY_BYTES + text + (values.nbytes if any(values.strides) else 0)
+
+
+class Cache:
+    """For `cache=`. Arrays that are given one Cache share it, and each worker process has its own.
+
+    Args:
+        size: the most memory that it takes. The least recently used chunks go first.
+        staleness: for how many seconds a chunk is used without asking whether it has changed.
+        disk: a local folder that keeps the chunks of remote stores, for other processes too.
+        disk_size: the most that the folder takes.
+    """
+
+    _size: int
+    _held: int
+    _staleness: float
+    _spill: Spill | None
+    _name: str  # by which its copies in another process find each other
+
+    def __init__(
+        self,
+        size: int | str,
+        *,
+        staleness: float = 0,
+        disk: str | os.PathLike[str] | None = None,
+        disk_size: int | str = "10GiB",
+    ) -> None:
+        if not isinstance(staleness, numbers.Real) or not float(staleness) >= 0:
+            raise ConfigError(f"staleness={staleness!r} must be a number of seconds, from 0 up")
+        self._size, self._staleness = parse_bytes("cache", size), float(staleness)
+        self._spill = None if disk is None else Spill.at(disk, parse_bytes("disk_size", disk_size))
+        self._name = uuid.uuid4().hex
+        self._empty()
+
+    def __repr__(self) -> str:
+        return f"<Cache holding {format_bytes(self._held)} of {format_bytes(self._size)}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restore, (self._name, self._size, self._staleness, self._spill)
+
+    def doubt(self, volume: Volume) -> None:
+        """Have the array's chunks checked before their next use, whatever the staleness allows."""
+        self._doubted[volume.identity] = time.monotonic()
+
+    def _trusted_since(self, volume: Volume) -> float:
+        return max(time.monotonic() - self._staleness, self._doubted.get(volume.identity, -1.0))
+
+    def _get(self, name: Hashable) -> Kept | None:
+        with self._lock:
+            if name in self._entries:
+                self._entries.move_to_end(name)
+                return self._entries[name][0]
+        return None
+
+    def _put(self, name: Hashable, kept: Kept) -> None:
+        size = kept.size
+        with self._lock:
+            self._held -= self._entries.pop(name, (kept, 0))[1]
+            if size <= self._size:
+                self._entries[name], self._held = (kept, size), self._held + size
+            while self._held > self._size:
+                self._held -= self._entries.popitem(last=False)[1][1]
+
+    @contextmanager
+    def _turn(self, name: Hashable) -> Iterator[list[Kept]]:
+        """One reader of a chunk at a time. The list hands its result to those who wait, even if it is too large."""
+        with self._lock:
+            turn = self._turns.setdefault(name, _Turn())
+        with turn.lock:
+            yield turn.found
+
+    def _empty(self) -> None:
+        self._lock, self._held = threading.Lock(), 0
+        self._entries: OrderedDict[Hashable, tuple[Kept, int]] = OrderedDict()
+        self._turns: weakref.WeakValueDictionary[Hashable, _Turn] = weakref.WeakValueDictionary()
+        self._doubted: dict[str, float] = {}
+        _caches[self._name] = self
+
+
+class _Turn:
+    def __init__(self) -> None:
+        self.lock, self.found = threading.Lock(), list[Kept]()
+
+
+def as_cache(value: Cache | int | str | None) -> Cache | None:
+    return value if value is None or isinstance(value, Cache) else Cache(value)
+
+
+def _restore(name: str, size: int, staleness: float, spill: Spill | None) -> Cache:
+    if (cache := _caches.get(name)) is None:
+        cache = object.__new__(Cache)
+        cache._name, cache._size, cache._staleness, cache._spill = name, size, staleness, spill
+        cache._empty()
+    return cache
+
+
+def _after_fork() -> None:
+    for cache in list(_caches.values()):
+        cache._empty()  # Another thread may have held a lock.
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,123 @@
+"""The view that an index with arrays gives. It reads and writes only the chunks that hold its elements."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.digest import checksum
+from arrayflow.array.patches import Edit, Patch
+from arrayflow.array.trace import Trace
+from arrayflow.array.view import Part, View
+from arrayflow.array.volume import DerivedVolume, Sink
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Index, Ranges
+from arrayflow.geometry.keys import split_key
+from arrayflow.geometry.selection import Line, Selection, Share
+from arrayflow.stores.lanes import for_each
+
+_TILE_BYTES = 2**22
+_POINT_BYTES = 64  # for sorting a point by its chunk
+
+
+def indexed(view: View, key: Any, outer: bool = False) -> View:
+    basic, selection = split_key(key, view.box.shape, outer)
+    view = view.remap(view.map.index(basic))
+    if selection is None:
+        return view
+    spec, selection = _result_spec(view, selection), selection.through(Selection.of(view.map))
+    source = replace(View.of(view.volume), producer=view.producer)
+    if isinstance(view.volume, Gathered):
+        source, selection = view.volume.inputs[0], selection.through(view.volume.selection)
+    return replace(View.of(Gathered(spec, source, selection)), casts=view.casts)
+
+
+class Gathered(DerivedVolume):
+    def __init__(self, spec: Spec, source: View, selection: Selection) -> None:
+        """`source` is all of a volume."""
+        items = [item if isinstance(item, Line) else (item.shape, checksum(item.tobytes())) for item in selection.items]
+        super().__init__("selection", spec, [source], (selection.shape, items))
+        self.selection = selection
+
+    @property
+    def read_overhead(self) -> int:
+        source = self.inputs[0].volume
+        return source.read_overhead + math.prod(self._tile()) * (2 * source.spec.dtype.itemsize + source.cast_bytes)
+
+    @property
+    def cast_bytes(self) -> int:
+        across = math.prod(self.spec.chunks[item.axis] for item in self.selection.items if isinstance(item, Line))
+        return _POINT_BYTES * len(self.selection.items) // across
+
+    def under(self, ranges: Ranges) -> list[Part]:
+        return [(self.inputs[0], self.selection.crop(ranges).bounds().shift(self.inputs[0].box.start))]
+
+    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+        source, selection = self.inputs[0].volume, self.selection.crop(ranges)
+        result = selection.as_result(out)
+
+        def gather(share: Share) -> None:
+            source.read(share.ranges, block := np.empty(tuple(map(len, share.ranges)), out.dtype), trace)
+            result[share.places] = selection.as_source(block)[share.within]
+
+        waiting = max((base.volume.store.read_lanes for base in self.inputs[0].bases if base.volume.store), default=1)
+        lanes = trace.lanes(waiting, out.size, self.read_overhead) if waiting > 1 else 1
+        for_each(gather, selection.shares(self._tile()), lanes)
+
+    def check_writable(self) -> None:
+        self.inputs[0].volume.check_writable()
+
+    def edits(self, ranges: Ranges, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
+        source, selection = self.inputs[0].volume, self.selection.crop(ranges)
+        patch = patch.seen(selection.as_result)
+
+        def scatter(share: Share) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+            shape = tuple(map(len, share.ranges))
+            block, mask = np.zeros(shape, self.spec.dtype), np.zeros(shape, bool)
+            values, kept = patch.part(share.places).make()
+            if kept is None:
+                selection.as_source(block)[share.within] = values
+                selection.as_source(mask)[share.within] = True
+            else:
+                flat = selection.as_source(np.arange(block.size).reshape(shape))[share.within][kept]
+                block.flat[flat], mask.flat[flat] = values[kept], True
+            return block, mask
+
+        for share in selection.shares(source.spec.chunks):
+            yield from source.edits(share.ranges, Patch(functools.partial(scatter, share), is_dense=False))
+
+    def _tile(self) -> Index:
+        """One chunk where arrays index, and several along the lines."""
+        spec = self.inputs[0].volume.spec
+        tile = list(spec.chunks)
+        for axis, item in reversed(list(enumerate(self.selection.items))):
+            if isinstance(item, Line):
+                fitting = max(_TILE_BYTES // (math.prod(tile) * spec.dtype.itemsize), 1)
+                tile[axis] *= min(fitting, max(-(-spec.shape[axis] // tile[axis]), 1))
+        return tuple(tile)
+
+
+def _result_spec(view: View, selection: Selection) -> Spec:
+    """Sliced axes keep their coordinates. One that a single array indexes keeps its name, and the others have none."""
+    lines = {item.axis: axis for axis, item in enumerate(selection.items) if isinstance(item, Line)}
+    spec = view.spec.take(tuple(map(lines.get, range(len(selection.shape)))))
+    dims, chunks = list(spec.frame.dims), list(spec.chunks)
+    free = [axis for axis in range(len(dims)) if axis not in lines]
+    for axis in free:
+        size, users = selection.shape[axis], list[int]()
+        for n, item in enumerate(selection.items):
+            if not isinstance(item, Line) and item.shape[axis] == size and (size != 1 or len(free) == 1):
+                users += [n] * (1 if item.size == size else 2)
+        dims[axis] = view.frame.dims[users[0]] if len(users) == 1 else None
+        usual = view.chunks.cell[users[0]] if len(users) == 1 else 64 if len(dims) > 1 else 2**16
+        chunks[axis] = max(min(size, usual), 1)
+    stored, frame = view.volume.spec, replace(spec.frame, dims=tuple(dims))
+    return replace(
+        spec, shape=selection.shape, chunks=tuple(chunks), frame=frame, dtype=stored.dtype, fill_value=stored.fill_value
+    )

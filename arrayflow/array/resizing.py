@@ -1,0 +1,114 @@
+"""Changes an array's shape while others may write to it, or resize it too.
+
+A shrink publishes the shape and then clears what lies outside. A write that was under way, or a kill, can leave values
+there, so the largest shape before a shrink is noted, and a growth first clears what it uncovers of that.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from arrayflow.array.commit import Content, OvertakenError, commit, edit_document, require_conditions
+from arrayflow.array.objects import Chunks, StoredObject
+from arrayflow.array.patches import Edit
+from arrayflow.array.stored import StoredVolume
+from arrayflow.array.strips import Piece
+from arrayflow.array.trace import Stamp, Trace
+from arrayflow.errors import ConfigError, ConflictError, CorruptDataError
+from arrayflow.formats.documents import Document, dump_document, parse_document, read_document
+from arrayflow.formats.layout import PRIVATE, parsing
+from arrayflow.formats.nodes import read_node
+from arrayflow.geometry import Box, Grid, Index
+from arrayflow.geometry.axes import whole_numbers
+from arrayflow.stores import retry
+from arrayflow.stores.lanes import for_each
+
+VERSION = 1
+KEY = f"{PRIVATE}/extent.json"
+
+
+def resize(volume: StoredVolume, shape: Index) -> StoredVolume:
+    """An axis shrinks only if `shape` is below what this volume knows of it, so no one undoes a growth unawares."""
+    store, layout, known = volume.store, volume.layout, volume.spec.shape
+    if not layout.resizable:
+        raise ConfigError(f"the chunk names of {volume.url} depend on its size; copy it into a new volume instead")
+    require_conditions(store, "a resize", "copy it into a new array")
+
+    def note(record: Document) -> None:
+        record.update(version=VERSION, shape=list(map(max, _extent(record, volume), now)))
+
+    for _ in retry.attempts():
+        entry, now = store.get(layout.metadata_key), volume.stored_shape()
+        sizes = zip(known, now, shape, strict=True)
+        wanted = tuple(min(n, new) if new < old else n if new == old else max(n, new) for old, n, new in sizes)
+        if shrinks := any(map(int.__lt__, wanted, now)):
+            edit_document(store, KEY, note)
+        _clear(volume, now, tuple(map(min, wanted, _extent(read_document(store, KEY) or {}, volume))))
+        layout.reshape(document := parse_document(entry.data, volume.url), wanted)
+        try:
+            commit(store, layout.metadata_key, dump_document(document), Trace(), pinned=Stamp(entry.version))
+        except OvertakenError:
+            continue
+        if shrinks:
+            _clear(volume, wanted, now)
+        if volume.cache:
+            volume.cache.doubt(volume)
+        node = read_node(store, volume.spec.format)
+        assert node is not None
+        layout.reshape(node.document, wanted)
+        spec = replace(volume.spec, shape=wanted)
+        resized = StoredVolume(store, node.layout(store.url), writable=True, strict=volume.strict, spec=spec)
+        resized.cache = volume.cache
+        return resized
+    raise ConflictError(f"other writers kept changing the metadata of {volume.url}; resize it when they pause")
+
+
+def _extent(record: Document, volume: StoredVolume) -> Index:
+    if record.get("version", VERSION) != VERSION:
+        raise CorruptDataError(f"a newer arrayflow has resized {volume.url}; upgrade arrayflow")
+    with parsing(volume.store.locate(KEY)):
+        return whole_numbers("shape", record.get("shape", [0] * len(volume.spec.shape)), 0)
+
+
+def _clear(volume: StoredVolume, inner: Index, outer: Index) -> None:
+    """Make fill of whatever the objects between two shapes hold outside the array."""
+    layout, chunks = volume.layout, Chunks(volume.layout, strict=False)
+    spec, turned = layout.inner, layout.turned
+
+    def outside(kept: Index, values: NDArray[Any]) -> None:
+        for axis, size in enumerate(kept):
+            values[(*[slice(None)] * axis, slice(size, None))] = spec.fill_value
+
+    def clear(cell: Index) -> None:
+        stored = StoredObject(chunks, [Piece(cell, (), ())], volume.store.locate(layout.key(cell)))
+
+        def merge(old: bytes | None) -> Content:
+            # After the object is read: values that a rival wrote after growing the array are then inside.
+            array, edits = Box.of(turned(volume.stored_shape())), []
+            own = Grid(Box.of((1,) * len(cell), cell).scale(spec.object_shape), spec.chunks, (0,) * len(cell))
+            for position in own.positions():
+                if (kept := own.box(position).intersect(array).shape) != spec.chunks:
+                    apply = functools.partial(outside, kept)
+                    edits.append([Edit(position, tuple(map(range, spec.chunks)), apply, replaces=not all(kept))])
+            return stored.edit(edits, old) if edits and old is not None else old
+
+        commit(volume.objects, layout.key(cell), merge, Trace(threads=1), blank=stored.blank)
+
+    cells = _between(turned(inner), turned(outer), spec.object_shape)
+    while batch := {layout.key(cell): cell for cell in itertools.islice(cells, 4096)}:
+        present = [batch[key] for key, version in volume.versions(batch).items() if version]
+        for_each(clear, present, min(volume.store.write_lanes, len(present)))
+
+
+def _between(inner: Index, outer: Index, cell: Index) -> Iterator[Index]:
+    rest = Box.of(outer)
+    for axis, size in enumerate(inner):
+        if size < outer[axis]:
+            yield from Grid(rest.with_axis(axis, size, outer[axis]), cell, (0,) * len(cell)).positions()
+            rest = rest.with_axis(axis, 0, size - size % cell[axis])

@@ -1,0 +1,106 @@
+"""HDF5 datasets, through h5py. A read opens the file anew, so nothing is held that a fork or a pickle would break."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.errors import ConfigError, NotFoundError, require
+from arrayflow.formats.files.reader import FileReader, RawReader
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Frame, Ranges
+from arrayflow.geometry.axes import real_numbers
+from arrayflow.stores.local import LocalStore
+from arrayflow.stores.reading import ObjectFile
+
+_MOST_LISTED = 20
+
+
+def open_hdf5(file: ObjectFile, path: str = "") -> FileReader:
+    """With no path, the file's only dataset."""
+    h5py = require("h5py", "files", "Reading HDF5")
+    with _opened(file) as root:
+        dataset = root.get(path or "/")
+        if not isinstance(dataset, h5py.Dataset):
+            names = _datasets(dataset or root)
+            if path or len(names) != 1:
+                listed = ", ".join(names) or "it has none"
+                raise NotFoundError(f"{file.store.locate(path)} is no dataset; add one to the file's path: {listed}")
+            dataset = root[names[0]]
+        # Our versions would miss a change to the other files, and HDF5 reads one that is absent as fill.
+        if dataset.is_virtual or dataset.external or dataset.file != root:
+            raise ConfigError(f"{file.store.locate(path)} has its values in other files; open those instead")
+        if dataset.shape is None or dataset.dtype.hasobject:
+            raise ConfigError(f"{file.store.locate(path)} has no values of a fixed size; choose another dataset")
+        settings = dataset.id.get_create_plist()
+        for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+            if not h5py.h5z.filter_avail(code):
+                raise ValueError(f"it needs the HDF5 filter {code} {name.decode()!r}, which HDF5_PLUGIN_PATH lacks")
+        shape, frame = tuple(dataset.shape), _frame(dataset)
+        rows = RawReader.of("hdf5", shape, dataset.dtype, frame, 0, "C").spec
+        return Hdf5Reader(replace(rows, chunks=tuple(dataset.chunks or rows.chunks)), dataset.name)
+
+
+@dataclass(frozen=True, slots=True)
+class Hdf5Reader:
+    spec: Spec
+    path: str
+
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+        index = tuple(slice(r.start, r.stop, r.step) for r in ranges)
+        with _opened(file) as root:
+            if out.flags.c_contiguous:
+                root[self.path].read_direct(out, index or None)
+            else:
+                out[...] = root[self.path][index]
+        return out.nbytes
+
+
+@contextmanager
+def _opened(file: ObjectFile) -> Iterator[Any]:
+    h5py, is_local = require("h5py", "files", "Reading HDF5"), isinstance(file.store, LocalStore)
+    with h5py.File(file.store.url if is_local else file.buffered(), "r") as root:
+        yield root
+    if is_local:
+        file.check(file.store.head("").version)
+
+
+def _datasets(group: Any) -> list[str]:
+    found: list[str] = []
+
+    def note(_: str, item: Any) -> bool | None:
+        if hasattr(item, "dtype") and hasattr(item, "shape"):
+            found.append(item.name.lstrip("/"))
+        return len(found) >= _MOST_LISTED or None
+
+    group.visititems(note)
+    return found
+
+
+def _frame(dataset: Any) -> Frame:
+    """From the attributes of HDF5 itself, netCDF, ilastik, Fiji's plugin and CREMI."""
+    ndim, attributes = len(dataset.shape), dataset.attrs
+    frame = Frame.plain(ndim)
+    with suppress(ValueError, LookupError, TypeError, RuntimeError):
+        dims = [axis.label or (axis[0].name.rpartition("/")[2] if len(axis) else None) for axis in dataset.dims]
+        if "axistags" in attributes:
+            dims = [axis["key"] for axis in json.loads(attributes["axistags"])["axes"]]
+        if len(dims) == ndim and all(dims.count(dim) == 1 for dim in dims if dim):
+            frame = replace(frame, dims=tuple(dims))
+    spaces = [axis for axis in range(ndim) if frame.role(axis) == "space"]
+    for name, unit in (("element_size_um", "micrometer"), ("resolution", None), ("voxel_size", None)):
+        with suppress(ValueError, LookupError, TypeError):
+            sizes = real_numbers(name, np.asarray(attributes[name]).tolist())
+            given = dict(zip(range(ndim)[::-1] if len(sizes) == ndim else spaces[::-1], sizes[::-1], strict=False))
+            if all(sizes):
+                voxel_size = tuple(given.get(axis, 1.0) for axis in range(ndim))
+                return replace(
+                    frame, voxel_size=voxel_size, units=tuple(unit if a in given else None for a in range(ndim))
+                )
+    return frame

@@ -1,0 +1,63 @@
+"""PNG and JPEG images, through Pillow. A read decodes all of one."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.errors import require
+from arrayflow.formats.files.reader import FileReader
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Frame, Ranges
+from arrayflow.stores.reading import ObjectFile
+
+_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by PNG's colour type
+
+
+def open_png(file: ObjectFile) -> FileReader:
+    return _reader("png", file)
+
+
+def open_jpeg(file: ObjectFile) -> FileReader:
+    return _reader("jpeg", file)
+
+
+@dataclass(frozen=True, slots=True)
+class PictureReader:
+    spec: Spec
+
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+        spec, data = self.spec, file.read_at(0, file.size)
+        if spec.dtype == np.uint16 and len(spec.shape) == 3:  # Pillow would cut these down to 8 bits.
+            pixels = require("imagecodecs", "files", "Reading PNG").png_decode(data)[..., : spec.shape[2]]
+        else:
+            with _image(spec.format, io.BytesIO(data)) as image:
+                image.load()
+                pixels = np.asarray(image)
+        pixels = pixels.view(np.uint8) != 0 if spec.dtype == bool else pixels  # Pillow's True is 255.
+        out[...] = pixels[tuple(slice(r.start, r.stop, r.step) for r in ranges)]
+        return len(data)
+
+
+def _reader(format: str, file: ObjectFile) -> FileReader:
+    with file.buffered() as stream, _image(format, stream) as image:
+        if getattr(image, "n_frames", 1) > 1:
+            raise ValueError("it is an animation")
+        mode = require("PIL.ImageMode", "files", "Reading images").getmode(image.mode)
+        (width, height), channels, dtype = image.size, len(mode.bands), np.dtype(mode.typestr)
+    if format == "png" and (header := file.read_at(24, 2))[0] == 16:
+        channels, dtype = _CHANNELS[header[1]], np.dtype(np.uint16)
+    shape = (height, width, channels)[: 2 + (channels > 1)]
+    spec = Spec.plain(format, shape, dtype, shape, replace(Frame.plain(len(shape)), dims=("y", "x", "c")[: len(shape)]))
+    spec.check_stored()
+    return PictureReader(spec)
+
+
+def _image(format: str, stream: Any) -> Any:
+    """Not `Image.open`, whose limit on pixels refuses the slices of an electron microscope."""
+    name = format.title()
+    return getattr(require(f"PIL.{name}ImagePlugin", "files", "Reading images"), f"{name}ImageFile")(stream)

@@ -1,0 +1,1 @@
+"""N5: blocks with a header, big-endian, the first axis fastest."""

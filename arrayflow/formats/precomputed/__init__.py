@@ -1,0 +1,1 @@
+"""Neuroglancer precomputed: scales of (x, y, z, channel), with x fastest and cropped edge chunks."""

@@ -1,0 +1,75 @@
+"""An array that a function makes on demand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from arrayflow.array.casting import cast
+from arrayflow.array.creating import blank_spec
+from arrayflow.array.digest import digest
+from arrayflow.array.handle import Array
+from arrayflow.array.patches import as_slices
+from arrayflow.array.specs import check_keywords, derive_spec
+from arrayflow.array.strips import pieces
+from arrayflow.array.trace import Trace
+from arrayflow.array.view import View
+from arrayflow.array.volume import Volume
+from arrayflow.errors import ConfigError
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Box, Grid, Ranges
+from arrayflow.geometry.axes import PerAxis
+from arrayflow.runtime.fingerprint import checked_fingerprint
+from arrayflow.runtime.functions import UserFunction
+
+_KEYWORDS = ("dims", "origin", "voxel_size", "units", "translation", "kind", "fill_value")
+
+
+def virtual(
+    fn: Callable[[Box], ArrayLike],
+    shape: int | Sequence[int],
+    dtype: DTypeLike,
+    chunks: PerAxis[int] | None = None,
+    *,
+    version: str | int | None = None,
+    **coordinates: Any,
+) -> Array:
+    """A read-only array whose chunks `fn(box)` makes when they are read, from their absolute Box.
+
+    Args:
+        fn: must be deterministic. Plans know it by its fingerprint as it is now, or else by `version`.
+        coordinates: dims, origin, voxel_size, units, translation, kind and fill_value, as for `af.create`.
+    """
+    check_keywords("af.virtual", coordinates, _KEYWORDS)
+    if not callable(fn):
+        raise ConfigError("the first argument of af.virtual must be a function of a Box")
+    spec = replace(derive_spec(blank_spec(shape, dtype), {**coordinates, "chunks": chunks}), format="virtual")
+    return Array(View.of(Virtual(fn, spec, checked_fingerprint(fn) if version is None else str(version))))
+
+
+class Virtual(Volume):
+    def __init__(self, function: Callable[[Box], ArrayLike], spec: Spec, version: str) -> None:
+        self.spec, self._function = spec, UserFunction(function)
+        self.url = f"<virtual {getattr(function, '__name__', 'array')}>"
+        self.identity = digest(version, spec.box, spec.chunks, str(spec.dtype))
+
+    @property
+    def read_overhead(self) -> int:
+        return 3 * math.prod(self.spec.chunks) * self.spec.dtype.itemsize
+
+    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+        grid = Grid.over(self.spec.box, self.spec.chunks)
+        for piece in pieces(ranges, grid.cell)[1]:
+            trace.check()
+            box = grid.box(piece.cell)
+            result = self._function(box)
+            if result is None or np.shape(result) not in (box.shape, ()):
+                found = "None" if result is None else f"shape {np.shape(result)}"
+                raise ConfigError(f"the function of {self.url} returned {found} for {box}; return shape {box.shape}")
+            values = np.broadcast_to(cast(np.asarray(result), self.spec.dtype, self.url), box.shape)
+            out[piece.places] = values[as_slices(piece.ranges)]
