@@ -51,6 +51,9 @@ class Volumes:
                 values = load(self._image, shape)
             options: dict[str, Any] = {"dtype": values.dtype, "chunks": chunks, "shards": shards, "dims": "zyx"}
             if job.format != "zarr3":
-                values, options = values.T, options | {"dims": "xyz", "format": job.format, "compression": job.compression}
+                values, options = (
+                    values.T,
+                    options | {"dims": "xyz", "format": job.format, "compression": job.compression},
+                )
             af.create(path, values.shape, durable=False, **options)[...] = values
         return path

@@ -46,6 +46,10 @@ class Reduction:
     def __call__(self, data: NDArray[Any], factors: Index, origin: Index) -> NDArray[Any]:
         from arrayflow.kernels.downsample import downsample
 
+        long = [stride for stride, n in zip(data.strides, data.shape, strict=True) if n > 1]
+        # The kernels go along the last axis. Floats keep their order, since a sum depends on it.
+        if long and long[0] < long[-1] and data.dtype.kind in "biu":
+            return downsample(data.T, factors[::-1], self.method, origin[::-1], self.nodata).T
         return downsample(data, factors, self.method, origin, self.nodata)
 
     def coarser(self, spec: Spec, factors: Index) -> Spec:

@@ -141,6 +141,8 @@ def assign(out: NDArray[Any], values: NDArray[Any]) -> None:
             return
         row = f"V{out.shape[-1] * size}"
         out, values = out.view(row), values.view(row)
+    elif plain and out.strides[-1] == size < values.strides[-1] and 2**16 <= values.nbytes <= MOST_BYTES:
+        values = values.copy("K")  # Axes are turned several times faster once the values lie together.
     out[...] = values
 
 

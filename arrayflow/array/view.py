@@ -14,6 +14,7 @@ from arrayflow.array.relay import Relay
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Sink, Volume
+from arrayflow.buffers import borrow
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Grid, Index, IndexMap
 
@@ -128,7 +129,7 @@ class View:
         """Room for `box`, in the order in memory that is quickest to read into."""
         axes = np.argsort([-1 if axis is None else axis for axis in self.map.axes])
         axes = axes[:: -1 if self.volume.order == "F" else 1]
-        return np.empty([box.shape[axis] for axis in axes], self.dtype).transpose(np.argsort(axes))
+        return borrow(tuple(box.shape[axis] for axis in axes), self.dtype).transpose(np.argsort(axes))
 
     def read(self, box: Box, trace: Trace, out: NDArray[Any] | None = None) -> NDArray[Any]:
         data = np.empty(box.shape, self.volume.spec.dtype) if out is None or self.casts else out

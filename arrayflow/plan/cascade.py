@@ -20,7 +20,6 @@ from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
 from arrayflow.array.reduction import Reduction
 from arrayflow.array.view import View
-from arrayflow.buffers import borrow
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blocks import Sizing
 from arrayflow.plan.mask import Mask, masked
@@ -135,7 +134,7 @@ class Cascade:
         fine = Grid(copied or nothing, tile, anchor)
         factors = self.factors[0] if self.factors else (1,) * len(tile)
         coarse = Grid(first or nothing, _over(tile, factors), _over(anchor, factors))
-        out = borrow(coarse.bounds.shape, (self.levels[0] if self.levels else self.source).dtype)
+        out = (self.levels[0] if self.levels else self.source).empty(coarse.bounds)
         for position in Grid(fine.cells.hull(coarse.cells), (1,) * len(tile), (0,) * len(tile)).positions():
             part, result = fine.box(position), coarse.box(position)
             box = (
@@ -163,7 +162,7 @@ class Cascade:
         keep = self.source_mask.keep(box, io.trace) if self.source_mask else np.ones((), bool)
         if keep is None:
             return spec.filled(box.shape)
-        data = self.source.read(box, io.trace, None if self.source.casts else borrow(box.shape, self.source.dtype))
+        data = self.source.read(box, io.trace, None if self.source.casts else self.source.empty(box))
         if self.copy or self.casts_first or np.can_cast(data.dtype, spec.dtype) or spec.dtype.kind in "fc":
             # A wider target gets the mean that it can hold, not one rounded to the source's type.
             data = self._cast(data, self.copy or self.levels[0])

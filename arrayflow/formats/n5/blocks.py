@@ -43,7 +43,9 @@ class BlockCodec(ChunkCodec):
 
     def decode_stack(self, encoded: Sequence[Buffer | None], stack: NDArray[Any]) -> list[bool]:
         header = self._header
-        whole = [memoryview(data)[len(header) :] if data and data[: len(header)] == header else None for data in encoded]
+        whole = [
+            memoryview(data)[len(header) :] if data and data[: len(header)] == header else None for data in encoded
+        ]
         return self.body.decode_stack(whole, stack)
 
     def encode_stack(self, stack: NDArray[Any], wanted: Sequence[bool]) -> list[Buffer | None]:
