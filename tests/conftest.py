@@ -134,7 +134,7 @@ def beam_processes(monkeypatch):
     return ["--runner=FnApiRunner", "--direct_running_mode=multi_processing", "--direct_num_workers=2"]
 
 
-@pytest.fixture(params=["local", "dask", "beam", "beam-processes"])
+@pytest.fixture(params=["local", "dask", "beam", pytest.param("beam-processes", marks=pytest.mark.long)])
 def engine(request):
     """The keywords of `run` for each engine."""
     if request.param == "dask":

@@ -59,7 +59,8 @@ def writable(volume: Volume) -> StoredVolume:
     """The volume, if it is a stored array that may be changed."""
     volume.check_writable()
     if not isinstance(volume, StoredVolume):
-        raise ConfigError(f"this takes a stored array or a slice of one, not {volume.url}; give that array instead")
+        given = volume.url if volume.inputs else "one in a transaction"
+        raise ConfigError(f"this takes a stored array or a slice of one, not {given}; give the array itself")
     return volume
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
@@ -17,17 +18,38 @@ T = TypeVar("T")
 MOST_BYTES = 2**28
 MOST_WRITES = 256
 _THREADS = 32
+_READER, _WRITER = "arrayflow-read", "arrayflow-write"
 
 
 class Future(concurrent.futures.Future[T]):
     """Take its outcome with `result()`, or with `await`."""
 
     _is_seen = False
+    _removed: tuple[object, ...] = ()
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio  # slow to import
 
         return asyncio.wrap_future(self).__await__()
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        """One that is added in a running event loop is called in that loop, as `asyncio.wait` counts on."""
+        asyncio = sys.modules.get("asyncio")
+        try:
+            loop = asyncio and asyncio.get_running_loop()
+        except RuntimeError:
+            loop = None
+
+        def call() -> None:
+            if fn not in self._removed:
+                fn(self)
+
+        super().add_done_callback(
+            lambda _: loop.call_soon_threadsafe(call) if loop and not loop.is_closed() else call()
+        )
+
+    def remove_done_callback(self, fn: Callable[[Any], object]) -> None:
+        self._removed += (fn,)
 
     def result(self, timeout: float | None = None) -> T:
         self._is_seen = self._is_seen or bool(concurrent.futures.wait([self], timeout).done)
@@ -55,7 +77,10 @@ class _Queue:
     """Work starts in order, so whatever waits for an earlier write waits for one that has a thread."""
 
     def __init__(self) -> None:
-        self._pool = concurrent.futures.ThreadPoolExecutor(_THREADS, thread_name_prefix="arrayflow-async")
+        # Two pools, since a read's callback may wait for room that only writes can make.
+        self._readers, self._writers = (
+            concurrent.futures.ThreadPoolExecutor(_THREADS, thread_name_prefix=name) for name in (_READER, _WRITER)
+        )
         self._room = threading.Condition()
         self._writes: dict[threading.Event, tuple[int, dict[str, Box]]] = {}
 
@@ -72,17 +97,28 @@ class _Queue:
 
         places, ended = _places(view), threading.Event()
         with self._room:
-            self._room.wait_for(has_room)
+            if not threading.current_thread().name.startswith(_WRITER):  # Its callback follows a write that has ended.
+                self._room.wait_for(has_room)
             future = self._start(places, prepare(), ended)
             self._writes[ended] = size, places
         return future
 
-    def _start(self, places: dict[str, Box], work: Callable[[], T], ended: threading.Event | None) -> Future[T]:
-        earlier = [
+    def wait_for(self, view: View) -> None:
+        """Until the writes in flight that overlap it have ended."""
+        with self._room:
+            earlier = self._overlapping(_places(view))
+        for event in earlier:
+            event.wait()
+
+    def _overlapping(self, places: dict[str, Box]) -> list[threading.Event]:
+        return [
             event
             for event, (_, theirs) in self._writes.items()
             if any(name in theirs and box.overlaps(theirs[name]) for name, box in places.items())
         ]
+
+    def _start(self, places: dict[str, Box], work: Callable[[], T], ended: threading.Event | None) -> Future[T]:
+        earlier = self._overlapping(places)
 
         def finish() -> None:
             if ended and not ended.is_set():
@@ -104,7 +140,7 @@ class _Queue:
             finish()
 
         future = Future[T]()
-        self._pool.submit(wait_and_run)
+        (self._writers if ended else self._readers).submit(wait_and_run)
         return future
 
 

@@ -27,9 +27,8 @@ _LEAST_BYTES = 2**18
 
 def read_cached(volume: Volume, cache: Cache, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
     for attempt in retry.attempts():
-        seen = _Read(volume, cache, trace, time.monotonic() if attempt else cache._trusted_since(volume)).run(
-            ranges, out
-        )
+        since = time.monotonic() if attempt or trace.needs_latest else cache._trusted_since(volume)
+        seen = _Read(volume, cache, trace, since).run(ranges, out)
         if len(dict(seen)) == len(seen):  # Otherwise, the chunks of one shard are of two versions.
             return trace.saw(volume.identity, dict(seen))
     raise ConflictError(f"{volume.url} kept changing while it was read; read it when writers pause")
@@ -79,6 +78,7 @@ class _Read:
         if kept and kept.version == self._versions[key]:
             kept = kept._replace(checked=self._started)
         else:
+            self._volume.confirm(wanted, self._trace)
             kept = self._load(own, key)
             if self._spill and kept.version:
                 self._spill.put(digest(name), kept.version, kept.values.tobytes(self._volume.order))
@@ -96,7 +96,9 @@ class _Read:
     def _load(self, own: Ranges, key: str) -> Kept:
         volume, trace, started = self._volume, Trace(threads=1), time.monotonic()
         self._trace.check()
-        trace.shapes = self._trace.shapes
+        trace.shapes[volume] = (
+            volume.spec.shape
+        )  # What is wanted is confirmed, though the chunk may reach past the end.
         volume.load(own, values := np.empty(tuple(map(len, own)), volume.spec.dtype, volume.order), trace)
         self._trace.count("bytes_read", trace.counts["bytes_read"])
         version = trace.seen[volume.identity][key]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +21,7 @@ from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ConflictError, ExistsError
 from arrayflow.formats.documents import Document, dump_document
+from arrayflow.formats.files import SUFFIXES
 from arrayflow.formats.nodes import METADATA_KEYS, Node, new_array, new_group, read_node
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
 from arrayflow.geometry import Frame, Index
@@ -101,6 +104,10 @@ def with_place_format(store: Store, options: Mapping[str, Any], inherited: str) 
     """The options, with the format of the group around `store` or of its name, unless they give one."""
     if options.get("format"):
         return options
+    if store.name.lower().endswith(SUFFIXES):
+        raise ConfigError(
+            f"{store.url} is named like a file that arrayflow only reads; give a folder, such as out.zarr"
+        )
     folders, around = _enclosing(store)
     for name in (store.name.lower(), *(folder.name for folder in folders)) if around is None else ():
         if name.endswith(".zarr"):
@@ -113,6 +120,7 @@ def with_place_format(store: Store, options: Mapping[str, Any], inherited: str) 
 def missing_groups(store: Store, format: str) -> list[Store]:
     """The groups to create above a new array: those inside another group or a folder named *.zarr, or an N5 root."""
     folders, around = _enclosing(store)
+    _check_outside(store, folders)
     if around is None and format not in ZARR_FORMATS:
         return [folder for folder in folders if folder.name.endswith(".n5")][:1]
     if around is None:
@@ -143,6 +151,23 @@ def write_metadata(store: Store, format: str, documents: Mapping[str, bytes]) ->
 def encoded_group(format: str) -> dict[str, bytes]:
     documents: dict[str, Document] = new_group(format)
     return {key: dump_document(document) for key, document in documents.items()}
+
+
+def _check_outside(store: Store, folders: list[Store]) -> None:
+    """Of the chunks of any N5 dataset or precomputed volume, whose folders have numbers for names."""
+    for inner, folder in itertools.pairwise([store, *folders]):
+        node = None
+        with if_readable():
+            if inner is store or re.fullmatch(r"[0-9._]+", inner.name):
+                node = read_node(folder, "n5", "precomputed")
+        if node and node.format == "n5" and not node.is_group:
+            raise ConfigError(f"{store.url} is inside the array {folder.url}; choose a place outside it")
+        keys = [scale.get("key") for scale in node.document["scales"]] if node and node.format == "precomputed" else []
+        if keys and (inner.name in keys or re.fullmatch(r"[0-9._]+", inner.name)):
+            raise ConfigError(
+                f"{store.url} is the place of a scale of {folder.url}; add scales with pyramid, or write to one as "
+                "af.open(url, 'r+', level=...) gives it"
+            )
 
 
 def _enclosing(store: Store) -> tuple[list[Store], Node | None]:

@@ -72,7 +72,8 @@ def usual_compression(spec: Spec, like: Spec) -> Compression | None:
         is_kept = like.format in (*ZARR_FORMATS, "n5") and (own is None or own.suits(spec.format))
         return own if is_kept else Compression.usual("gzip" if spec.format == "n5" else "zstd")
     stored = spec.take(arrangement(spec))
-    choices = [own] if (like.format, like.kind) == (spec.format, spec.kind) else []
+    is_lossy = own is not None and own.name == "jpeg"
+    choices = [own] if (like.format, like.kind) == (spec.format, spec.kind) and not is_lossy else []
     choices += [Compression.usual("compressed_segmentation")] if spec.kind == "labels" else []
     fitting = (
         each for each in choices if (not each or each.suits(spec.format)) and not rules.encoding_fault(stored, each)

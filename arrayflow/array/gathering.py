@@ -41,7 +41,10 @@ def indexed(view: View, key: Any, outer: bool = False) -> View:
 class Gathered(DerivedVolume):
     def __init__(self, spec: Spec, source: View, selection: Selection) -> None:
         """`source` is all of a volume."""
-        items = [item if isinstance(item, Line) else (item.shape, checksum(item.tobytes())) for item in selection.items]
+        items = [
+            item if isinstance(item, Line) else (item.shape, checksum(np.ascontiguousarray(item).reshape(-1).data))
+            for item in selection.items
+        ]
         super().__init__("selection", spec, [source], (selection.shape, items))
         self.selection = selection
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import uuid
 from collections.abc import Callable, MutableMapping
 from dataclasses import replace
@@ -20,7 +21,7 @@ from arrayflow.array.gathering import indexed
 from arrayflow.array.naming import named_like
 from arrayflow.array.reduction import Method
 from arrayflow.array.resizing import resize
-from arrayflow.array.trace import Trace
+from arrayflow.array.trace import AMBIENT, Trace
 from arrayflow.array.transactions import Transaction, bound, is_bound
 from arrayflow.array.view import View
 from arrayflow.array.volume import Order
@@ -153,6 +154,10 @@ class Array:
             raise ConfigError(f"transpose got {len(order)} axes, but the array has {self.ndim}; name them all")
         return Array(self._view.remap(self._view.map.transpose(order)))
 
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
     def astype(self, dtype: DTypeLike) -> Array:
         """A view that casts by NumPy's rules, lossy or not."""
         wanted = np.dtype(dtype)
@@ -174,10 +179,10 @@ class Array:
         """The values, in that order in memory. "F" is the quicker for N5, precomputed and NIfTI."""
         if order not in ("C", "F"):
             raise ConfigError(f"order={order!r} is not known; choose 'C' or 'F'")
-        view = self._view
+        view, trace = self._view, AMBIENT.get() or Trace()
         if view.casts:
-            return np.asarray(view.read(self.box, Trace()), order=order)
-        return view.read(self.box, Trace(), np.empty(self.shape, self.dtype, order))
+            return np.asarray(view.read(self.box, trace), order=order)
+        return view.read(self.box, trace, np.empty(self.shape, self.dtype, order))
 
     def write(self, data: ArrayLike) -> None:
         """Store `data`, broadcast to this view. A value that the dtype cannot hold is an error.
@@ -196,6 +201,8 @@ class Array:
     def write_async(self, data: ArrayLike) -> Future[None]:
         """`write` in the background, of a copy of `data`. While 256 MiB or 256 writes are in flight, it waits."""
         self._view.volume.check_writable()
+        if isinstance(data, Array):
+            background.queue.wait_for(data._view)
         values = self._values(data)
         if is_bound(self._view):
             return Future[None]().settle(self._writing(values, copy=True))
@@ -232,9 +239,12 @@ class Array:
         if token is not None and is_bound(self._view):
             raise ConfigError("a transaction keeps no token; update without one, or outside the transaction")
 
+        if is_bound(self._view) and self._view.volume.inputs:
+            self._view.volume.check_writable()
+            return self.write(change(self.box, replace(self._view, casts=()).read(self.box, Trace())))
         own = uuid.uuid4().hex
         try:
-            self._view.update(self.box, change, digest(own if token is None else str(token)), Trace())
+            return self._view.update(self.box, change, digest(own if token is None else str(token)), Trace())
         except BaseException as error:
             if token is None and not isinstance(error, UnwritableError) and not is_bound(self._view):
                 error.add_note(f"Some chunks may be updated. To update just the others, repeat it with token={own!r}.")
@@ -252,6 +262,15 @@ class Array:
 
     def __bool__(self) -> bool:
         raise TypeError("an Array is lazy and has no truth value; read() it first")
+
+    def __eq__(self, other: object) -> bool:
+        # Python's own answer would be one bool, which `a[a != 1] = 0` takes for a mask of everything.
+        if isinstance(other, Array | numbers.Number | np.generic | list | tuple) or self.dtype.kind in "OSTU":
+            raise TypeError("an Array is lazy, and its values cannot be compared; read() it first")
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return id(self)
 
     def __repr__(self) -> str:
         dims = f" dims={self.dims}" if self.dims else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from arrayflow.array.volume import Change, DerivedVolume, HeldVolume, Sink
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Ranges
 from arrayflow.geometry.axes import find_axis
+from arrayflow.stores import ABSENT, Version
 
 
 def concatenate(arrays: Sequence[Array | NDArray[Any]], axis: int | str = 0) -> Array:
@@ -42,6 +43,10 @@ def stack(arrays: Sequence[Array | NDArray[Any]], axis: int = 0, *, dim: str | N
 
 
 class Joined(DerivedVolume):
+    """Each input is like an object with a version, so adding or replacing one leaves the tasks on the others done."""
+
+    is_join = True
+
     def __init__(self, views: Sequence[View], axis: int, dim: str | None) -> None:
         self.axis, self._ends = axis, list(itertools.accumulate(view.box.shape[axis] for view in views))
         spec = views[0].spec
@@ -54,15 +59,23 @@ class Joined(DerivedVolume):
     def cast_bytes(self) -> int:
         return max(view.cast_bytes + view.dtype.itemsize * bool(view.casts) for view in self.inputs)
 
+    def meaning(self, own: Container[str] = ()) -> tuple[object, ...]:
+        computed = [volume.meaning() for view in self.inputs for volume in view.volumes if volume.is_computed]
+        return self._detail, computed
+
+    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
+        return {key: self._version(int(key)) if int(key) < len(self.inputs) else ABSENT for key in keys}
+
     def under(self, ranges: Ranges) -> list[Part]:
         return [
             (view, Box((r[0] for r in own), (r[-1] + 1 for r in own)).shift(view.box.start))
-            for view, own, _ in self._cut(ranges)
+            for _, view, own, _ in self._cut(ranges)
         ]
 
     def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         for view, places in self._parts(ranges):
             view.read(view.box, trace, out[places])
+        trace.saw(self.identity, self.versions(str(number) for number, *_ in self._cut(ranges)))
 
     def check_writable(self) -> None:
         for view in self.inputs:
@@ -90,24 +103,30 @@ class Joined(DerivedVolume):
                 values = values.astype(dtype)
             return _storable(view, change(box.shift(shift).within(Box.of(box.shape))[:-1], values))
 
-        for view, places in self._parts(ranges):
-            # Two parts may lie in one object, and each has to take effect.
-            own = digest(token, view.map.ranges())
+        for (view, places), (_, whole, *_) in zip(self._parts(ranges), self._cut(ranges), strict=True):
+            # Two inputs may lie in one object, and each has to take effect.
+            own = digest(token, whole.map.ranges())
             view.update(view.box, functools.partial(change_part, view, places[self.axis].start), own, trace)
 
+    def _version(self, number: int) -> Version:
+        view = self.inputs[number]
+        first = self._ends[number] - view.box.shape[self.axis]
+        return digest(view.volume.identity, view.volume.encoding, view.placement, view.box, first)
+
     def _parts(self, ranges: Ranges) -> Iterator[tuple[View, tuple[Any, ...]]]:
-        for view, own, places in self._cut(ranges):
+        for _, view, own, places in self._cut(ranges):
             yield view.remap(view.map.index(as_slices(own))), places
 
-    def _cut(self, ranges: Ranges) -> Iterator[tuple[View, Ranges, tuple[Any, ...]]]:
-        """Each input that `ranges` touch, its indices, and their place among all."""
+    def _cut(self, ranges: Ranges) -> Iterator[tuple[int, View, Ranges, tuple[Any, ...]]]:
+        """Each input that `ranges` touch with its number, its indices, and their place among all."""
         axis, indices, done = self.axis, ranges[self.axis], 0
         while done < len(indices):
             number = bisect.bisect_right(self._ends, indices[done])
             view, end = self.inputs[number], self._ends[number]
             first, count = end - view.box.shape[axis], len(range(indices[done], min(end, indices.stop), indices.step))
             own = range(indices[done] - first, indices[done + count - 1] - first + 1, indices.step)
-            yield view, (*ranges[:axis], own, *ranges[axis + 1 :]), (*[slice(None)] * axis, slice(done, done + count))
+            places = (*[slice(None)] * axis, slice(done, done + count))
+            yield number, view, (*ranges[:axis], own, *ranges[axis + 1 :]), places
             done += count
 
 

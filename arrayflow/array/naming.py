@@ -13,11 +13,11 @@ from arrayflow.geometry import Dims
 
 
 def lined_up(views: list[View]) -> list[View]:
-    """Those that have the same names as the first get its order."""
-    names = views[0].frame.dims if views else ()
+    """Those that have the same names as the first one with names get its order."""
+    names = next((view.frame.dims for view in views if all(view.frame.dims)), ())
 
     def turned(view: View) -> View:
-        if not all(names) or view.frame.dims == names or set(view.frame.dims) != set(names):
+        if view.frame.dims == names or set(view.frame.dims) != set(names):
             return view
         return view.remap(view.map.transpose(tuple(map(view.frame.dims.index, names))))
 

@@ -154,7 +154,7 @@ def _open_level(store: Store, node: Node, level: int | None) -> Opened:
 
 
 def _no_levels(store: Store, level: object) -> NotFoundError:
-    return NotFoundError(f"{store.url} is one array and has no level {level!r}; open the image's group")
+    return NotFoundError(f"{store.url} is read as one array, and has no level {level!r}; give an image's group")
 
 
 def _not_found(store: Store, format: str | None) -> NotFoundError:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,7 @@ from arrayflow.stores.lanes import for_each
 
 VERSION = 1
 KEY = f"{PRIVATE}/extent.json"
+_WORTH_LISTING = 10_000
 
 
 def resize(volume: StoredVolume, shape: Index) -> StoredVolume:
@@ -46,7 +48,7 @@ def resize(volume: StoredVolume, shape: Index) -> StoredVolume:
     for _ in retry.attempts():
         entry, now = store.get(layout.metadata_key), volume.stored_shape()
         sizes = zip(known, now, shape, strict=True)
-        wanted = tuple(min(n, new) if new < old else n if new == old else max(n, new) for old, n, new in sizes)
+        wanted = tuple(new if new < old else n if new == old else max(n, new) for old, n, new in sizes)
         if shrinks := any(map(int.__lt__, wanted, now)):
             edit_document(store, KEY, note)
         _clear(volume, now, tuple(map(min, wanted, _extent(read_document(store, KEY) or {}, volume))))
@@ -100,15 +102,31 @@ def _clear(volume: StoredVolume, inner: Index, outer: Index) -> None:
 
         commit(volume.objects, layout.key(cell), merge, Trace(threads=1), blank=stored.blank)
 
-    cells = _between(turned(inner), turned(outer), spec.object_shape)
+    slabs = list(_between(turned(inner), turned(outer), spec.object_shape))
+    cells = _stored_among(volume, slabs)
     while batch := {layout.key(cell): cell for cell in itertools.islice(cells, 4096)}:
         present = [batch[key] for key, version in volume.versions(batch).items() if version]
         for_each(clear, present, min(volume.store.write_lanes, len(present)))
 
 
-def _between(inner: Index, outer: Index, cell: Index) -> Iterator[Index]:
+def _stored_among(volume: StoredVolume, slabs: list[Grid]) -> Iterator[Index]:
+    """Their cells, or only those that a listing finds, if that is shorter."""
+    layout, count, found = volume.layout, sum(slab.count for slab in slabs), []
+    if count > _WORTH_LISTING:
+        for number, (key, _) in enumerate(volume.store.walk()):
+            if number > count // 8:
+                break
+            cell = layout.turned(tuple(map(int, re.findall(r"[0-9]+", key))))
+            if len(cell) == len(volume.spec.shape) and layout.key(cell) == key:
+                found += [cell] * any(slab.box(cell).size for slab in slabs)
+        else:
+            return iter(found)
+    return (cell for slab in slabs for cell in slab.positions())
+
+
+def _between(inner: Index, outer: Index, cell: Index) -> Iterator[Grid]:
     rest = Box.of(outer)
     for axis, size in enumerate(inner):
         if size < outer[axis]:
-            yield from Grid(rest.with_axis(axis, size, outer[axis]), cell, (0,) * len(cell)).positions()
+            yield Grid(rest.with_axis(axis, size, outer[axis]), cell, (0,) * len(cell))
             rest = rest.with_axis(axis, 0, size - size % cell[axis])

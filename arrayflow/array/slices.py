@@ -16,9 +16,11 @@ from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
 from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.formats.files.series import Series
+from arrayflow.formats.files.tiff import slice_spacing
 from arrayflow.geometry import Ranges
 from arrayflow.stores import Store, Version
 from arrayflow.stores.lanes import for_each
+from arrayflow.stores.reading import ObjectFile
 
 MOST_CHECKED = 2000
 """Up to this many local files have their headers compared at once. Otherwise each is when it is read."""
@@ -38,6 +40,8 @@ class SlicesVolume(Volume):
         dims = [name or spare for name in series.dims]
         spec = own.take((*[None] * count, *range(len(own.shape))))
         frame = replace(spec.frame, dims=(*dims, *(None if name in dims else name for name in own.frame.dims)))
+        if own.format == "tiff" and "z" in dims and (spacing := slice_spacing(ObjectFile(first.store))):
+            frame = frame.sized({"z": spacing})
         self.spec = replace(spec, shape=series.names.shape + own.shape, frame=frame)
         if series.folder.read_lanes == 1 and series.names.size <= MOST_CHECKED:
             for name in series.names.flat:
@@ -73,6 +77,10 @@ class SlicesVolume(Volume):
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self._series.folder.versions(keys)
+
+    def lies_in(self, folder: Store) -> bool:
+        own = self._series.folder
+        return any(f"{own.locate(name)}/".startswith(f"{folder.url.rstrip('/')}/") for name in self._series.names.flat)
 
     def _file(self, name: str, damaged: type[CorruptDataError] = CorruptDataError) -> FileVolume:
         try:

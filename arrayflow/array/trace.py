@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from arrayflow.array.patches import Edit
@@ -27,6 +28,10 @@ class Cancelled(Exception):
     """The run was interrupted."""
 
 
+AMBIENT: ContextVar[Trace | None] = ContextVar("trace", default=None)
+"""The trace for what a user's function reads, where that counts as an input."""
+
+
 class Trace:
     """The tables are by volume identity, then by key."""
 
@@ -36,6 +41,7 @@ class Trace:
         self.pinned: dict[str, dict[str, Stamp]] = {}  # A write to one of these fails if it has moved on.
         self.relay: Relay | None = None
         self.held: list[Edit] | None = None  # Writes to shards that are no boxes wait here, to be committed together.
+        self.needs_latest = False  # whether a cache has to check its chunks, whatever staleness it allows
         self.shapes: dict[object, Index] = {}  # of the arrays that have been confirmed
         self.counts: Counter[str] = Counter()
         self._threads = threads or cores()

@@ -42,6 +42,7 @@ class Transaction:
     def __init__(self, atomic: bool) -> None:
         self._atomic, self._is_open, self._lock = atomic, True, threading.RLock()
         self._read = Trace()
+        self._refusal: UnwritableError | None = None
         self._volumes: dict[str, Volume] = {}  # These two are by identity.
         self._edits: dict[str, dict[Index, list[Edit]]] = {}
         self._objects: set[str] = set()
@@ -51,6 +52,8 @@ class Transaction:
         with self._lock:
             self._check_open()
             staged, self._edits, self._is_open = self._edits, {}, False
+        if self._refusal:
+            raise self._refusal
         for identity, seen in self._read.seen.items():
             volume = self._volumes[identity]
             for key, version in volume.versions(seen).items():
@@ -98,7 +101,7 @@ class Transaction:
 def bound(view: View, transaction: Transaction | None) -> View:
     """The same view through `transaction`, or through none."""
     volume = view.volume.plain if isinstance(view.volume, Staged) else view.volume
-    if volume.inputs:
+    if volume.inputs and not volume.is_computed:
         volume = copy.copy(volume)
         volume.inputs = tuple(bound(each, transaction) for each in volume.inputs)
     elif transaction is not None:
@@ -175,10 +178,12 @@ class Staged(Volume):
         with transaction._lock:
             transaction._check_open()
             if transaction._atomic and len(both := sorted(transaction._objects | urls)) > 1:
-                raise UnwritableError(
+                # Other parts of this write may be staged already, so nothing may be committed.
+                transaction._refusal = UnwritableError(
                     f"atomic=True cannot cover both {both[0]} and {both[1]}, since a store commits one object at a "
                     "time; keep the writes in one chunk or shard, or leave atomic out"
                 )
+                raise transaction._refusal
             transaction._objects |= urls
             transaction._volumes[self.identity] = volume
             staged = transaction._edits.setdefault(self.identity, {})

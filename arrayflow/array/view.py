@@ -74,6 +74,15 @@ class View:
         """The views of stored arrays, files and the like that this one is made from."""
         return [base for each in self.volume.inputs for base in each.bases] or [self]
 
+    @property
+    def volumes(self) -> list[Volume]:
+        """Its own, and all that are under it."""
+        return [self.volume, *(volume for each in self.volume.inputs for volume in each.volumes)]
+
+    @property
+    def joins(self) -> list[Volume]:
+        return [volume for volume in self.volumes if volume.is_join]
+
     def reach(self, box: Box) -> list[Part]:
         """What reading `box` takes of the bases, at most."""
         if not self.volume.inputs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -50,6 +50,10 @@ class Volume(ABC):
     inputs: tuple[View, ...] = ()
     """The views that it is made from, if it stores nothing itself."""
     cache: Cache | None = None
+    is_join = False
+    """Whether its reads note which input each element came from, under versions of its own."""
+    is_computed = False
+    """Whether a user's function gives its values, so that its meaning can change."""
 
     def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         """Fill `out`, and note in `trace` the version of each object that it came from."""
@@ -98,7 +102,7 @@ class Volume(ABC):
     @property
     def described_by(self) -> Volume:
         """The volume whose attributes are this one's."""
-        return self.inputs[0].volume.described_by if len(self.inputs) == 1 else self
+        return self.inputs[0].volume.described_by if len(self.inputs) == 1 and not self.is_computed else self
 
     @property
     def order(self) -> Order:
@@ -118,6 +122,14 @@ class Volume(ABC):
     def encoding(self) -> str:
         """Whatever, besides the bytes of its objects, decides its values."""
         return ""
+
+    def meaning(self, own: Container[str] = ()) -> tuple[object, ...]:
+        """Whatever, besides the versions that its reads note, decides its values. It is known by name unless `own`."""
+        return self.identity in own or self.identity, self.encoding
+
+    def lies_in(self, folder: Store) -> bool:
+        """Whether deleting `folder` would take any of it."""
+        return self.store is not None and folder.holds(self.store)
 
     @property
     def read_overhead(self) -> int:
@@ -155,8 +167,10 @@ class DerivedVolume(Volume):
 
     @cached_property
     def identity(self) -> str:  # type: ignore[override]
-        views = [(view.volume.identity, view.volume.encoding, view.placement, view.box) for view in self.inputs]
-        return digest(self._detail, views)
+        return digest(self._detail, [(v.volume.identity, v.volume.encoding, v.placement, v.box) for v in self.inputs])
+
+    def meaning(self, own: Container[str] = ()) -> tuple[object, ...]:
+        return self._detail, [(view.volume.meaning(), view.placement, view.box) for view in self.inputs]
 
     @property
     def order(self) -> Order:

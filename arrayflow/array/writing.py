@@ -53,7 +53,9 @@ class Write:
             return merge
         if tuple(map(len, piece.ranges)) == spec.object_shape or not self.chunks.layout.resizable:
             return merge(None)
-        # The array may have grown, and another writer filled the rest of this object, up to when it is read.
+        # The array may have grown, and another writer filled the rest, up to when the object was pinned or is read.
+        if self.identity in self.trace.pinned:
+            return merge(None) if covers(piece, spec.object_shape, self.shape()) else merge
         return lambda old: merge(None if old is None or covers(piece, spec.object_shape, self.shape()) else old)
 
     def _new(self, strips: list[tuple[Strip, list[str]]]) -> Iterator[tuple[str, Content]]:

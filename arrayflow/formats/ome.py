@@ -102,7 +102,7 @@ def _dataset(path: str, spec: Spec) -> Document:
 
 def _level(image: Document, dataset: Document) -> Level:
     path = dataset["path"]
-    if {"", ".", ".."} & set(path.split("/")):
+    if {"", ".", ".."} & set(path.split("/")) or "\0" in path:
         raise ValueError(f"the path {path!r} is not inside the group")
     axes: list[Any] = [{"name": axis} if isinstance(axis, str) else axis for axis in image.get("axes", "tczyx")]
     sizes, shifts = [1.0] * len(axes), [0.0] * len(axes)
@@ -113,4 +113,6 @@ def _level(image: Document, dataset: Document) -> Level:
         elif step["type"] == "translation":
             shifts = [a + float(b) for a, b in zip(shifts, step["translation"], strict=True)]
     dims, units = tuple(axis["name"] for axis in axes), tuple(axis.get("unit") for axis in axes)
+    if not all(isinstance(text, str | None) for text in dims + units) or not all(map(math.isfinite, sizes + shifts)):
+        raise ValueError("an axis has a name or unit that is no text, or a coordinate that is not finite")
     return Level(path, Frame(dims, tuple(sizes), units, tuple(shifts)))

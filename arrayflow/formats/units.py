@@ -4,6 +4,8 @@ from __future__ import annotations
 
 _NAMES = {
     "pm": "picometer",
+    "\N{ANGSTROM SIGN}": "angstrom",
+    "\N{LATIN CAPITAL LETTER A WITH RING ABOVE}": "angstrom",
     "nm": "nanometer",
     "um": "micrometer",
     "\N{MICRO SIGN}m": "micrometer",
@@ -16,11 +18,12 @@ _NAMES = {
     "us": "microsecond",
     "ms": "millisecond",
     "s": "second",
+    "sec": "second",
     "min": "minute",
     "h": "hour",
     "d": "day",
 }
-_SYMBOLS = {name: symbol for symbol, name in reversed(_NAMES.items())}
+_SYMBOLS = {name: symbol for symbol, name in reversed(_NAMES.items())} | {"angstrom": "angstrom"}
 _NANOMETERS = {"pm": 1e-3, "angstrom": 0.1, "nm": 1.0, "um": 1e3, "mm": 1e6, "cm": 1e7, "m": 1e9, "km": 1e12}
 
 

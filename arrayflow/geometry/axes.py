@@ -58,6 +58,8 @@ def per_axis(name: str, value: Any, dims: Dims, default: Iterable[Any], skip: In
         given = {} if value is None else dict.fromkeys(others, value)
     elif len(value) in (len(dims), len(others)):
         given = dict(zip(range(len(dims)) if len(value) == len(dims) else others, value, strict=True))
+    elif len(value) == 3 and dims == ("x", "y", "z", "channel"):  # Precomputed's own lists leave out the channel.
+        given = dict(enumerate(value))
     else:
         named = f" {dims}" if any(dims) else ""
         raise ConfigError(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from arrayflow.geometry.box import Index
 
@@ -44,6 +45,13 @@ class Frame:
             voxel_size=tuple(size * step for size, step in zip(self.voxel_size, steps, strict=True)),
             translation=tuple(shift + offset * size for shift, offset, size in moved),
         )
+
+    def sized(self, sizes: Mapping[Any, tuple[float, str | None]]) -> Frame:
+        """With the voxel size and unit that `sizes` has for an axis's name."""
+        found = [
+            sizes.get(dim, (size, unit)) for dim, size, unit in zip(self.dims, self.voxel_size, self.units, strict=True)
+        ]
+        return replace(self, voxel_size=tuple(each[0] for each in found), units=tuple(each[1] for each in found))
 
     def role(self, axis: int) -> str:
         """Whether an axis is "time", "channel" or "space", going by its name."""

@@ -140,10 +140,13 @@ def _selection(arrays: list[_Arrays], lines: list[tuple[int, int]], sizes: list[
             shape += item.shape
             for axis, indices in item.indices.items():
                 size = sizes[axis]
-                if math.prod(item.shape) and (outside := indices[(indices < -size) | (indices >= size)]).size:
-                    raise IndexError(f"index {outside[0]} is out of bounds for an axis with size {size}")
+                low, high = (indices.min(), indices.max()) if math.prod(item.shape) else (0, -1)
+                if low < -size or high >= size:
+                    raise IndexError(
+                        f"index {low if low < -size else high} is out of bounds for an axis with size {size}"
+                    )
                 padded = (1,) * (len(shape) - indices.ndim) + indices.shape + (1,) * (ndim - len(shape))
-                items[axis] = np.where(indices < 0, indices + size, indices).reshape(padded)
+                items[axis] = (indices % size if low < 0 else indices).reshape(padded)
         for axis, size in lines[place : place + 1]:
             items[axis] = Line(len(shape), range(size))
             shape.append(size)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from arrayflow.geometry.grid import split_range
 from arrayflow.geometry.indexmap import IndexMap, Ranges
 
 Indices = NDArray[np.int64]
+_Bucket = tuple[dict[int, Indices], list[Indices]]  # points' indices by source axis, and their places by result axis
 
 
 class Line(NamedTuple):
@@ -63,7 +65,9 @@ class Selection:
                 return np.asarray(found) if np.ndim(found) else np.full(flat, found)
             (start, step), own = (item.indices.start, item.indices.step), self.items[item.axis]
             if not isinstance(own, Line):
-                return np.asarray(start + own * (step if len(item.indices) > 1 else 0))
+                return (
+                    own if (start, step) == (0, 1) else np.asarray(start + own * (step if len(item.indices) > 1 else 0))
+                )
             r = own.indices
             return Line(own.axis, range(start + r.start * step, start + r.stop * step, r.step * step))
 
@@ -97,7 +101,8 @@ class Selection:
         single = {n: int(i.item()) for n, i in enumerate(self.items) if not isinstance(i, Line) and i.size == 1}
         buckets = [self._buckets(axes, cell, len(groups) - 1 - n) for n, axes in enumerate(groups)]
         cuts = [[places for _, _, places in split_range(indices, cell[n])] for n, indices in lines.items()]
-        for chosen in itertools.product(*buckets):
+        for makers in itertools.product(*buckets):
+            chosen = [make() for make in makers]
             points: dict[int, Any] = single | {n: found for indices, _ in chosen for n, found in indices.items()}
             spans = {n: range(int(np.min(found)), int(np.max(found)) + 1) for n, found in points.items()}
             spare = np.broadcast_to(0, tuple(places[0].size for _, places in chosen))
@@ -124,22 +129,23 @@ class Selection:
                 groups = [*(group for group in groups if not group & used), joined]
         return sorted(map(sorted, groups))
 
-    def _buckets(self, axes: list[int], cell: Index, after: int) -> list[tuple[dict[int, Indices], list[Indices]]]:
-        """A group's points by cell: their indices by source axis, and their places on each of `axes`."""
+    def _buckets(self, axes: list[int], cell: Index, after: int) -> list[Callable[[], _Bucket]]:
+        """A group's points by cell."""
         shape = tuple(n if axis in axes else 1 for axis, n in enumerate(self.shape))
         flat = {
             n: np.broadcast_to(item, shape).reshape(-1)
             for n, item in enumerate(self.items)
             if not isinstance(item, Line) and any(item.shape[axis] > 1 for axis in axes)
         }
-        cells = np.array([indices // cell[n] for n, indices in flat.items()] or [np.zeros(math.prod(shape), np.int64)])
-        order = np.lexsort(cells[::-1])
-        starts = np.flatnonzero(np.diff(cells[:, order]).any(axis=0)) + 1
-        sizes, column = [shape[axis] for axis in axes], (-1, *[1] * after)
-        return [
-            (
-                {n: indices[points].reshape(column) for n, indices in flat.items()},
-                [places.reshape(column) for places in np.unravel_index(points, sizes)],
-            )
-            for points in np.split(order, starts)
+        cells = [
+            (indices // cell[n]).astype(np.min_scalar_type(indices.max() // cell[n])) for n, indices in flat.items()
         ]
+        order = np.lexsort(cells[::-1]) if cells else np.arange(math.prod(shape))
+        starts = np.flatnonzero(np.any([np.diff(each[order]) != 0 for each in cells], axis=0)) + 1
+        sizes, column = [shape[axis] for axis in axes], (-1, *[1] * after)
+
+        def bucket(points: Indices) -> _Bucket:
+            places = [each.reshape(column) for each in np.unravel_index(points, sizes)]
+            return {n: indices[points].reshape(column) for n, indices in flat.items()}, places
+
+        return [functools.partial(bucket, points) for points in np.split(order, starts)]

@@ -16,11 +16,15 @@ from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ExistsError
 from arrayflow.formats import ome
 from arrayflow.formats.attributes import attributes_key
+from arrayflow.formats.documents import Document
+from arrayflow.formats.layout import parsing
 from arrayflow.formats.n5 import coordinates
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.precomputed import rules
+from arrayflow.formats.precomputed.writing import drop_scale
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
-from arrayflow.runtime.target import Target
+from arrayflow.geometry.axes import real_numbers
+from arrayflow.runtime.target import MARK, Target
 from arrayflow.stores import Store
 
 
@@ -57,12 +61,23 @@ class Image:
             changes = [(path, coordinates.level_fields(specs[0], spec)) for path, spec in own][self.base is None :]
             for path, fields in (*changes, ("", coordinates.group_fields(specs))):
                 edit_document(self.store.child(path), attributes_key(format), methodcaller("update", fields))
+        else:
+            edit_document(self.store, attributes_key(format), self._drop_old_scales)
+
+    def _drop_old_scales(self, info: Document) -> None:
+        """Those that an earlier plan made would show old values. Someone else's stay."""
+        for key in {scale["key"] for scale in info["scales"]} - set(self.paths):
+            if self.store.head(f"{key}/{MARK}").version:
+                drop_scale(info, key)
 
 
 def image_axes(base: Spec, source: Spec) -> Arrangement:
-    """N5, precomputed and NIfTI have x first, so their axes are turned round for OME-Zarr."""
-    if base.format in ZARR_FORMATS and source.format in ("n5", "precomputed", "nifti"):
-        return ome.usual_order(base.frame)
+    """Where another format has its axes in an order that OME-Zarr does not allow, they get the usual one."""
+    if base.format in ZARR_FORMATS and source.format not in (*ZARR_FORMATS, "numpy"):
+        try:
+            ome.axis_types(base.frame)
+        except ConfigError:
+            return ome.usual_order(base.frame)
     return arrangement(base)
 
 
@@ -80,7 +95,9 @@ def new_paths(group: Store, listed: list[str], specs: list[Spec]) -> list[str]:
     """The path of each level, which is one that the group lists where that stands for the same level."""
     if specs[0].format == "precomputed":
         node = read_node(group, "precomputed") if listed else None
-        keys = {tuple(scale["resolution"]): scale["key"] for scale in reversed(node.document["scales"] if node else ())}
+        scales = reversed(node.document["scales"] if node else ())
+        with parsing(group.locate("info")):
+            keys = {real_numbers("resolution", scale["resolution"]): scale["key"] for scale in scales}
         frames = [spec.frame for spec in specs]
         return [keys.get(tuple(rules.resolution(frame))) or rules.scale_key(frame) for frame in frames]
     prefix = "s" if specs[0].format == "n5" else ""

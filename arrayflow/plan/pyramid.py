@@ -102,7 +102,7 @@ def pyramid(
             mask=mask,
         )
         for each in operation.bases if image.base else ():
-            if each.volume.store is not None and group.holds(each.volume.store):
+            if each.volume.lies_in(group):
                 raise ConfigError(
                     f"the target {group.url} holds the source {each.volume.url}; write to a different target, "
                     "or leave it out to add levels to the source's own image"
@@ -226,7 +226,9 @@ def _existing_base(view: View, options: Mapping[str, Any]) -> Spec:
     for name in ("format", "dtype", "dims", "origin", "voxel_size", "units", "translation", "like"):
         if options.get(name) is not None:
             raise ConfigError(f"{name}= cannot change when levels are added to an image; give pyramid a target")
-    return derive_spec(view.spec, {**options, "format": view.spec.format})
+    own = view.spec.compression
+    lossy = {"compression": own} if own and own.name == "jpeg" else {}  # Nothing else inherits it.
+    return derive_spec(view.spec, {**lossy, **options, "format": view.spec.format})
 
 
 def _levels(

@@ -189,9 +189,8 @@ class Request:
         for target in targets:
             for source, box in (part for view in sources for part in view.reach(view.box)):
                 # Creating a target may clear its folder, so then it must not share one with a source at all.
-                shared = target.documents is not None and target.store.url == source.volume.url
-                inside = target.group and source.volume.store and target.group.holds(source.volume.store)
-                if shared or inside or overlap((source, box), (target.view, target.view.box)):
+                inside = target.documents is not None and source.volume.lies_in(target.folder)
+                if inside or overlap((source, box), (target.view, target.view.box)):
                     raise ConfigError(
                         f"the target {target.folder.url} overlaps the source {source.volume.url}, so tasks would "
                         "overwrite what others read; write to a different target"
@@ -230,7 +229,7 @@ def named(view: View, dims: Dims) -> Dims:
 
 
 def _attributes(view: View) -> Mapping[str, Any]:
-    while len(view.volume.inputs) == 1:
+    while view.volume.described_by is not view.volume:
         view = view.volume.inputs[0]
     for target in view.producer.targets if view.producer else ():
         if target.store.url == view.volume.url and target.documents is not None:

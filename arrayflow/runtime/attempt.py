@@ -42,6 +42,7 @@ class Attempt:
                 self._pin(view.volume.identity, view.volume.versions(view.keys(box)), earlier)
             self._pin(SCRATCH, job.scratch.versions(task.saves), earlier)
         claims.check(job.home, self._claim)
+        trace.needs_latest = True
         trace.held = [] if task.shard else None
         task.run(self)
         if task.shard and trace.held:
@@ -74,10 +75,19 @@ class Attempt:
         carried: scratch.Carried | None = None
         if carrying is not None:
             carried = {}
-            for view, box in (part for source, whole in carrying for part in source.reach(whole)):
-                seen = self.trace.seen[view.volume.identity]
-                table = carried.setdefault(self._job.names[view.volume.identity], {})
-                table.update((key, seen[key]) for key in view.keys(box) if key in seen)
+            for source, whole in carrying:
+                for volume in source.joins:
+                    carried[self._job.names[volume.identity]] = self.trace.seen[volume.identity]
+                for view, box in source.reach(whole):
+                    seen = self.trace.seen[view.volume.identity]
+                    # A view may know only loosely what it reads.
+                    keys = (
+                        seen
+                        if source.volume.inputs and view.objects.restrict(box).count > len(seen)
+                        else view.keys(box)
+                    )
+                    table = carried.setdefault(self._job.names[view.volume.identity], {})
+                    table.update((key, seen[key]) for key in keys if key in seen)
         own = Trace(threads=1)  # Scratch is no output, so it stays out of the report's figures.
         self.trace.check()
         stamp = commit(

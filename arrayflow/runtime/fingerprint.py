@@ -32,9 +32,10 @@ def fingerprint(value: object) -> str:
     return _Walk().visit(value)
 
 
-def checked_fingerprint(value: object) -> str:
+def checked_fingerprint(value: object, arrays: list[Array] | None = None) -> str:
+    """`arrays` gets those that the value holds."""
     try:
-        return fingerprint(value)
+        return _Walk(arrays).visit(value)
     except RecursionError:
         raise PlanError("the function holds objects too deeply nested to fingerprint; pass version=") from None
 
@@ -53,7 +54,8 @@ def is_installed(module: str | None) -> bool:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, arrays: list[Array] | None = None) -> None:
+        self._arrays = [] if arrays is None else arrays
         # The value is kept so that its id is not given to another.
         self._known: dict[int, tuple[object, str]] = {}
 
@@ -82,7 +84,10 @@ class _Walk:
             content = self._all(value.flat) if value.dtype.hasobject else checksum(value.tobytes())
             return str(value.dtype), value.shape, content
         if isinstance(value, Array):
-            return view_of(value).volume.identity, view_of(value).placement
+            self._arrays.append(value)
+            volume = view_of(value).volume
+            computed = [each.meaning() for each in view_of(value).volumes if each.is_computed]
+            return volume.identity, view_of(value).placement, *computed
         if isinstance(value, types.CodeType):
             shape = value.co_argcount, value.co_kwonlyargcount, value.co_varnames, value.co_names
             return checksum(value.co_code + value.co_exceptiontable), shape, self._all(value.co_consts)

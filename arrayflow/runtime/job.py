@@ -65,15 +65,21 @@ class Job:
     @cached_property
     def names(self) -> dict[str, str]:
         """What receipts call each volume, by its identity. No URL reaches a receipt."""
-        names = {view.volume.identity: f"source{i}" for i, view in enumerate(self.operation.bases)}
+        # What lies under a view keeps its name when the view gains inputs.
+        names = {view.volume.identity: f"base-{digest(view.volume.identity)[:16]}" for view in self.operation.bases}
+        for i, view in enumerate(self.operation.sources):
+            names |= {volume.identity: f"source{i}-join{n}" for n, volume in enumerate(view.joins)}
+        names |= {view.volume.identity: f"source{i}" for i, view in enumerate(self.operation.sources)}
         names |= {target.volume.identity: f"target{i}" for i, target in enumerate(self.operation.targets)}
         return names | {SCRATCH: SCRATCH, FILES: FILES}
 
     @cached_property
     def lookups(self) -> dict[str, Lookup]:
         """How to get present versions, by the names in receipts."""
-        views = [*self.operation.bases, *(target.view for target in self.operation.targets)]
-        lookups: dict[str, Lookup] = {self.names[view.volume.identity]: view.volume.versions for view in views}
+        operation = self.operation
+        volumes = [view.volume for view in (*operation.bases, *(target.view for target in operation.targets))]
+        volumes += [volume for view in operation.sources for volume in view.joins]
+        lookups: dict[str, Lookup] = {self.names[volume.identity]: volume.versions for volume in volumes}
         return lookups | {SCRATCH: self.scratch.versions, FILES: lambda _: self.file_versions()}
 
     def crowd(self, stage: Stage | None = None) -> int:

@@ -190,5 +190,5 @@ class Operation(ABC):
         # The target's own URL is left out, so that moving it does not make an in-place plan a new one.
         own = {target.volume.identity for target in self.targets}
         views = [*self.sources, *(target.view for target in self.targets)]
-        arrays = [(v.volume.identity in own or v.volume.identity, v.volume.encoding, v.placement) for v in views]
+        arrays = [(*view.volume.meaning(own), view.placement) for view in views]
         return digest(self.name, self.parameters, self.version, arrays, self.in_place and self.region)

@@ -107,14 +107,13 @@ def _check_folders(operations: list[Operation]) -> None:
     replaceable = [(owner, folder) for owner in operations for folder in owner.replaceable]
     for user in operations:
         for owner, folder in replaceable:
-            used = [view.volume.store for view in user.bases if not _made_by(view, owner)]
-            used += [*user.files, *(target.folder for target in user.targets if user is not owner)]
-            for store in used:
-                if store is not None and folder.holds(store):
-                    raise PlanError(
-                        f"overwrite=True lets {owner.label} delete {folder.url}, but {user.label} uses {store.url}; "
-                        "choose another target, or leave overwrite out"
-                    )
+            stores = [*user.files, *(target.folder for target in user.targets if user is not owner)]
+            used = [view.volume.url for view in user.bases if view.volume.lies_in(folder) and not _made_by(view, owner)]
+            for url in [*used, *(store.url for store in stores if folder.holds(store))]:
+                raise PlanError(
+                    f"overwrite=True lets {owner.label} delete {folder.url}, but {user.label} uses {url}; "
+                    "choose another target, or leave overwrite out"
+                )
         for view in user.bases:
             if user.scratch and view.volume.store and view.volume.store.holds(user.scratch):
                 raise PlanError(f"scratch={user.scratch.url} lies in the source {view.volume.url}; put it elsewhere")

@@ -11,6 +11,7 @@ from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import erase, is_file, is_occupied, write_metadata
 from arrayflow.array.digest import digest
+from arrayflow.array.levels import level_paths
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
@@ -118,8 +119,8 @@ class Target:
             return None
         if node is None or not node.is_group or (members and self.store.name not in members):
             return "data that no arrayflow plan like this one created"
-        if node.format == format == "precomputed" and not members:
-            return "a volume that no arrayflow plan created"
+        if node.format == format == "precomputed" and (not members or level_paths(group, node)[0] != self.store.name):
+            return "another volume"
         return f"a {node.format} group" if node.format != format else None
 
     @property

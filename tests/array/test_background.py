@@ -78,3 +78,32 @@ def test_writes_finish_before_python_exits():
     stored(counting(40), 1, "a")
     python("-c", "import arrayflow as af; a = af.open('a', 'r+'); [a[n:].write_async(n) for n in range(0, 40, 10)]")
     assert af.open("a")[::10].read().tolist() == [0, 10, 20, 30]
+
+
+def test_callbacks_may_write_and_asyncio_may_wait(monkeypatch):
+    monkeypatch.setattr(background, "MOST_WRITES", 2)
+    ready, written = threading.Event(), threading.Semaphore(0)
+    source = af.virtual(lambda box: ready.wait() and 1, (80,), "uint8", 1, version=1)
+    target = af.create("a", (80,), dtype="uint8", chunks=1, durable=False)
+    for n in range(80):
+        source[n].read_async().add_done_callback(
+            lambda read, n=n: target[n].write_async(read.result()).add_done_callback(lambda _: written.release())
+        )
+
+    async def main():
+        futures = [source[0].read_async()]
+        early, _ = await asyncio.wait(futures, timeout=0.01)
+        ready.set()
+        return len(early), len((await asyncio.wait(futures))[0])
+
+    assert asyncio.run(main()) == (0, 1)
+    assert all(written.acquire(timeout=60) for _ in range(80))
+    assert target.read().all()
+
+
+def test_an_array_is_copied_after_the_writes_to_it(gate):
+    source, target = (af.create(name, (2,), dtype="uint8") for name in "ab")
+    source.write_async(7)
+    threading.Timer(0.1, gate.set).start()
+    target.write_async(source).result()
+    assert target.read().tolist() == [7, 7]

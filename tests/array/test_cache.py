@@ -122,3 +122,20 @@ def test_bad_settings():
     for options in [{"size": "much"}, {"staleness": -1}, {"disk": "gs://b/c"}, {"disk": "file"}]:
         with pytest.raises(af.ConfigError):
             af.Cache(**{"size": 1, **options})
+
+
+def test_a_plan_takes_no_stale_chunk():
+    writer = stored(counting(4), 2, "a")
+    cached = af.open("a", cache=af.Cache("1MiB", staleness=1000))
+    cached.read()
+    writer[0] = 9
+    af.plan.copy(cached, "b").run()
+    assert af.open("b")[0].read() == 9
+
+
+def test_a_cached_handle_reads_what_a_shrink_has_left():
+    writer, cached = stored(counting(10), 4, "a"), af.open("a", cache="1MiB")
+    writer.resize(6)
+    assert cached[4:6].read().tolist() == [5, 6]
+    with pytest.raises(af.ConflictError):
+        cached[8].read()

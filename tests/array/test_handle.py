@@ -33,7 +33,7 @@ def test_chains_of_views_read_and_write_like_numpy(data, shape):
     assert_same(array.read(), model)
 
 
-@pytest.mark.parametrize("key", [4, -5, (0, 0, 0), (..., ...), 1.0, [0, 1], True, "x"])
+@pytest.mark.parametrize("key", [4, -5, (0, 0, 0), (..., ...), 1.0, [0, 4], [True], "x"])
 def test_bad_indices(key):
     with pytest.raises(IndexError):
         stored(counting(4, 5))[key]

@@ -89,3 +89,11 @@ def test_only_a_whole_writable_array_is_resized():
         with pytest.raises(af.ConfigError):
             handle.resize((2, 2))
     assert array.resize({"t": 6}).shape == (6, 4)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_huge_sparse_array_is_resized_by_what_it_stores(layout):
+    array = af.create("a", (10**6, 2 * 10**6), dtype="uint8", chunks=3, **layout)
+    array[[5, 6, 7, 999_999], 1_500_000] = 1
+    array.resize((7, 2 * 10**6)).resize((10**6, 2 * 10**6))
+    assert array[[5, 6, 7, 999_999], 1_500_000].read().tolist() == [1, 1, 0, 0]

@@ -20,7 +20,7 @@ def test_writes_are_seen_only_inside_until_the_end(layout, data):
         inside = array.with_transaction(txn)
         for step in range(data.draw(st.integers(1, 5))):
             key = data.draw(boxes(values.shape) | st.just(([4, 0], [1, 5])) | st.just(np.s_[::-2]))
-            if step % 2 and isinstance(key[0] if isinstance(key, tuple) else key, slice):
+            if step % 2:
                 inside[key].update(lambda part: 2 * part)
                 values[key] *= 2
             else:
@@ -110,7 +110,6 @@ def test_refusals():
         inside = array.with_transaction(txn)
         inside[:4] = 0
         for attempt, match in [
-            (lambda: inside[3:5].write(1), "cannot cover both"),
             (lambda: pickle.dumps(inside), "stays in its process"),
             (lambda: af.plan.copy(inside[[0]], "b"), "through a transaction"),
             (lambda: inside.update(abs, token="t"), "no token"),
@@ -118,4 +117,8 @@ def test_refusals():
         ]:
             with pytest.raises(af.ConfigError, match=match):
                 attempt()
+    inside = array.with_transaction(txn := af.transaction(atomic=True))
+    for attempt in (lambda: af.concatenate([inside[:4], inside[4:]]).write(1), txn.commit):
+        with pytest.raises(af.ConfigError, match="cannot cover both"):
+            attempt()
     assert array.read().tolist() == [0, 0, 0, 0, 5, 6, 7, 8]

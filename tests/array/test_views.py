@@ -215,3 +215,20 @@ def test_virtual():
     for view in (ramp, ramp[[0]], stored(counting(4)).downsampled(2)):
         with pytest.raises(af.ConfigError, match="can only be read"):
             view[...] = 0
+
+
+def test_a_comparison_is_never_taken_for_a_mask():
+    array = stored(counting(4))
+    for compare in (lambda: array != 1, lambda: array == array, lambda: 1 in array):
+        with pytest.raises(TypeError, match="read"):
+            compare()
+    assert (counting(4) == array).all()
+    assert {array: 1}[array] == 1
+
+
+def test_a_token_counts_once_however_a_concatenation_is_cut():
+    array = stored(counting(4), 2)
+    both = af.concatenate([array, stored(counting(1))])
+    for view in (both[:2], both):
+        view.update(lambda part: part + 100, token="k")
+    assert array.read().tolist() == [101, 102, 103, 104]

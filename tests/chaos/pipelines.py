@@ -7,8 +7,9 @@ import scipy.ndimage as ndi
 
 import arrayflow as af
 
-NAMES = ("chain", "pyramid", "segment", "in-place")
+NAMES = ("chain", "pyramid", "segment", "formats", "in-place")
 OUTPUTS = {"chain": ["smooth", "slices", "half"], "pyramid": ["image/0", "image/1", "image/2"], "segment": ["labels"]}
+OUTPUTS["formats"] = ["blocks.n5", "hashed", "scales", "scales/2_2_2"]
 
 
 def values():
@@ -36,6 +37,13 @@ class Pipeline:
             return af.plan.pyramid(source, at("image"), levels=3, chunks=4, block=8, **common)
         if self.name == "segment":
             return af.plan.segment(source, at("labels"), threshold=110, block=8, **common)
+        if self.name == "formats":
+            blocks = af.plan.copy(source, at("blocks.n5"), block=8, **common)
+            hashing = {"hash": "murmurhash3_x86_128", "shard_bits": 2}
+            hashed = af.plan.copy(
+                blocks.output[[7, 5, 0, 2]], at("hashed"), chunks=(4, 8, 8), sharding=hashing, **common
+            )
+            return af.plan.pyramid(hashed, at("scales"), levels=2, shards=None, **common)
         if self.name == "in-place":
             return af.plan.map_blocks(_plus_one, source, source, block=8, **common)
         smooth = af.plan.map_blocks(

@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from tests.support import CHECKOUT, python
 
 
+@pytest.mark.long
 def test_a_short_chaos_run_ends_with_the_fault_free_arrays():
     sizes = ["--faults", 100, "--kills", 20, "--engine-trials", 1, "--stores", "local", "gs"]
     counts = json.loads(python("-m", "tests.chaos", *sizes, cwd=CHECKOUT).stdout)

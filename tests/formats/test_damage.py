@@ -13,6 +13,7 @@ import tracemalloc
 import warnings
 from pathlib import Path
 
+import compresso
 import numcodecs
 import pytest
 import zarr
@@ -30,6 +31,7 @@ KINDS = {
     "n5 lz4": None,
     "zarr shards": {"shards": 16, "compression": "gzip"},
     "palettes": {"format": "precomputed", "kind": "labels"},
+    "compresso": {"format": "precomputed"},
     "shards": {"sharding": HASHED},
     "jpeg": {"format": "precomputed", "compression": "jpeg"},
     "png": {"format": "precomputed", "compression": "png"},
@@ -64,6 +66,11 @@ def make(kind):
             shutil.copyfile(source / name, f"a/{name}")
     else:
         stored(noise((12, 10, 9), "uint64" if kind == "palettes" else "uint8", few=True), 8, "a", **KINDS[kind])
+    if kind == "compresso":
+        edit("a/info", lambda info: info["scales"][0].update(encoding=kind, size=[8, 8, 8]))
+        shutil.rmtree("a/1_1_1")
+        os.mkdir("a/1_1_1")
+        Path("a/1_1_1/0-8_0-8_0-8").write_bytes(compresso.compress(noise((8, 8, 8), few=True)))
     if kind == "shards":  # With a raw index, damage gets past gzip's checksum.
         edit("a/info", lambda info: info["scales"][0]["sharding"].update(minishard_index_encoding="raw"))
         af.open("a", "r+")[...] = noise((12, 10, 9, 1))

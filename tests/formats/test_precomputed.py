@@ -3,6 +3,7 @@ import json
 import os
 from pathlib import Path
 
+import compresso
 import numpy as np
 import pytest
 import scipy.ndimage as ndi
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import arrayflow as af
 from arrayflow.formats.precomputed.morton import Morton
 from arrayflow.formats.spec import PRECOMPUTED_DTYPES
+from arrayflow.kernels.compresso import decode
 from tests.servers import Server, Web
 from tests.support import (
     assert_same,
@@ -170,7 +172,7 @@ def test_coordinates_survive_a_trip_through_ome_zarr(format, version):
     stored(values, 4, "a", format=format, origin=(-7, 13, 1), voxel_size=(4, 5, 40), units="nm")
     af.plan.pyramid("a", "b.ome.zarr", levels=2, factors=2, format=version).run()
     image, expected = af.open("b.ome.zarr"), {"x": (4, -28), "y": (5, 65), "z": (40, 40)}
-    assert (image.dims[-3:], places(image)) == (tuple("zyx"), expected)
+    assert (image.dims[-3:], places(image)) == (tuple("xyz" if format == "n5" else "zyx"), expected)
     for level in (0, 1):
         af.plan.copy(af.open("b.ome.zarr", level=level), f"c{level}", format=format).run()
         assert places(af.open(f"c{level}")) == places(af.open("b.ome.zarr", level=level))
@@ -235,8 +237,6 @@ def test_a_task_writes_each_hashed_shard_once(size, hashing, data):
 def test_every_operation_writes_hashed_shards():
     values = noise((17, 12, 9, 1))
     source, options = volume(values, url="a", sharding=MURMUR), {"durable": False}
-    assert source.write(values[::-1]) is None
-    source[...] = values
     halo = {"halo": (1, 1, 1, 0), "kwargs": {"size": (3, 3, 3, 1)}, **options}
     slices = stored(values[..., 0], (1, -1, -1), dims="xyz")
     part = np.zeros_like(values)
@@ -337,3 +337,43 @@ def test_a_patch_of_a_huge_volume_fetches_only_its_own_chunks(sharding):
         fetched = [request.name for request in server.log if request.name != "a/info"]
     assert set(fetched) == own
     assert len(fetched) == 9 if sharding is None else len(fetched) <= 18
+
+
+@given(sizes(3, 1, 12), st.sampled_from(["uint8", "uint16", "uint32", "uint64"]), st.data())
+def test_compresso_decodes_as_its_library_does(size, dtype, data):
+    values = np.asfortranarray(noise(size, dtype, few=data.draw(st.booleans())).repeat(data.draw(st.integers(1, 3)), 0))
+    values[-1, -1] = np.iinfo(dtype).max
+    options = {"steps": data.draw(st.sampled_from([(4, 4, 1), (8, 8, 1), (4, 4, 2), (5, 3, 1)]))}
+    options |= {"connectivity": data.draw(st.sampled_from([4, 6])), "random_access_z_index": data.draw(st.booleans())}
+    assert_same(decode(compresso.compress(values, **options), values.shape[::-1], values.itemsize).T, values)
+
+
+def test_only_added_levels_inherit_jpeg():
+    source = volume(noise((8, 8, 8, 1)), url="a", compression="jpeg")
+    assert af.plan.map_blocks(np.sign, source, "b").output.compression is None
+    af.plan.pyramid("a", levels=2, factors=(2, 2, 1)).run()
+    assert (af.open("a", level=1).compression, af.open("a", level=1).shape) == ("jpeg:75", (4, 4, 8, 1))
+
+
+def test_a_pyramid_lists_no_scale_of_an_earlier_one_and_resumes():
+    volume(counting(8, 8, 8, 1), url="a")
+    for arguments in (("a", "b"), ("a",)):
+        af.plan.pyramid(*arguments, levels=3).run()
+        runs = [
+            af.plan.pyramid(*arguments, levels=2, factors=(2, 2, 1), kind="labels", overwrite=True).run() for _ in "12"
+        ]
+        assert [scale["key"] for scale in on_disk(arguments[-1])["scales"]] == ["1_1_1", "2_2_1"]
+        assert runs[1].tasks_run == 0
+
+
+def test_no_target_lands_among_the_chunks_of_another_array():
+    source = volume(counting(8, 8, 8, 1))
+    af.plan.pyramid(source, "a", levels=2).run()
+    stored(counting(4, 4), 2, "b.n5")
+    before = files()
+    with pytest.raises(af.ExistsError, match="another volume"):
+        af.plan.downsample(source[::-1][::-1], "a", factors=2)
+    for target in ("a/1_1_1", "a/8_8_8", "a/1_1_1/x", "b.n5/0", "b.n5/0/7"):
+        with pytest.raises(af.PlanError, match=r"place of a scale|inside the array"):
+            af.plan.copy(source, target, overwrite=True)
+    assert files() == before

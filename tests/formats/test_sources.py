@@ -56,7 +56,7 @@ def test_hdf5(options):
     values = counting(5, 6, 7)
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("in/here", data=values, **options).attrs["element_size_um"] = [2, 0.5, 0.25]
-    assert check("a.h5", values).voxel_size == (2, 0.5, 0.25)
+    assert (check("a.h5", values).voxel_size, af.open("a.h5").dims) == ((2, 0.5, 0.25), tuple("zyx"))
     with h5py.File("a.h5", "a") as file:
         file["other"] = -values
         file["other"].dims[0].label = "time"
@@ -197,3 +197,31 @@ def test_sources_in_a_bucket(root):
         open_store(root).put(str(path), path.read_bytes(), expect="")
     for name in ("s", "s/*.png", "s/img{z}.png", "a.h5/in/here", "a.nii.gz"):
         check(f"{root}/{name}", values)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_tiff_that_was_written_a_page_at_a_time(compression):
+    for plane in (values := noise((5, 20, 24))):
+        tifffile.imwrite("a.tif", plane, append=True, compression=compression)
+    assert check("a.tif", values).dims == tuple("zyx")
+
+
+def test_slices_take_their_spacing_from_the_first():
+    for n in range(2):
+        tifffile.imwrite(f"{n}.tif", noise((4, 5)), imagej=True, metadata={"spacing": 3, "unit": "um"})
+    assert (af.open("*.tif").voxel_size[0], af.open("*.tif").units[0]) == (3, "micrometer")
+
+
+def test_colour_slices_become_ome_zarr():
+    slices(values := noise((3, 6, 7, 3)))
+    af.plan.pyramid("s", "a.ome.zarr", levels=2).run()
+    assert_same(af.open("a.ome.zarr").read(), np.moveaxis(values, -1, 0))
+
+
+def test_no_target_replaces_a_slice_or_is_named_like_a_file():
+    slices(noise((2, 4, 4)), "p/t0/{}.tif")
+    for source, target in [("p/t0", "p/t0/1.tif"), ("p/t{t}/{z}.tif", "p/t0")]:
+        with pytest.raises(af.PlanError, match="overlaps"):
+            af.plan.copy(source, target, format="zarr3", overwrite=True)
+    with pytest.raises(af.PlanError, match="only reads"):
+        af.plan.copy("p/t0", "out.h5")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
-from arrayflow.formats.zarr.fast import FastCodec
+from arrayflow.formats.rawcodec import RawCodec
 from tests.support import (
     METHODS,
     assert_same,
@@ -93,8 +93,8 @@ def test_chunks_that_need_no_new_encoding_are_copied_as_they_are(crop, monkeypat
     values = noise((16, 20))
     values[4:8, 8:12] = 0
     source = stored(values, 4, fill_value=1)
-    encodings, encode = [], FastCodec.encode
-    monkeypatch.setattr(FastCodec, "encode", lambda *args: (encodings.append(1), encode(*args))[1])
+    encodings, encode = [], RawCodec.encode
+    monkeypatch.setattr(RawCodec, "encode", lambda *args: (encodings.append(1), encode(*args))[1])
     af.plan.pyramid(source[crop], "p.zarr", levels=1, fill_value=0).run()
     assert_same(read_by_all("p.zarr/0"), values[crop])
     if crop == np.s_[:, :]:

@@ -102,6 +102,7 @@ def test_the_output_is_wide_enough_and_is_labels():
     assert (sequential.dtype, stable.dtype, stable.kind, stable.fill_value) == ("uint32", "uint64", "labels", 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("neighbours", "grey", "bodies"), [(6, 14_813, 559), (18, 4_614, 554), (26, 3_299, 554)])
 def test_flyem_has_its_known_counts(neighbours, grey, bodies):
     folder = outside_data("flyem")

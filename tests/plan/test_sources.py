@@ -87,3 +87,39 @@ def test_a_target_cannot_hide_behind_a_view():
             af.plan.map_blocks(abs, source, array)
         with pytest.raises(af.PlanError, match="takes a stored array"):
             af.plan.copy(counting(4), source)
+
+
+@pytest.mark.parametrize("operation", ["copy", "segment"])
+def test_a_stack_that_gains_or_swaps_an_array_reruns_only_there(operation):
+    def run(*numbers):
+        view = af.stack([arrays[n] for n in numbers])
+        report = getattr(af.plan, operation)(view, "out", block=(1, 4, 4), per=0).run()
+        expected = view.read() if operation == "copy" else (view.read() != 0) * np.arange(1, 4)[: len(view), None, None]
+        np.testing.assert_array_equal(af.open("out").read(), expected)
+        return report.tasks_run if operation == "copy" else report.objects_written
+
+    arrays = [stored(counting(4, 4) * (counting(4, 4) > 4 * n)) for n in range(4)]
+    assert [run(0, 1), run(0, 1, 2), run(0, 3, 2), run(3, 0, 2), run(3, 0, 2)] == [2, 1, 1, 2, 0]
+
+
+def test_a_virtual_source_follows_what_its_function_captures():
+    source, factor = stored(counting(4), 2), [2]
+    view = af.virtual(lambda box: source[box].read() * factor[0], (4,), "int32", 2)
+
+    def run():
+        report = af.plan.copy(af.concatenate([view]), "a", block=2).run()
+        assert_same(af.open("a").read(), source.read() * factor[0])
+        return report.tasks_run
+
+    assert (run(), run()) == (2, 0)
+    source[3] = 9
+    assert run() == 1
+    factor[0] = 3
+    assert run() == 2
+
+
+def test_a_task_reruns_when_an_input_no_longer_reaches_as_far():
+    a, b = stored(counting(8), 8), stored(-counting(8), 8)
+    for cut in (8, 4):
+        af.plan.copy(af.concatenate([a[:cut], b])[:8], "c").run()
+    assert af.open("c").read().tolist() == [1, 2, 3, 4, -1, -2, -3, -4]

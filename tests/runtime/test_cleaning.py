@@ -67,7 +67,7 @@ def test_a_group_is_cleaned_by_its_url(root):
     assert (dict(store.walk()), labels.run().tasks_run) == (data, 0)
     array.update(np.negative, token="once")  # The last update of an object is its tag too.
     assert_same(array.read(), -counting(4))
-    with pytest.raises(af.NotFoundError, match="no Zarr array or group"):
+    with pytest.raises(af.NotFoundError, match="no array or group"):
         af.clean(root)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -97,10 +97,20 @@ def _frame(dataset: Any) -> Frame:
     for name, unit in (("element_size_um", "micrometer"), ("resolution", None), ("voxel_size", None)):
         with suppress(ValueError, LookupError, TypeError):
             sizes = real_numbers(name, np.asarray(attributes[name]).tolist())
-            given = dict(zip(range(ndim)[::-1] if len(sizes) == ndim else spaces[::-1], sizes[::-1], strict=False))
             if all(sizes):
-                voxel_size = tuple(given.get(axis, 1.0) for axis in range(ndim))
-                return replace(
-                    frame, voxel_size=voxel_size, units=tuple(unit if a in given else None for a in range(ndim))
+                axes = range(ndim)[::-1] if len(sizes) == ndim else spaces[::-1]
+                shifts = real_numbers("offset", np.asarray(attributes.get("offset", ())).tolist())
+                # The tools that write these have x last.
+                names = () if any(frame.dims) else "xyz"
+                return Frame(
+                    _placed(frame.dims, axes, names),
+                    _placed(frame.voxel_size, axes, sizes[::-1]),
+                    _placed(frame.units, axes, [unit] * len(sizes)),
+                    _placed(frame.translation, axes, shifts[::-1]),
                 )
     return frame
+
+
+def _placed(usual: tuple[Any, ...], axes: Iterable[int], values: Iterable[Any]) -> tuple[Any, ...]:
+    given = dict(zip(axes, values, strict=False))
+    return tuple(given.get(axis, value) for axis, value in enumerate(usual))

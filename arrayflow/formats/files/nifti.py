@@ -17,7 +17,7 @@ from arrayflow.formats.spec import MAX_CHUNK_BYTES, Spec
 from arrayflow.geometry import Frame, Ranges
 from arrayflow.stores.reading import ObjectFile
 
-_UNITS = {"meter": "meter", "mm": "millimeter", "micron": "micrometer", "sec": "second", "msec": "ms", "usec": "us"}
+_UNITS = {1: "meter", 2: "millimeter", 3: "micrometer", 8: "second", 16: "millisecond", 24: "microsecond"}
 _SLAB_BYTES = 2**24
 
 
@@ -87,7 +87,7 @@ class GzipReader:
 
 
 def _frame(header: Any, ndim: int) -> Frame:
-    space, time = header.get_xyzt_units()
+    space, time = int(header["xyzt_units"]) & 0x07, int(header["xyzt_units"]) & 0x38
     sizes = [float(str(size)) if np.isfinite(size) and size else 1.0 for size in header.get_zooms()]
     units = (*[_UNITS.get(space)] * 3, _UNITS.get(time), None, None, None)[:ndim]
     # A frame has no rotation or flip, so only an affine without them gives a position.

@@ -55,7 +55,7 @@ def find_series(store: Store) -> Series | None:
     if not fields and parts[-1].endswith("*"):
         found = {name: {} for name in found if _is_slice(name.rpartition("/")[2])}
     if not found:
-        raise NotFoundError(f"no file matches {store.url}; check the pattern")
+        raise NotFoundError(f"no file matches {store.url}; check the pattern, in which a {{name}} is a number")
     if not fields:
         return _in_order(folder, list(found))
     numbers_of = {name: tuple(numbers[field] for field in fields) for name, numbers in found.items()}

@@ -17,7 +17,7 @@ from arrayflow.errors import require
 from arrayflow.formats.files.reader import FileReader, RawReader
 from arrayflow.formats.spec import Spec
 from arrayflow.formats.units import spelled_out
-from arrayflow.geometry import Dims, Frame, Ranges
+from arrayflow.geometry import Dims, Frame, Index, Ranges
 from arrayflow.geometry.grid import split_range
 from arrayflow.stores.lanes import for_each
 from arrayflow.stores.local import LocalStore
@@ -25,9 +25,7 @@ from arrayflow.stores.reading import ObjectFile
 
 
 def open_tiff(file: ObjectFile) -> FileReader:
-    tifffile = require("tifffile", "files", "Reading TIFF")
-    # By its path, tifffile finds the other files of a series, so that we can refuse it.
-    with tifffile.TiffFile(file.store.url if isinstance(file.store, LocalStore) else file.buffered()) as tiff:
+    with _opened(file) as tiff:
         if not tiff.series:
             raise ValueError("it holds no image")
         series = tiff.series[0]
@@ -35,24 +33,33 @@ def open_tiff(file: ObjectFile) -> FileReader:
         tiff.filehandle.seek(tiff.pages.next_page_offset)
         if not series.is_truncated and any(tiff.filehandle.read(tiff.tiff.offsetsize)):
             raise ValueError("its list of pages is cut off")
-        shape = tuple(map(int, series.shape))
-        frame = _sized(replace(Frame.plain(len(shape)), dims=_dims(series.axes)), tiff)
-        if series.dataoffset is None:
-            return SegmentReader(series, tiff, frame)
+        shape, axes, parts = tuple(map(int, series.shape)), series.axes, [series]
+        # A stack that was written a page at a time has a series for each.
+        if not tiff.is_ome and len(tiff.series) > 1 and all(each.shape == series.shape for each in tiff.series):
+            shape, axes, parts = (len(tiff.series), *shape), f"I{axes}", tiff.series
+        frame = replace(Frame.plain(len(shape)), dims=_dims(axes)).sized(_known_sizes(tiff))
+        if series.dataoffset is None or len(parts) > 1:
+            return SegmentReader(parts, shape, tiff, frame)
         if series.dataoffset + series.nbytes > tiff.filehandle.size:
             raise ValueError("it is shorter than its images")
         return RawReader.of("tiff", shape, series.dtype.newbyteorder(tiff.byteorder), frame, series.dataoffset, "C")
 
 
+def slice_spacing(file: ObjectFile) -> tuple[float, str | None] | None:
+    """The distance to the next slice, and its unit, which a file of one slice may give."""
+    with _opened(file) as tiff:
+        return _known_sizes(tiff).get("z")
+
+
 class SegmentReader:
     """The series' axes are those that count pages, then those of one page."""
 
-    def __init__(self, series: Any, tiff: Any, frame: Frame) -> None:
-        first = series.keyframe
-        pages = list(series)
+    def __init__(self, parts: list[Any], shape: Index, tiff: Any, frame: Frame) -> None:
+        first, pages = parts[0].keyframe, list(itertools.chain(*parts))
+        if any(each.keyframe.hash != first.hash for each in parts):
+            raise ValueError("its pages differ in type or compression")
         if any(page is None or page.parent is not tiff for page in pages):
             raise ValueError("some of its pages are missing or in other files")
-        shape = tuple(map(int, series.shape))
         # A page is (separate samples, depth, length, width, contiguous samples), less the axes of size 1.
         tile = (first.tiledepth, first.tilelength, first.tilewidth)
         segment = (1, *(tile if first.is_tiled else (1, first.rowsperstrip, first.imagewidth)), first.shaped[4])
@@ -65,7 +72,7 @@ class SegmentReader:
             raise ValueError(f"its {len(pages)} pages of {first.shape} do not make up its shape {shape}")
         sizes = dict(zip(in_page, inside, strict=True))
         chunks = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
-        self.spec = Spec.plain("tiff", shape, series.dtype, chunks, frame)
+        self.spec = Spec.plain("tiff", shape, parts[0].dtype, chunks, frame)
         self._offsets = np.concatenate([page.dataoffsets for page in pages])
         self._lengths = np.concatenate([page.databytecounts for page in pages])
         self._counts = tuple(-(-n // chunk) for n, chunk in zip(shape, chunks, strict=True))
@@ -101,6 +108,12 @@ class SegmentReader:
         return np.expand_dims(kept, [a for a in range(len(self.spec.shape)) if a not in self._in_page])
 
 
+def _opened(file: ObjectFile) -> Any:
+    # By its path, tifffile finds the other files of a series, so that we can refuse it.
+    source = file.store.url if isinstance(file.store, LocalStore) else file.buffered()
+    return require("tifffile", "files", "Reading TIFF").TiffFile(source)
+
+
 def _dims(axes: str) -> Dims:
     names = {"T": "t", "Z": "z", "Y": "y", "X": "x", "C": "c", "S": "sample" if "C" in axes else "c"}
     unknown = [letter for letter in axes if letter not in names]
@@ -109,15 +122,14 @@ def _dims(axes: str) -> Dims:
     return tuple(names.get(letter) if axes.count(letter) == 1 else None for letter in axes)
 
 
-def _sized(frame: Frame, tiff: Any) -> Frame:
-    """With the voxel size that the file gives. An image is whole without one, so a bad one is passed over."""
-    sizes: dict[str | None, tuple[float, str | None]] = {}
+def _known_sizes(tiff: Any) -> dict[str, tuple[float, str | None]]:
+    """By axis. An image is whole without one, so a bad one is passed over."""
+    sizes: dict[str, tuple[float, str | None]] = {}
     with suppress(ArithmeticError, LookupError, SyntaxError, TypeError, ValueError):
         for name, size, unit in _sizes(tiff):
             if size and math.isfinite(float(size)) and float(size) > 0:
                 sizes[name] = float(size), unit and spelled_out(str(unit).replace("\\u00B5", "u"))
-    found = [sizes.get(dim, (1.0, None)) for dim in frame.dims]
-    return replace(frame, voxel_size=tuple(size for size, _ in found), units=tuple(unit for _, unit in found))
+    return sizes
 
 
 def _sizes(tiff: Any) -> Iterator[tuple[str, Any, str | None]]:
@@ -132,7 +144,7 @@ def _sizes(tiff: Any) -> Iterator[tuple[str, Any, str | None]]:
     unit = imagej.get("unit") or {3: "cm", 4: "mm", 5: "um"}.get(page.resolutionunit)
     unit = None if unit in ("pixel", "pixels") else unit
     yield "z", imagej.get("spacing"), imagej.get("zunit", unit)
-    yield "t", imagej.get("finterval"), imagej.get("tunit", "s").replace("sec", "s")
+    yield "t", imagej.get("finterval"), imagej.get("tunit", "s")
     for name in "XY" if unit or imagej else ():
         count, length = page.tags[f"{name}Resolution"].value
-        yield name.lower(), length / count, unit
+        yield name.lower(), length / count, imagej.get(f"{name.lower()}unit", unit)

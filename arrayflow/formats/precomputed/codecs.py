@@ -143,19 +143,9 @@ class Segmentation(_Encoding):
 
 class Compresso(_Encoding):
     def decode(self, data: Buffer, spare: NDArray[Any] | None = None) -> NDArray[Any]:
-        compresso, data = require("compresso", "files", "The compresso encoding"), bytes(data)
-        header = compresso.header(data)
-        if (1, *(header[side] for side in ("sz", "sy", "sx")), header["data_width"]) != (
-            *self.shape,
-            self.dtype.itemsize,
-        ):
-            raise ValueError("its header gives another shape or width than the chunk's")
-        # The decoder trusts these counts.
-        listed = (header["id_size"] + header["location_size"]) * self.dtype.itemsize + header["value_size"]
-        if listed > len(data) or not compresso.valid(data):
-            raise ValueError("it is shorter than its header says")
-        chunk: NDArray[Any] = compresso.decompress(data).T.reshape(self.shape).view(self.dtype)
-        return chunk
+        from arrayflow.kernels import compresso
+
+        return compresso.decode(data, self.shape[1:], self.dtype.itemsize).view(self.dtype).reshape(self.shape)
 
     def encode(self, chunk: NDArray[Any]) -> Buffer:
         raise ValueError("arrayflow does not write compresso")

@@ -71,6 +71,8 @@ class PrecomputedLayout(Layout):
         chunks = _triple("chunk_sizes", scale["chunk_sizes"][0], 1) + channels
         origin = (*_triple("voxel_offset", scale.get("voxel_offset", [0, 0, 0]), None), 0)
         kind = "labels" if info.get("type") == "segmentation" else "image"
+        if scale is not info["scales"][0] and OURS in scale:  # Added levels may be of another kind.
+            kind = read_record(scale, 4).kind
         self._name = scale["encoding"].lower()
         compression = self._compression(scale, dtype.name)
         spec = Spec(

@@ -58,12 +58,11 @@ def resolution(frame: Frame) -> list[float]:
     """In nanometres, which sizes with no unit are taken to be."""
     found = []
     for size, unit in zip(frame.voxel_size[:3], frame.units, strict=False):
-        if (factor := nanometers(unit or "nm")) is None or size <= 0:
+        if (factor := nanometers(unit or "nm")) is None or not size:
             raise ConfigError(
-                f"precomputed needs positive lengths on x, y and z, not {size} {unit or 'nm'}; "
-                "pass voxel_size= and units="
+                f"precomputed needs lengths on x, y and z, not {size} {unit or 'nm'}; pass voxel_size= and units="
             )
-        found.append(float(f"{size * factor:.15g}"))
+        found.append(float(f"{abs(size) * factor:.15g}"))
     return found
 
 
@@ -114,7 +113,10 @@ def check_shards(spec: Spec) -> None:
 
 def on_grid(spec: Spec) -> Spec:
     """Viewers know only `voxel_offset`, so a translation of whole voxels goes there."""
-    steps = [shift / size for shift, size in zip(spec.frame.translation, spec.frame.voxel_size, strict=True)]
+    steps = [
+        shift / size if size > 0 else 0
+        for shift, size in zip(spec.frame.translation, spec.frame.voxel_size, strict=True)
+    ]
     whole = [round(n) if abs(n - round(n)) < 1e-6 and abs(n) < 2**52 else 0 for n in steps]
     whole = [0 if spec.frame.role(axis) != "space" else n for axis, n in enumerate(whole)]
     rest = tuple(0.0 if n else shift for n, shift in zip(whole, spec.frame.translation, strict=True))

@@ -17,7 +17,7 @@ def info_document(spec: Spec, key: str) -> Document:
     """A volume of this one scale."""
     name = "raw" if spec.compression is None or spec.compression.name == "gzip" else spec.compression.name
     frame = replace(spec.frame, units=(*(unit or "nm" for unit in spec.frame.units[:3]), spec.frame.units[3]))
-    ours = record(replace(spec, frame=frame))
+    ours = record(replace(spec, frame=frame)) | {"kind": spec.kind}
     scale: Document = {
         "key": key or scale_key(frame),
         "size": list(spec.shape[:3]),
@@ -25,7 +25,7 @@ def info_document(spec: Spec, key: str) -> Document:
         "resolution": resolution(frame),
         "chunk_sizes": [list(spec.chunks[:3])],
         "encoding": name,
-        OURS: {field: value for field, value in ours.items() if field not in ("dims", "origin", "kind")},
+        OURS: {field: value for field, value in ours.items() if field not in ("dims", "origin")},
     }
     if name == "compressed_segmentation":
         scale["compressed_segmentation_block_size"] = [8, 8, 8]
