@@ -128,7 +128,7 @@ def _agree(answer: list[str] | Values | None, expected: list[str] | Values | Non
 
 
 def _outputs(case: Case) -> list[str]:
-    if not os.path.exists(f"{case.target}/1"):
+    if case.format != "zarr3" or not os.path.exists(f"{case.target}/1"):
         return [case.target] if os.path.exists(case.target) else []
     # xarray-beam writes each level as a group with one array.
     levels = [f"{case.target}/{level}" for level in range(case.first_level, LEVELS)]
