@@ -53,6 +53,8 @@ def main():
         names = [NAMES[-1 - n % len(NAMES)] for n in range(arguments.engine_trials)]
         with (
             dask.config.set({"distributed.scheduler.allowed-failures": 100}),
+            # Or the cluster closes a nanny whose worker is down again when the wait after its last death ends.
+            dask.config.set({"distributed.deploy.lost-worker-timeout": "1d"}),
             distributed.LocalCluster(
                 n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=50
             ) as cluster,

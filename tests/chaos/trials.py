@@ -80,9 +80,7 @@ def on_dask(pipeline, server, rng, counts, client, kills):
     client.wait_for_workers(2, timeout=120)
 
     def kill():
-        # A nanny does not replace a worker that dies while it starts.
-        started = [nanny.process for nanny in client.cluster.workers.values() if nanny.process.status.name == "running"]
-        pids = [worker.pid for worker in started if worker.pid not in (None, *dead)]
+        pids = [nanny.pid for nanny in client.cluster.workers.values() if nanny.pid not in (None, *dead)]
         with suppress(ProcessLookupError):
             if pids:
                 dead.append(rng.choice(pids))
