@@ -15,6 +15,7 @@ from arrayflow.array.commit import Content
 from arrayflow.array.patches import Edit, as_slices
 from arrayflow.array.strips import Piece, Strip, assign
 from arrayflow.array.trace import Cancelled
+from arrayflow.buffers import borrow
 from arrayflow.errors import ArrayflowError, CorruptDataError, NotFoundError
 from arrayflow.formats.layout import Fetch, Layout
 from arrayflow.geometry import Index
@@ -75,7 +76,8 @@ class Chunks:
         if ready and all(ready) and not any(suspects):
             yield from ready
             return
-        stack = strips.stack(self.spec, strip.length)
+        # Not the thread's spare buffer: with no compression, the encoded bytes are the stack's own.
+        stack = borrow((strip.length, *self.spec.chunks), self.spec.dtype)
         assign(strip.inside(stack), window)
         codec, made = self.layout.codec, ready or [None] * strip.length
         dropped = [
@@ -83,8 +85,7 @@ class Chunks:
         ]
         together = codec.encode_stack(stack, [not (drop or known) for drop, known in zip(dropped, made, strict=True)])
         for n, drop in enumerate(dropped):
-            # With no compression, the encoded bytes are the stack's own, which the next strip reuses.
-            yield None if drop else made[n] or together[n] or bytes(codec.encode(stack[n]))
+            yield None if drop else made[n] or together[n] or codec.encode(stack[n])
 
     def encode(self, piece: Piece, data: NDArray[Any], old: Buffer | None, url: str) -> Content:
         """The chunk `old`, with its piece of `data`."""

@@ -16,6 +16,7 @@ from arrayflow.compiled.compiling import inline, kernel
 from arrayflow.geometry import Index
 
 Words = NDArray[np.uint32]
+Labels = NDArray[np.uint64]
 
 
 def decode(data: bytes | bytearray | memoryview, block: Index, out: NDArray[Any]) -> None:
@@ -85,36 +86,19 @@ def _encode(values: NDArray[Any], block: Index, words: Words) -> int:
     wide, size = values.itemsize == 8, depth * height * width
     step, header = 2 if wide else 1, 0
     blocks = -(-nz // depth) * -(-ny // height) * -(-nx // width)
-    end, runs = 2 * blocks, np.empty(size, np.uint64)
+    end, own, runs = 2 * blocks, np.empty(size, np.uint64), np.empty(size, np.uint64)
     known = np.zeros(4 * blocks, np.int64)  # where a palette with this hash was last put
     for z0 in range(0, nz, depth):
         for y0 in range(0, ny, height):
             for x0 in range(0, nx, width):
-                z1, y1, x1 = min(z0 + depth, nz), min(y0 + height, ny), min(x0 + width, nx)
-                last, count = values[z0, y0, x0], 1
-                runs[0] = last
-                for z in range(z0, z1):
-                    for y in range(y0, y1):
-                        for value in values[z, y, x0:x1]:
-                            if value != last:
-                                last, runs[count] = value, value
-                                # The usual few labels are listed once. Sorting removes the other repeats.
-                                count += not _is_among(runs, min(count, 8), runs[count])
-                palette = runs[: _distinct(runs, count)]
+                # In one row, the loops below are long and have no bounds to work out.
+                _gather(values, (z0, y0, x0), block, own)
+                palette = runs[: _distinct(runs, _changes(own, runs))]
                 bits = 0
                 while 1 << bits < len(palette):
                     bits = max(2 * bits, 1)
                 start, end = end, end + (size * bits + 31) // 32
-                words[start:end] = 0
-                last, index = palette[0], 0
-                for z in range(z0, z1 if bits else z0):
-                    for y in range(y0, y1):
-                        bit = ((z - z0) * height + y - y0) * width * bits
-                        for value in values[z, y, x0:x1]:
-                            if value != last:
-                                last, index = value, int(np.searchsorted(palette, np.uint64(value)))
-                            words[np.uint64(start + (bit >> 5))] |= np.uint32(index << (bit & 31))
-                            bit += bits
+                _pack(own, palette, bits, words[start:end])
                 hashed = np.uint64(0)
                 for label in palette:
                     hashed = (hashed ^ label) * np.uint64(0x9E3779B97F4A7C15)
@@ -134,16 +118,64 @@ def _encode(values: NDArray[Any], block: Index, words: Words) -> int:
     return int(end)
 
 
-@inline
-def _is_among(labels: NDArray[np.uint64], count: int, label: Any) -> bool:
-    found = False
-    for n in range(count):
-        found |= labels[n] == label
-    return found
+@kernel
+def _gather(values: NDArray[Any], corner: Index, block: Index, own: Labels) -> None:
+    """Copy a block. Beyond the chunk's edge it gets its first label."""
+    (nz, ny, nx), (z0, y0, x0), (depth, height, width) = values.shape, corner, block
+    flat, count = values.reshape(-1), np.uint64(min(width, nx - x0))
+    if z0 + depth > nz or y0 + height > ny or x0 + width > nx:
+        own[:] = values[z0, y0, x0]
+    for z in range(min(depth, nz - z0)):
+        for y in range(min(height, ny - y0)):
+            source, to = np.uint64(((z0 + z) * ny + y0 + y) * nx + x0), np.uint64((z * height + y) * width)
+            for x in range(count):
+                own[to + x] = flat[source + x]
 
 
 @kernel
-def _distinct(labels: NDArray[np.uint64], count: int) -> int:
+def _changes(own: Labels, runs: Labels) -> int:
+    """List the labels, with some repeats, and say how many."""
+    first, last, others = own[0], own[0], np.uint64(0)
+    for n in range(len(own)):
+        others |= own[n] ^ first
+    runs[0], count = first, 1
+    for n in range(len(own) if others else 0):
+        runs[np.uint64(count - 1 + (own[n] != last))] = own[n]
+        count, last = count + (own[n] != last), own[n]
+    kept = 1
+    for n in range(1, count):  # The usual few labels are then listed once.
+        is_known = False
+        for earlier in range(min(kept, 8)):
+            is_known |= runs[earlier] == runs[n]
+        runs[kept], kept = runs[n], kept + (not is_known)
+    return kept
+
+
+@kernel
+def _pack(own: Labels, palette: Labels, bits: int, words: Words) -> None:
+    """Each label's place in the sorted palette. It replaces `own` on the way."""
+    if len(palette) == 2:
+        for n in range(len(own)):
+            own[n] = own[n] != palette[0]
+    elif len(palette) <= 4:
+        a, b, c = palette[0], palette[min(1, len(palette) - 1)], palette[min(2, len(palette) - 1)]
+        for n in range(len(own) if bits else 0):
+            own[n] = (own[n] > a) + (own[n] > b) + (own[n] > c)
+    else:
+        last, place = palette[0], 0
+        for n in range(len(own)):
+            if own[n] != last:
+                last, place = own[n], int(np.searchsorted(palette, own[n]))
+            own[n] = place
+    for at in range(len(words)):
+        first, word = at * (32 // bits), np.uint64(0)
+        for n in range(min(32 // bits, len(own) - first)):
+            word |= own[np.uint64(first + n)] << np.uint64(n * bits)
+        words[at] = word
+
+
+@kernel
+def _distinct(labels: Labels, count: int) -> int:
     """Sort the first `count` labels and drop their repeats."""
     if count > 16:
         labels[:count].sort()

@@ -372,7 +372,7 @@ def test_no_target_lands_among_the_chunks_of_another_array():
     stored(counting(4, 4), 2, "b.n5")
     before = files()
     with pytest.raises(af.ExistsError, match="another volume"):
-        af.plan.downsample(source[::-1][::-1], "a", factors=2)
+        af.plan.downsample(source, "a", factors=2)
     for target in ("a/1_1_1", "a/8_8_8", "a/1_1_1/x", "b.n5/0", "b.n5/0/7"):
         with pytest.raises(af.PlanError, match=r"place of a scale|inside the array"):
             af.plan.copy(source, target, overwrite=True)

@@ -72,7 +72,8 @@ class PrecomputedSharding:
             indexes.append(GZIP.encode(index.tobytes()) if self.gzips_index else index.tobytes())
             table[minishard] = end, end + len(indexes[-1])
             at, end = at + int(index[2].sum()), end + len(indexes[-1])
-        return b"".join([table.tobytes(), *(found[number] for _, number in order), *indexes])
+        parts = [table.tobytes(), *(found[number] for _, number in order), *indexes]
+        return np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data  # NumPy copies without the GIL.
 
     def _listed(self, index: Buffer, end: int, size: int) -> dict[int, slice]:
         if self.gzips_index:

@@ -61,14 +61,14 @@ class ZarrSharding:
     def pack(self, chunks: Iterable[tuple[int, Buffer]], usual: int) -> Buffer:
         table = np.full((math.prod(self.counts), 2), _EMPTY, np.uint64)
         index_size = self.index_size
-        shard, end = np.empty(usual + 2 * index_size, np.uint8).data, index_size if self.index_first else 0
+        shard, end = np.empty(usual + 2 * index_size, np.uint8), index_size if self.index_first else 0
         for number, chunk in chunks:
             start, end = end, end + len(chunk)
             if end + index_size > len(shard):
-                shard, written = np.empty(2 * (end + index_size), np.uint8).data, shard[:start]
+                shard, written = np.empty(2 * (end + index_size), np.uint8), shard[:start]
                 shard[:start] = written
-            shard[start:end] = chunk
+            shard[start:end] = np.frombuffer(chunk, np.uint8)  # NumPy copies without the GIL.
             table[number] = start, end - start
         at = 0 if self.index_first else end
-        shard[at : at + index_size] = self.index_codec.encode(table.reshape(*self.counts, 2))
-        return shard[: max(end, at + index_size)]
+        shard.data[at : at + index_size] = self.index_codec.encode(table.reshape(*self.counts, 2))
+        return shard.data[: max(end, at + index_size)]
