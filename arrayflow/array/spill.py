@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,15 @@ from arrayflow.errors import ConfigError
 _FOLDER = "arrayflow-cache-1"  # The number is the version of the format.
 _NAME = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32})?")
 _BLOCK = 4096
+_writing = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _writing
+    _writing = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(slots=True)
@@ -52,7 +62,7 @@ class Spill:
 
         body = version.encode() + b"\n" + zstd.compress(values, 1)
         size, temporary = _on_disk(len(body) + 32), self.folder / f"{name}.{uuid.uuid4().hex}"
-        with suppress(OSError):
+        with _writing, suppress(OSError):  # Or each thread would count the folder without the others' files.
             if size <= self.size:
                 self._room -= size
                 if self._room < 0:
