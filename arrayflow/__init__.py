@@ -1,6 +1,7 @@
 """Resumable, chunk-aligned processing of huge arrays on threads, Dask and Beam."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from arrayflow.errors import (
@@ -28,6 +29,8 @@ _HOMES = {
     "runtime.plan": ("Plan",),
     "runtime.reports": ("Cleaning", "Report", "Status", "Verification"),
     "runtime.virtual": ("virtual",),
+    "viewing.neuroglancer": ("view",),
+    "viewing.slices": ("preview",),
 }
 
 if TYPE_CHECKING:
@@ -43,11 +46,13 @@ if TYPE_CHECKING:
     from arrayflow.runtime.plan import Plan
     from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
     from arrayflow.runtime.virtual import virtual
+    from arrayflow.viewing.neuroglancer import view
+    from arrayflow.viewing.slices import preview
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "plan":
-            return importlib.import_module("arrayflow.plan")
+        if name in ("plan", "beam", "dask", "xarray"):
+            return importlib.import_module(f"arrayflow.{name}")
         for home, names in _HOMES.items():
             if name in names:
                 return globals().setdefault(name, getattr(importlib.import_module(f"arrayflow.{home}"), name))
@@ -83,7 +88,12 @@ __all__ = [
     "create",
     "open",
     "plan",
+    "preview",
     "stack",
     "transaction",
+    "view",
     "virtual",
 ]
+
+if hasattr(sys.modules.get("xarray"), "Dataset"):  # It is loaded anyway, so `ds.arrayflow` comes for free.
+    importlib.import_module("arrayflow.xarray")

@@ -24,6 +24,13 @@ class NotFoundError(ArrayflowError):
     """An array, file or chunk is not there."""
 
 
+class GroupError(NotFoundError):
+    """What was to be an array is a group. The arguments are the message, its store, and its path if that is a file."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class ExistsError(ArrayflowError):
     """Something is already stored where an array was to be created."""
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from arrayflow.array.commit import edit_document, require_conditions
+from arrayflow.array.consolidation import refresh
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError
@@ -19,7 +20,7 @@ class Attributes(MutableMapping[str, Any]):
 
     def __init__(self, volume: Volume) -> None:
         self._volume = volume
-        self._values: Document = {}
+        self._values: Document = dict(volume.described_by.attributes)
         if isinstance(stored := volume.described_by, StoredVolume):
             document = read_document(stored.home, attributes_key(stored.spec.format)) or {}
             self._values = read_attributes(document, stored.spec.format)
@@ -53,6 +54,7 @@ class Attributes(MutableMapping[str, Any]):
         require_conditions(volume.store, "changing attributes", "pass attrs= when the array is created")
         volume.confirm(())
         self._values = edit_attributes(volume.home, volume.spec.format, edit)
+        refresh(volume.store, volume.spec.format)
 
 
 def writable(volume: Volume) -> StoredVolume:

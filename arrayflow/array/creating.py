@@ -12,6 +12,7 @@ from typing import Any, Unpack
 
 from arrayflow.array.attributes import checked_attributes
 from arrayflow.array.cache import Cache, as_cache
+from arrayflow.array.consolidation import refresh
 from arrayflow.array.fitting import arrangement, seen_as
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.levels import if_readable
@@ -71,6 +72,7 @@ def create(
             raise ExistsError(f"{store.url} already exists; open it with mode='r+', or pass overwrite=True")
         erase(store)
     write_metadata(store, spec.format, encoded)
+    refresh(store, spec.format)
     volume = StoredVolume(store.child(layout.path), layout, writable=True)
     volume.cache = kept
     return Array(View.of(volume).remap(seen_as(spec.box, axes)))
@@ -135,11 +137,20 @@ def missing_groups(store: Store, format: str) -> list[Store]:
 
 
 def write_metadata(store: Store, format: str, documents: Mapping[str, bytes]) -> None:
-    """Create an array's or group's documents, and the groups above it. The last document decides a race."""
+    """Create an array's or group's documents, and the groups above it."""
+    create_groups(store, format)
+    put_documents(store, documents)
+
+
+def create_groups(store: Store, format: str) -> None:
     for group in missing_groups(store, format):
         for key, document in encoded_group(format).items():
             with suppress(ConflictError):
                 group.put(key, document, expect=ABSENT)
+
+
+def put_documents(store: Store, documents: Mapping[str, bytes]) -> None:
+    """The last document decides a race."""
     for number, (key, document) in enumerate(documents.items(), 1):
         try:
             store.put(key, document, expect=ABSENT)

@@ -12,13 +12,13 @@ from arrayflow.array.digest import digest
 from arrayflow.array.trace import Cancelled, Trace
 from arrayflow.array.volume import Order, Volume
 from arrayflow.errors import ArrayflowError, ConflictError, CorruptDataError, NotFoundError, StoreError
-from arrayflow.formats.files import OPENERS, FileReader, detect_file, open_hdf5
+from arrayflow.formats.files import NESTED, OPENERS, FileReader, detect_file
 from arrayflow.formats.files.reader import REQUEST_BYTES
 from arrayflow.geometry import Ranges
 from arrayflow.stores import Store, Version
 from arrayflow.stores.reading import ObjectFile
 
-_MOST_READERS = 16
+_MOST_READERS = 64
 _readers: dict[tuple[str, ...], FileReader] = {}
 
 
@@ -29,15 +29,16 @@ class FileVolume(Volume):
         """`inner` is the path of a dataset in the file."""
         self.store, self.url, self._inner = store, store.locate(inner), inner
         self.identity = digest(store.identity, *filter(None, [inner]))
-        with self._explained():
+        with explained(self.url):
             file = ObjectFile(store)
             format = format or detect_file(file)
             if format not in OPENERS:
                 raise NotFoundError(
-                    f"{store.url} is not a TIFF, HDF5, NIfTI, PNG, JPEG or .npy file; for Zarr, N5 or precomputed, "
-                    "give the array's folder"
+                    f"{store.url} is not a TIFF, HDF5, NetCDF, NIfTI, PNG, JPEG or .npy file; for Zarr, N5 or "
+                    "precomputed, give the array's folder"
                 )
-            self.spec = _reader(format, file, inner).spec
+            reader = _reader(format, file, inner)
+        self.spec, self.attributes = reader.spec, getattr(reader, "attributes", {})
 
     @property
     def read_overhead(self) -> int:
@@ -53,7 +54,7 @@ class FileVolume(Volume):
 
     def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         trace.check()
-        with self._explained():
+        with explained(self.url):
             file = ObjectFile(self.store)
             reader = _reader(self.spec.format, file, self._inner)
             if (reader.spec.shape, reader.spec.dtype) != (self.spec.shape, self.spec.dtype):
@@ -68,18 +69,20 @@ class FileVolume(Volume):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self.store.versions(keys)
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (ArrayflowError, Cancelled, MemoryError):
-            raise
-        except FileNotFoundError as error:
-            raise NotFoundError(f"{self.url} does not exist here; every worker must be able to reach it") from error
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno:  # Pillow, h5py and gzip raise it with none for bad data.
-                raise StoreError(f"cannot read {self.url}: {error.strerror or error}") from error
-            raise CorruptDataError(f"cannot read {self.url}: {error}; copy or export the file again") from error
+
+@contextmanager
+def explained(url: str) -> Iterator[None]:
+    """Turns what a library raises for a file into our errors."""
+    try:
+        yield
+    except (ArrayflowError, Cancelled, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise NotFoundError(f"{url} does not exist here; every worker must be able to reach it") from error
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # Pillow, h5py and gzip raise it with none for bad data.
+            raise StoreError(f"cannot read {url}: {error.strerror or error}") from error
+        raise CorruptDataError(f"cannot read {url}: {error}; copy or export the file again") from error
 
 
 def _reader(format: str, file: ObjectFile, inner: str) -> FileReader:
@@ -88,7 +91,7 @@ def _reader(format: str, file: ObjectFile, inner: str) -> FileReader:
     if (reader := _readers.get(key)) is None:
         if len(_readers) >= _MOST_READERS:
             _readers.clear()
-        if inner and format != "hdf5":
+        if inner and format not in NESTED:
             raise NotFoundError(f"{file.store.url} is a file with no {inner!r} inside; give the file's own path")
-        reader = _readers[key] = open_hdf5(file, inner) if inner else OPENERS[format](file)
+        reader = _readers[key] = NESTED[format](file, inner) if inner else OPENERS[format](file)
     return reader

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
 import uuid
 from collections.abc import Callable, MutableMapping
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,13 +21,14 @@ from arrayflow.array.coarsening import downsampled
 from arrayflow.array.digest import digest
 from arrayflow.array.gathering import indexed
 from arrayflow.array.naming import named_like
+from arrayflow.array.picturing import array_html
 from arrayflow.array.reduction import Method
 from arrayflow.array.resizing import resize
 from arrayflow.array.trace import AMBIENT, Trace
 from arrayflow.array.transactions import Transaction, bound, is_bound
 from arrayflow.array.view import View
 from arrayflow.array.volume import Order
-from arrayflow.errors import ConfigError, UnwritableError
+from arrayflow.errors import ConfigError, UnwritableError, require
 from arrayflow.geometry import Box, Dims, Index
 from arrayflow.geometry.axes import PerAxis, find_axes, is_sequence, per_axis, whole_numbers
 from arrayflow.geometry.keys import relative_key
@@ -250,6 +253,18 @@ class Array:
                 error.add_note(f"Some chunks may be updated. To update just the others, repeat it with token={own!r}.")
             raise
 
+    def to_dask(self, chunks: Any = None) -> Any:
+        """A dask array of the values, with this array's chunks or with `chunks`, as Dask spells them."""
+        require("dask.array", "dask", "Making a dask array")
+        return importlib.import_module("arrayflow.dask").as_dask_array(self, chunks)
+
+    def to_xarray(self, name: str | None = None) -> Any:
+        """A lazy DataArray of the values as they are stored, with physical coordinates from the voxel sizes."""
+        return xarray_support().lazy_array(self, name)
+
+    def _repr_html_(self) -> str:
+        return array_html(self)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("an Array is not in memory, so it cannot be had without a copy")
@@ -321,3 +336,9 @@ def _compact(values: NDArray[Any]) -> NDArray[Any]:
 
 def view_of(array: Array) -> View:
     return array._view
+
+
+def xarray_support() -> ModuleType:
+    """Loaded by name, like the engines, since it imports this layer."""
+    require("xarray", "xarray", "Making an xarray object")
+    return importlib.import_module("arrayflow.xarray.lazy")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from arrayflow.errors import CorruptDataError, NoBucketError, NotFoundError, StoreError, TransientError
+from arrayflow.errors import CorruptDataError, GroupError, NoBucketError, NotFoundError, StoreError, TransientError
 from arrayflow.formats import ome
 from arrayflow.formats.layout import Layout, parsing
 from arrayflow.formats.n5 import coordinates
@@ -50,7 +50,9 @@ def level_paths(group: Store, node: Node) -> list[str]:
 def open_level(group: Store, node: Node, path: str) -> Opened:
     store = group.child(path)
     own = replace(node, is_group=False, path=path) if node.format == "precomputed" else read_node(store, node.format)
-    if own is None or own.is_group:
+    if own is not None and own.is_group:
+        raise GroupError(f"the level {store.url} is a dataset, not an array; add a variable's name to it", store, None)
+    if own is None:
         raise NotFoundError(f"{group.url} lists the level {path!r}, but has no array there; restore it")
     return _placed(store, own, node, path)
 

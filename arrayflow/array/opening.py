@@ -16,7 +16,7 @@ from arrayflow.array.specs import checked_dims
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
-from arrayflow.errors import ConfigError, NoBucketError, NotFoundError, StoreError, TransientError, suggest
+from arrayflow.errors import ConfigError, GroupError, NoBucketError, NotFoundError, StoreError, TransientError, suggest
 from arrayflow.formats.files import HDF5_SUFFIXES, OPENERS, SUFFIXES
 from arrayflow.formats.files.series import find_series
 from arrayflow.formats.nodes import METADATA_KEYS, Node, read_node, read_scale
@@ -43,8 +43,8 @@ def open(
 
     Args:
         mode: "r+" to write.
-        format: "zarr3", "zarr2", "n5", "precomputed", "tiff", "hdf5", "nifti", "png", "jpeg" or "npy". By default it
-            is detected.
+        format: "zarr3", "zarr2", "n5", "precomputed", "tiff", "hdf5", "netcdf", "nifti", "png", "jpeg" or "npy".
+            By default it is detected.
         level: the level of a multiscale image; 0 by default.
         dims: names for the axes, in place of the stored ones.
         missing: whether an absent chunk reads as the fill value or is an error.
@@ -147,7 +147,9 @@ def _open_level(store: Store, node: Node, level: int | None) -> Opened:
         with if_readable():
             names = [name for name in store.names() if not name.startswith(".") and name not in METADATA_KEYS]
             members = ", ".join(names[:20]) or "it has none"
-        raise NotFoundError(f"{store.url} is a group, not an array; add a member's name to the path: {members}")
+        raise GroupError(
+            f"{store.url} is a group, not an array; add a member's name to the path: {members}", store, None
+        )
     if not is_whole(level) or not -len(paths) <= level < len(paths):
         raise NotFoundError(f"{store.url} has no level {level!r}; choose from 0 to {len(paths) - 1}")
     return open_level(store, node, paths[level])

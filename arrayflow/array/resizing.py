@@ -16,6 +16,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from arrayflow.array.commit import Content, OvertakenError, commit, edit_document, require_conditions
+from arrayflow.array.consolidation import refresh
 from arrayflow.array.objects import Chunks, StoredObject
 from arrayflow.array.patches import Edit
 from arrayflow.array.stored import StoredVolume
@@ -57,6 +58,7 @@ def resize(volume: StoredVolume, shape: Index) -> StoredVolume:
             commit(store, layout.metadata_key, dump_document(document), Trace(), pinned=Stamp(entry.version))
         except OvertakenError:
             continue
+        refresh(store, volume.spec.format)
         if shrinks:
             _clear(volume, wanted, now)
         if volume.cache:

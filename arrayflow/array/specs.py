@@ -72,7 +72,7 @@ def derive_spec(like: Spec, options: Mapping[str, Any]) -> Spec:
     shape, ndim = like.shape, len(like.shape)
     if ndim > MAX_AXES:
         raise ConfigError(f"an array has at most {MAX_AXES} axes, not {ndim}")
-    chunked = like.format in (*WRITABLE_FORMATS, "virtual")
+    chunked = like.format in WRITABLE_FORMATS or like.keeps_chunks
     kind = options.get("kind") or like.kind
     if kind not in ("image", "labels"):
         raise ConfigError(f"kind={kind!r} is not known; {suggest(kind, ['image', 'labels'])}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -54,6 +54,10 @@ class Volume(ABC):
     """Whether its reads note which input each element came from, under versions of its own."""
     is_computed = False
     """Whether a user's function gives its values, so that its meaning can change."""
+    is_keyed_by_reads = False
+    """Whether each read has a key of its own, so that `keys` of a part of it are not among those that it noted."""
+    attributes: Mapping[str, Any] = {}
+    """Those of a source file."""
 
     def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         """Fill `out`, and note in `trace` the version of each object that it came from."""
@@ -75,6 +79,9 @@ class Volume(ABC):
 
     def confirm(self, ranges: Ranges | None = None, trace: Trace | None = None) -> None:  # noqa: B027
         """Refuse to go on if those elements, by default all, are no longer there. One trace looks only once."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop the versions that it remembers."""
 
     def under(self, ranges: Ranges) -> list[Part]:
         """What those elements take of the inputs, at most."""

@@ -9,48 +9,89 @@ from __future__ import annotations
 import base64
 import functools
 import itertools
+import os
 import pickle
+import re
+import tempfile
+import time
 import uuid
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO, Any
 
 import apache_beam as beam
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 from apache_beam.metrics import Metrics, MetricsFilter
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
 
+from arrayflow.engines.progress import Progress, showing
 from arrayflow.errors import ConfigError, TaskError
 from arrayflow.runtime.plan import Placement
 from arrayflow.runtime.reports import COUNTERS
 from arrayflow.runtime.resources import beam_hints
-from arrayflow.runtime.schedule import Phase, Schedule
+from arrayflow.runtime.schedule import Schedule
 from arrayflow.runtime.tally import MOST_FAILURES, Tally, total
 
 NAMESPACE = "arrayflow"
+POLL_SECONDS = 15.0
+_PROGRESS = "arrayflow-progress"
 _FIRST_SPLITS = 1000
+
+_labels = itertools.count(1)
+
+
+def unique_label(name: str) -> str:
+    """Beam refuses two transforms with one label, and one pipeline may well have two of ours."""
+    return f"{name} {next(_labels)}"
+
+
+def after(start: Any) -> Any:
+    """A PCollection of one None. If `start` is a PCollection, that comes once it is complete."""
+    if not isinstance(start, beam.PCollection):
+        return start.pipeline | "Start" >> beam.Create([None], reshuffle=False)
+    if not start.is_bounded:
+        raise ConfigError("an unbounded PCollection is never complete, so nothing can wait for it; use a batch job")
+    return (
+        start
+        | "Forget" >> beam.Map(_nothing)
+        | "One window" >> beam.WindowInto(beam.window.GlobalWindows())
+        | "Wait" >> beam.CombineGlobally(_nothing)
+    )
+
+
+class OverIndices(beam.DoFn, beam.RestrictionProvider):  # type: ignore[misc]
+    """A splittable DoFn over a range of numbers."""
+
+    def create_tracker(self, indices: OffsetRange) -> OffsetRestrictionTracker:
+        return OffsetRestrictionTracker(indices)
+
+    def split(self, element: Any, indices: OffsetRange) -> Iterator[OffsetRange]:
+        yield from indices.split(max(-(-indices.size() // _FIRST_SPLITS), 1))
+
+    def restriction_size(self, element: Any, indices: OffsetRange) -> int:
+        return int(indices.size())
 
 
 class RunSchedule(beam.PTransform):  # type: ignore[misc]
     """Yields the schedule's result, and fails the pipeline if tasks failed."""
 
-    _labels = itertools.count(1)
-
-    def __init__(self, schedule: Schedule[Any], conclude: bool = True) -> None:
-        # Beam refuses two transforms with one label, and one pipeline may well run two plans.
-        super().__init__(f"arrayflow {schedule.jobs[-1].operation.label} {next(self._labels)}")
-        self._schedule, self._conclude = schedule, conclude
+    def __init__(self, schedule: Schedule[Any], conclude: bool = True, ticks: str = "") -> None:
+        """Workers on this machine note their progress in the file `ticks`, if there is one."""
+        super().__init__(unique_label(f"arrayflow {schedule.jobs[-1].operation.whole_step.label.replace('/', ' ')}"))
+        self._schedule, self._conclude, self._ticks = schedule, conclude, ticks
 
     def expand(self, start: Any) -> Any:
         pickled = pickle.dumps(self._schedule)
-        state = start.pipeline | "Start" >> beam.Create([Tally()], reshuffle=False)
+        state = after(start) | "Begin" >> beam.Map(_begin)
         for number, phase in enumerate(self._schedule.phases):
-            label = f"{number} {phase.name.replace('/', ' ')}"
+            label, runner = f"{number} {phase.name.replace('/', ' ')}", _RunPhase(pickled, number, self._ticks)
             hints = beam_hints(phase.resources)
             if phase.count <= 1:  # There is nothing to spread, and a barrier takes a runner's time.
-                state = state | label >> beam.Map(_run_alone, pickled, number).with_resource_hints(**hints)
+                state = state | label >> beam.Map(_run_alone, pickled, number, self._ticks).with_resource_hints(**hints)
                 continue
-            tallies = state | label >> beam.ParDo(_RunPhase(pickled, number)).with_resource_hints(**hints)
+            tallies = state | label >> beam.ParDo(runner).with_resource_hints(**hints)
             state = (
                 (state, tallies)
                 | f"{label}: gather" >> beam.Flatten()
@@ -59,57 +100,90 @@ class RunSchedule(beam.PTransform):  # type: ignore[misc]
         return state | "Report" >> beam.Map(_conclude, pickled) if self._conclude else state
 
 
-class _RunPhase(beam.DoFn, beam.RestrictionProvider):  # type: ignore[misc]
-    def __init__(self, pickled: bytes, number: int) -> None:
-        self._pickled, self._number = pickled, number
+class _RunPhase(OverIndices):
+    def __init__(self, pickled: bytes, number: int, ticks: str) -> None:
+        self._pickled, self._number, self._ticks = pickled, number, ticks
 
     def initial_restriction(self, state: Tally) -> OffsetRange:
         return OffsetRange(0, _load(self._pickled).phases[self._number].size(state))
 
-    def create_tracker(self, indices: OffsetRange) -> OffsetRestrictionTracker:
-        return OffsetRestrictionTracker(indices)
-
-    def split(self, state: Tally, indices: OffsetRange) -> Iterator[OffsetRange]:
-        yield from indices.split(max(-(-indices.size() // _FIRST_SPLITS), 1))
-
-    def restriction_size(self, state: Tally, indices: OffsetRange) -> int:
-        return int(indices.size())
-
     def process(self, state: Tally, tracker: Any = beam.DoFn.RestrictionParam()) -> Iterator[Tally]:  # noqa: B008
-        phase, tally = _load(self._pickled).phases[self._number], Tally()
-        index = tracker.current_restriction().start
+        tally, index = Tally(), tracker.current_restriction().start
         while tracker.try_claim(index):
+            tally.add(_run_counted(self._pickled, self._number, self._ticks, index, state))
             # Past too many failures, a claim beyond the end tells Beam that the rest is given up.
-            given_up = len(tally.add(_run_counted(phase, index, state)).failures) >= MOST_FAILURES
-            index = tracker.current_restriction().stop if given_up else index + 1
+            index = tracker.current_restriction().stop if len(tally.failures) >= MOST_FAILURES else index + 1
         yield tally
 
 
-def _run_counted(phase: Phase, index: int, state: Tally) -> Tally:
+def _run_counted(pickled: bytes, number: int, ticks: str, index: int, state: Tally) -> Tally:
+    phase = _load(pickled).phases[number]
     result = phase.run([index], state)
     for name in (*COUNTERS, "tasks_failed"):
         Metrics.counter(NAMESPACE, name).inc(result.counts[name])
     if phase.has_tasks and not result.counts["tasks_run"] and not result.failures:
         Metrics.counter(NAMESPACE, "tasks_skipped").inc()
+    Metrics.counter(_PROGRESS, str(number)).inc()
+    with suppress(OSError), open(os.open(ticks, os.O_WRONLY | os.O_APPEND), "w") as file:
+        file.write(f"{number}\n")
     return result
 
 
-def _run_alone(state: Tally, pickled: bytes, number: int) -> Tally:
-    phase = _load(pickled).phases[number]
-    return total([state, *(_run_counted(phase, index, state) for index in range(phase.size(state)))])
+def _run_alone(state: Tally, pickled: bytes, number: int, ticks: str) -> Tally:
+    indices = range(_load(pickled).phases[number].size(state))
+    return total([state, *(_run_counted(pickled, number, ticks, index, state) for index in indices)])
 
 
 def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
-    name = f"tally-{uuid.uuid4().hex}"
-    pipeline = beam.Pipeline(options=_options(placement))
-    _ = pipeline | RunSchedule(schedule, conclude=False) | "Publish" >> beam.Map(_publish, name)
-    result = pipeline.run()
-    state = result.wait_until_finish()
+    name, options = f"tally-{uuid.uuid4().hex}", _options(placement)
+    with tempfile.NamedTemporaryFile("r") as ticks, showing(schedule.phases, placement.progress) as progress:
+        # The local runner gives no metrics until it has ended, and no other runner's workers see our files.
+        is_local = bool(re.search("fnapi|direct", str(options.view_as(StandardOptions).runner), re.IGNORECASE))
+        pipeline = beam.Pipeline(options=options)
+        run = RunSchedule(schedule, conclude=False, ticks=ticks.name if is_local and progress.is_shown else "")
+        _ = pipeline | run | "Publish" >> beam.Map(_publish, name)
+        progress.poll = lambda: _follow_file(ticks, progress)
+        result = pipeline.run()
+        if not is_local:
+            progress.poll = _following_metrics(result, progress)
+        state = result.wait_until_finish()
+        _follow_metrics(result, progress)
     for metric in result.metrics().query(MetricsFilter().with_name(name))["string_sets"]:
         for text in metric.committed or metric.attempted:
             tally: Tally = pickle.loads(zlib.decompress(base64.b85decode(text)))
             return tally
     raise TaskError(f"the Beam job ended in state {state} with no report; see the runner's log, and plan.status()")
+
+
+def _follow_file(ticks: IO[str], progress: Progress) -> None:
+    for number, count in sorted(Counter(map(int, ticks.read().split())).items()):
+        progress.advance(number, count)
+
+
+def _following_metrics(result: Any, progress: Progress) -> Callable[[], None]:
+    due = 0.0
+
+    def poll() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + POLL_SECONDS
+            _follow_metrics(result, progress)
+
+    return poll
+
+
+def _follow_metrics(result: Any, progress: Progress) -> None:
+    with suppress(Exception):  # A runner has none before the job has started, and a run must not fail over its bar.
+        counters = result.metrics().query(MetricsFilter().with_namespace(_PROGRESS))["counters"]
+        progress.reach({int(each.key.metric.name): each.attempted or each.committed for each in counters})
+
+
+def _begin(_: None) -> Tally:
+    return Tally()
+
+
+def _nothing(_: Any) -> None:
+    """Stands for any element, and for any number of them."""
 
 
 def _options(placement: Placement) -> PipelineOptions:

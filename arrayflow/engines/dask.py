@@ -6,16 +6,19 @@ import logging
 import pickle
 import re
 import signal
+import time
 import uuid
 import warnings
+import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 import distributed
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from arrayflow.engines.progress import Progress, showing
 from arrayflow.errors import ConfigError
 from arrayflow.runtime.plan import Placement
 from arrayflow.runtime.resources import dask_resources
@@ -24,9 +27,17 @@ from arrayflow.runtime.tally import Tally, total
 
 _MOST_BATCHES = 50_000
 _FAN_IN = 64
+_REPORT_SECONDS = 0.5
+_CHANNEL = "arrayflow-progress"  # All runs share it, since a scheduler keeps each one's last events for good.
+
+_watchers: dict[str, Progress] = {}
+_subscribed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def to_delayed(schedule: Schedule[Any], last: Callable[[Schedule[Any], Tally], Any] = Schedule.conclude) -> Delayed:
+def to_delayed(
+    schedule: Schedule[Any], last: Callable[[Schedule[Any], Tally], Any] = Schedule.conclude, topic: str = ""
+) -> Delayed:
+    """Tasks report their progress under `topic`, if there is one."""
     # Random names: equal ones would let Dask take one run, or one target, for another.
     token = uuid.uuid4().hex
     plan, state = f"plan-{token}", f"start-{token}"
@@ -38,7 +49,9 @@ def to_delayed(schedule: Schedule[Any], last: Callable[[Schedule[Any], Tally], A
         stem = re.sub(r"\W+", "_", phase.name)
         name, barrier = f"{stem}-{number}{token}", f"{stem}_done-{number}{token}"
         count = min(phase.count, most)
-        batches = {(name, i): (_run_batch, plan, number, range(i, phase.count, count), state) for i in range(count)}
+        batches = {
+            (name, i): (_run_batch, plan, number, range(i, phase.count, count), state, topic) for i in range(count)
+        }
         resources = dask_resources(phase.resources)
         layers[name] = MaterializedLayer(batches, annotations={"resources": resources} if resources else None)
         layers[barrier] = MaterializedLayer(_sum_tree(barrier, [state, *batches]))
@@ -53,7 +66,9 @@ def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
     wanted = {name: n for phase in schedule.phases for name, n in dask_resources(phase.resources).items()}
     with ExitStack() as stack:
         client = _connect(placement, wanted, stack)
-        graph = to_delayed(schedule, _unconcluded)
+        progress = stack.enter_context(showing(schedule.phases, placement.progress))
+        topic = _watch(progress, client, stack) if progress.is_shown else ""
+        graph = to_delayed(schedule, _unconcluded, topic)
         if client is None:
             return cast(Tally, graph.compute())
         pickle.dumps(schedule)  # Our error for a function that cannot travel is clearer than Dask's.
@@ -63,7 +78,25 @@ def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
                 warnings.warn(f"no Dask worker offers {amount} {name}; the run waits until one joins", stacklevel=4)
         future = client.compute(graph)
         stack.callback(future.cancel)
-        return cast(Tally, future.result())
+        tally = cast(Tally, future.result())
+        if topic and not tally.failures:  # The last reports may still be on their way.
+            progress.reach({n: phase.size(tally) for n, phase in enumerate(schedule.phases)})
+        return tally
+
+
+def _watch(progress: Progress, client: Any, stack: ExitStack) -> str:
+    topic = uuid.uuid4().hex
+    _watchers[topic] = progress
+    stack.callback(_watchers.pop, topic)
+    if client is not None and client not in _subscribed:
+        _subscribed.add(client)
+        client.subscribe_topic(_CHANNEL, lambda event: _note(*event[1]))
+    return topic
+
+
+def _note(topic: str, number: int, count: int) -> None:
+    if progress := _watchers.get(topic):
+        progress.advance(number, count)
 
 
 def _connect(placement: Placement, resources: dict[str, float], stack: ExitStack) -> Any:
@@ -100,8 +133,23 @@ def _ignore_interrupts() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _run_batch(schedule: Schedule[Any], number: int, indices: range, state: Tally) -> Tally:
-    return schedule.phases[number].run(indices, state)
+def _run_batch(schedule: Schedule[Any], number: int, indices: range, state: Tally, topic: str) -> Tally:
+    unreported, last = 0, time.monotonic()
+
+    def advance(count: int = 1) -> None:
+        nonlocal unreported, last
+        unreported += count
+        if topic and unreported and (not count or time.monotonic() - last > _REPORT_SECONDS):
+            if topic in _watchers:
+                _note(topic, number, unreported)
+            else:
+                with suppress(ValueError):  # A scheduler of processes has no way back.
+                    distributed.get_worker().log_event(_CHANNEL, (topic, number, unreported))
+            unreported, last = 0, time.monotonic()
+
+    tally = schedule.phases[number].run(indices, state, advance=advance)
+    advance(0)
+    return tally
 
 
 def _unconcluded(schedule: Schedule[Any], tally: Tally) -> Tally:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from arrayflow.array.trace import Cancelled
-from arrayflow.engines.progress import progress_bars
+from arrayflow.engines.progress import showing
 from arrayflow.runtime.plan import Placement
 from arrayflow.runtime.schedule import Phase, Schedule
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
@@ -20,12 +21,12 @@ _MOST_WAITING = 64
 
 def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
     state = Tally()
-    with progress_bars(placement.progress) as start_bar:
-        for phase in schedule.phases:
+    with showing(schedule.phases, placement.progress) as progress:
+        for number, phase in enumerate(schedule.phases):
             if size := phase.size(state):
-                advance = start_bar(phase.name, size, phase.has_tasks)
+                progress.advance(number, 0)
                 workers = placement.workers or max(cores(), min(cores() * phase.crowd, _MOST_WAITING))
-                state.add(_run_phase(phase, state, min(workers, size), advance))
+                state.add(_run_phase(phase, state, min(workers, size), functools.partial(progress.advance, number)))
     return state
 
 
@@ -41,10 +42,9 @@ def _run_phase(phase: Phase, state: Tally, workers: int, advance: Callable[[], N
                     index = next(indices, None)
                     if index is None or len(tally.failures) >= MOST_FAILURES:
                         return
-                result = phase.run([index], state, stop)
+                result = phase.run([index], state, stop, advance)
                 with lock:
                     tally.add(result)
-                advance()
         except Cancelled:
             pass
         except BaseException as error:

@@ -1,51 +1,173 @@
-"""Progress bars, on standard error."""
+"""Progress: bars on a terminal or in a notebook, and plain lines in a log. Engines say how many tasks are done."""
 
 from __future__ import annotations
 
+import datetime
 import sys
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-StartBar = Callable[[str, int, bool], Callable[[], None]]
-"""Takes a name, a count and whether the bar stays when it is full. Gives the function that advances it."""
+from arrayflow import markup
+from arrayflow.runtime.schedule import Phase
+
+LOG_SECONDS = 30.0
+_REDRAW_SECONDS = 0.2
+
+
+@dataclass(slots=True)
+class Row:
+    name: str
+    count: int
+    started: float
+    done: int = 0
+    seconds: float = 0.0
+
+    @property
+    def pace(self) -> str:
+        rate = self.done / self.seconds if self.seconds else 0
+        if self.done >= self.count:
+            return f"{rate:,.1f} tasks/s, took {self.seconds:,.1f} s"
+        left = datetime.timedelta(seconds=round(min((self.count - self.done) / rate, 1e9))) if rate else "unknown time"
+        return f"{rate:,.1f} tasks/s, {left} left"
+
+
+Screen = Callable[[list[Row], bool], None]
+"""Gets the rows, and whether the run is over."""
+
+
+class Progress:
+    """Any thread may report to it. One of its own draws, so a slow screen never holds up a task."""
+
+    def __init__(self, phases: Sequence[Phase]) -> None:
+        self._phases, self._lock, self._last = phases, threading.Lock(), time.monotonic()
+        self._rows: dict[int, Row] = {}
+        self.is_shown = False
+        self.poll: Callable[[], None] = lambda: None
+        """Called before each drawing, for an engine that has to be asked."""
+
+    def advance(self, number: int, count: int = 1) -> None:
+        """So many more tasks of that phase are done. Phases run in turn, so those before it are over."""
+        with self._lock:
+            phase, now = self._phases[number], time.monotonic()
+            row = self._rows.setdefault(number, Row(phase.name, phase.count, self._last))
+            if row.done < row.count:  # A task that ran twice is reported twice.
+                row.done, row.seconds = min(row.done + count, row.count), now - row.started
+            self._last = now
+
+    def reach(self, done: Mapping[int, int]) -> None:
+        for number, count in sorted(done.items()):
+            if (more := count - (self._rows[number].done if number in self._rows else 0)) > 0:
+                self.advance(number, more)
+
+    def rows(self, is_over: bool) -> list[Row]:
+        """Bookkeeping shows only while it lasts."""
+        with self._lock:
+            return [
+                Row(row.name, row.count, row.started, row.done, row.seconds)
+                for number, row in sorted(self._rows.items())
+                if self._phases[number].has_tasks or (row.done < row.count and not is_over)
+            ]
 
 
 @contextmanager
-def progress_bars(show: bool | None) -> Iterator[StartBar]:
-    if not (sys.stderr is not None and sys.stderr.isatty() if show is None else show):
-        yield lambda name, count, stays: lambda: None
+def showing(phases: Sequence[Phase], show: bool | None) -> Iterator[Progress]:
+    progress = Progress(phases)
+    if show is False or sys.stderr is None:
+        yield progress
         return
+    progress.is_shown, over = True, threading.Event()
+    with _screen(show) as screen:
 
-    from rich import progress
+        def draw() -> None:
+            while not over.wait(_REDRAW_SECONDS):
+                progress.poll()
+                screen(progress.rows(False), False)
+
+        painter = threading.Thread(target=draw, name="arrayflow-progress", daemon=True)
+        painter.start()
+        try:
+            yield progress
+        finally:
+            over.set()
+            painter.join(1)
+            screen(progress.rows(True), True)
+
+
+@contextmanager
+def _screen(show: bool | None) -> Iterator[Screen]:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if hasattr(shell, "kernel"):
+        yield _notebook()
+    elif sys.stderr.isatty():
+        with _terminal() as screen:
+            yield screen
+    else:
+        yield _log(at_once=bool(show))
+
+
+def _log(at_once: bool) -> Screen:
+    """A line now and then, and one when a stage ends. Unless asked, a short run prints nothing."""
+    due, told, is_talking = time.monotonic() + LOG_SECONDS, dict[tuple[str, float], int](), at_once
+
+    def screen(rows: list[Row], is_over: bool) -> None:
+        nonlocal due, is_talking
+        if is_due := time.monotonic() >= due:
+            due, is_talking = time.monotonic() + LOG_SECONDS, True
+        for row in rows if is_talking else ():
+            before, is_done = told.get((row.name, row.started)), row.done == row.count
+            if (before != row.done and (before is None or is_done or is_over)) or (is_due and not is_done):
+                told[row.name, row.started] = row.done
+                print(
+                    f"arrayflow: {_printable(row.name)} {row.done:,}/{row.count:,}, {row.pace}",
+                    file=sys.stderr,
+                    flush=True,
+                )
+
+    return screen
+
+
+@contextmanager
+def _terminal() -> Iterator[Screen]:
     from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
     from rich.text import Text
 
-    class Rate(progress.ProgressColumn):
-        def render(self, task: progress.Task) -> Text:
-            seconds = task.finished_time or task.elapsed
-            return Text(f"{task.completed / seconds if seconds else 0:,.1f} tasks/s", style="progress.data.speed")
+    with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
 
-    bars = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=24),
-        progress.MofNCompleteColumn(),
-        Rate(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-        console=Console(stderr=True),
-        redirect_stdout=False,
-    )
-    passing: list[progress.TaskID] = []
+        def screen(rows: list[Row], is_over: bool) -> None:
+            table = Table.grid(padding=(0, 1))
+            for row in rows:
+                bar = ProgressBar(row.count, row.done, width=24)
+                table.add_row(Text(_printable(row.name)), bar, f"{row.done:,}/{row.count:,}", row.pace)
+            live.update(table, refresh=True)
 
-    def start(name: str, count: int, stays: bool) -> Callable[[], None]:
-        while passing:
-            bars.remove_task(passing.pop())
-        if not stays and count == 1:
-            return lambda: None
-        bar = bars.add_task(name, total=count)
-        if not stays:
-            passing.append(bar)
-        return lambda: bars.advance(bar)
+        yield screen
 
-    with bars:
-        yield start
+
+def _notebook() -> Screen:
+    """Plain HTML, which needs no widgets and stays in the saved notebook."""
+    handle: Any = sys.modules["IPython"].display.display({"text/plain": ""}, raw=True, display_id=True)
+    last: list[Row] = []
+
+    def screen(rows: list[Row], is_over: bool) -> None:
+        if rows != last:
+            last[:] = rows
+            bars = "".join(
+                f'<div><progress value="{row.done}" max="{row.count}"></progress> '
+                f"{markup.text(row.name)} {row.done:,}/{row.count:,}, {row.pace}</div>"
+                for row in rows
+            )
+            plain = "\n".join(f"{row.name} {row.done:,}/{row.count:,}" for row in rows)
+            handle.update({"text/html": markup.card("", bars), "text/plain": plain}, raw=True)
+
+    return screen
+
+
+def _printable(name: str) -> str:
+    return "".join(sign if sign.isprintable() else "?" for sign in name)

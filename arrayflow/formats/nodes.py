@@ -14,7 +14,7 @@ from arrayflow.formats.layout import Layout
 from arrayflow.formats.spec import WRITABLE_FORMATS, Spec
 from arrayflow.stores import Store
 
-METADATA_KEYS = ("zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json", "info")
+METADATA_KEYS = (".zmetadata", "zarr.json", ".zarray", ".zgroup", ".zattrs", "attributes.json", "info")
 N5_VERSION = {"n5": "2.5.1"}  # Readers refuse a major version later than their own.
 
 

@@ -44,6 +44,10 @@ class Spec:
     kind: str = "image"
     hashing: Hashing | None = None
     """For shards that are no boxes. `shards` is then the largest box that always lies in one."""
+    declares_fill: bool = True
+    """False for Zarr v2's fill value of null, which xarray needs of a variable that has no missing values."""
+    keeps_chunks: bool = False
+    """For a source in a format that is not written: whether its chunks are worth passing on to a copy."""
 
     @classmethod
     def plain(cls, format: str, shape: Index, dtype: np.dtype[Any], chunks: Index, frame: Frame) -> Spec:
@@ -131,7 +135,7 @@ class Spec:
             "chunks": str(self.chunks),
             "shards": str(self.shards),
             "sharding": str(self.hashing),
-            "fill_value": str(self.fill_value),
+            "fill_value": str(self.fill_value) if self.declares_fill else "null",
             "compression": str(self.compression),
             "origin": str(self.origin),
             "dims": str(self.frame.dims),

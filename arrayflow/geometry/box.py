@@ -11,7 +11,7 @@ from typing import Any
 Index = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True, init=False)
+@dataclass(frozen=True, slots=True, init=False, eq=False)
 class Box:
     """The elements from `start` up to `stop`, in absolute coordinates."""
 
@@ -27,6 +27,12 @@ class Box:
         high = tuple(map(max, low, high))
         object.__setattr__(self, "start", low)
         object.__setattr__(self, "stop", high)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Box) and self.start == other.start and self.stop == other.stop
+
+    def __hash__(self) -> int:
+        return hash((self.start, self.stop))
 
     @classmethod
     def of(cls, shape: Index, origin: Index | None = None) -> Box:

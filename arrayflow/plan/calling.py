@@ -19,7 +19,7 @@ from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
 from arrayflow.runtime.fingerprint import checked_fingerprint
 from arrayflow.runtime.functions import UserFunction
-from arrayflow.runtime.operation import TaskIO
+from arrayflow.runtime.operation import Operation, TaskIO
 from arrayflow.runtime.resources import beam_hints
 
 _lock = threading.RLock()
@@ -96,8 +96,7 @@ class Call:
             function = function.func
         return checked_fingerprint([function, self.setup and self.setup.load()])
 
-    def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, io: TaskIO) -> NDArray[Any]:
-        """The function's result, which must have `shape`."""
+    def invoke(self, blocks: Sequence[Any], box: Box, io: TaskIO) -> Any:
         io.trace.check()
         files = tuple(io.files().items())
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
@@ -109,13 +108,36 @@ class Call:
             raise ConfigError(f"the function called sys.exit({error.code!r}); return values, or raise") from error
         if result is None:
             raise ConfigError("the function returned None; return the new values")
-        values = np.asarray(result)
+        return result
+
+    def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, io: TaskIO) -> NDArray[Any]:
+        """The function's result, which must have `shape`."""
+        values = np.asarray(self.invoke(blocks, box, io))
         if values.shape != shape:
             raise ConfigError(
                 f"the function returned shape {values.shape} for a block of shape {blocks[0].shape}, but shape "
                 f"{shape} was expected; see trim=, new_axes= and drop_axes= if it is meant to change the shape"
             )
         return values
+
+
+@dataclass(eq=False, kw_only=True)
+class Calling(Operation):
+    """An operation that calls a user's function."""
+
+    call: Call
+
+    @property
+    def version(self) -> str:
+        return self.call.version
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        before = self.version
+        with self.call.current():
+            if self.version != before:
+                vars(self).pop("fingerprint", None)
+            yield
 
 
 def each_index(box: Box, per: Index) -> list[Box]:

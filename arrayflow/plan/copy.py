@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Unpack
@@ -14,10 +15,11 @@ from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
 from arrayflow.array.view import View
+from arrayflow.datasets.dataset import Dataset
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.plan.mask import Mask, masked
-from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.plan.request import Destination, Labelled, Options, Request
 from arrayflow.plan.sparse import shares_fill
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
 from arrayflow.runtime.plan import Plan
@@ -29,28 +31,41 @@ _MOST_REREADS = 3
 MOST_PIECES, _PIECE_BYTES = 256, 2**20
 
 
-def copy(source: Source, target: Destination, **options: Unpack[Options]) -> Plan:
-    """Copy `source` to `target`, with its attributes, in the format, chunks and shards that `options` give.
+def copy(
+    source: Labelled, target: Destination, *, variables: str | Sequence[str] | None = None, **options: Unpack[Options]
+) -> Plan:
+    """Copy an array or a dataset, with its attributes, in the format, chunks and shards that `options` give.
 
     Where no block within the budget suits both grids, the data goes through scratch, in two stages or more.
+
+    Args:
+        variables: those of a dataset to copy, with their coordinates. By default, all.
     """
     with Request(copy, options, target, source) as request:
-        view = request.source(source)
-        out = request.target(target, view.spec, carry=view)
-        request.per(view.frame.dims)
-        mask = request.mask(out.view.box, view.frame)
-        operation = Copy(
-            **request.common(),
-            sources=(view, mask.view) if mask else (view,),
-            targets=(out,),
-            region=request.region(out, view.frame.dims),
-            parameters=(request.rounding, mask and mask.parameters),
-            mask=mask,
-            rounding=request.rounding,
-        )
-        request.check(operation.sources, [out])
-        operation.tile(request.block(out.view, view.frame.dims))
-        return request.plan(operation)
+        view = request.either(source, target, variables=variables)
+        if isinstance(view, Dataset):
+            from arrayflow.plan.datasets.writing import copy_dataset
+
+            return copy_dataset(request, view, target)
+        return request.plan(copying(request, view, target))
+
+
+def copying(request: Request, view: View, target: Destination, *parameters: object) -> Operation:
+    out = request.target(target, view.spec, carry=view)
+    request.per(view.frame.dims)
+    mask = request.mask(out.view.box, view.frame)
+    operation = Copy(
+        **request.common(),
+        sources=(view, mask.view) if mask else (view,),
+        targets=(out,),
+        region=request.region(out, view.frame.dims),
+        parameters=(request.rounding, mask and mask.parameters, *parameters),
+        mask=mask,
+        rounding=request.rounding,
+    )
+    request.check(operation.sources, [out])
+    operation.tile(request.block(out.view, view.frame.dims))
+    return operation
 
 
 @dataclass(eq=False, kw_only=True)

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 from arrayflow.array.reduction import Method, Reduction, window_of
+from arrayflow.array.view import View
+from arrayflow.datasets.dataset import Dataset
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box
 from arrayflow.geometry.axes import PerAxis
 from arrayflow.plan.blocks import keep_or_choose
 from arrayflow.plan.cascade import Cascade
-from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.plan.request import Destination, Labelled, Options, Request
 from arrayflow.runtime.operation import Operation, Part, Stage
 from arrayflow.runtime.plan import Plan
 
 
 def downsample(
-    source: Source,
+    source: Labelled,
     target: Destination,
     *,
     factors: PerAxis[int] | None = None,
     method: Method | None = None,
     nodata: Any = None,
+    variables: str | Sequence[str] | None = None,
     **options: Unpack[Options],
 ) -> Plan:
     """Reduce each window of `factors` to one element. Windows follow absolute coordinates, and sizes round up.
@@ -31,32 +35,43 @@ def downsample(
         factors: by default, those that even out the voxels. A single number leaves time and channel alone.
         method: "mode" for labels and "mean" for images by default. Integer means round halves to even, the
             mode takes the smallest of tied values, and the median the lower middle.
-        nodata: a value to leave out of every window; NaN is allowed.
+        nodata: a value to leave out of every window; NaN is allowed. A dataset's missing values are always left out.
+        variables: those of a dataset to downsample, with their coordinates. By default, all.
     """
     with Request(downsample, options, target, source) as request:
-        view = request.source(source)
-        spec, dims = view.spec, view.frame.dims
-        reduction = Reduction.of(method, nodata, spec, options.get("kind") or "", request.rounding)
-        window = window_of(factors, spec, request.per(dims))
-        natural = reduction.coarser(spec, window)
-        out = request.target(target, natural, carry=view)
-        try:
-            mask = request.mask(natural.box, natural.frame)
-        except ConfigError:
-            finer = request.mask(view.box, view.frame)
-            mask = finer and finer.coarsened(window)
-        operation = Downsample(
-            **request.common(),
-            sources=(view, mask.view) if mask else (view,),
-            targets=(out,),
-            region=request.region(out, dims),
-            parameters=(window, reduction, mask and mask.parameters),
-            cascade=Cascade(view, None, (out.view,), (window,), reduction, result_mask=mask),
-        )
-        request.check(operation.sources, [out])
-        block = request.block(out.view, dims)
-        keep_or_choose(operation, operation.cascade.sizing(), block and Box.of(block).scale(window).shape)
-        return request.plan(operation)
+        view = request.either(source, target, variables=variables, factors=factors, method=method, nodata=nodata)
+        if isinstance(view, Dataset):
+            from arrayflow.plan.datasets.coarsening import downsample_dataset
+
+            return downsample_dataset(request, view, target, factors, method, nodata)
+        return request.plan(downsampling(request, view, target, factors=factors, method=method, nodata=nodata))
+
+
+def downsampling(
+    request: Request, view: View, target: Destination, *, factors: Any, method: str | None, nodata: Any
+) -> Operation:
+    spec, dims = view.spec, view.frame.dims
+    reduction = Reduction.of(method, nodata, spec, request.options.get("kind") or "", request.rounding)
+    window = window_of(factors, spec, request.per(dims))
+    natural = reduction.coarser(spec, window)
+    out = request.target(target, natural, carry=view)
+    try:
+        mask = request.mask(natural.box, natural.frame)
+    except ConfigError:
+        finer = request.mask(view.box, view.frame)
+        mask = finer and finer.coarsened(window)
+    operation = Downsample(
+        **request.common(),
+        sources=(view, mask.view) if mask else (view,),
+        targets=(out,),
+        region=request.region(out, dims),
+        parameters=(window, reduction, mask and mask.parameters),
+        cascade=Cascade(view, None, (out.view,), (window,), reduction, result_mask=mask),
+    )
+    request.check(operation.sources, [out])
+    block = request.block(out.view, dims)
+    keep_or_choose(operation, operation.cascade.sizing(), block and Box.of(block).scale(window).shape)
+    return operation
 
 
 @dataclass(eq=False, kw_only=True)

@@ -8,6 +8,7 @@ from operator import methodcaller
 
 from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
+from arrayflow.array.consolidation import refresh
 from arrayflow.array.creating import encoded_group, erase, write_metadata
 from arrayflow.array.fitting import Arrangement, arrangement
 from arrayflow.array.levels import level_paths
@@ -63,6 +64,7 @@ class Image:
                 edit_document(self.store.child(path), attributes_key(format), methodcaller("update", fields))
         else:
             edit_document(self.store, attributes_key(format), self._drop_old_scales)
+        refresh(self.store, format, self.paths, complete=False)
 
     def _drop_old_scales(self, info: Document) -> None:
         """Those that an earlier plan made would show old values. Someone else's stay."""

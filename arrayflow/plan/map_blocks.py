@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
@@ -28,13 +27,13 @@ from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, whole_nu
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.geometry.grid import round_up
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
-from arrayflow.plan.calling import Call, checked_resources, each_index
+from arrayflow.plan.calling import Call, Calling, checked_resources, each_index
 from arrayflow.plan.mask import Keep, Mask, masked
 from arrayflow.plan.request import Destination, Options, Request, Source
-from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
 from arrayflow.runtime.plan import Plan
 from arrayflow.runtime.target import Target
-from arrayflow.stores import Location, open_store
+from arrayflow.stores import Location
 
 AxisMap = tuple[int | None, ...]
 """For each axis of the target, the source's axis, or None for a new one."""
@@ -107,7 +106,7 @@ def map_blocks(
                 request.rounding,
                 mask and mask.parameters,
             ),
-            files=tuple(open_store(file, options=request.options_for(file)) for file in files),
+            files=request.files(files),
             resources=checked_resources(resources),
             in_place=in_place is not None,
             call=call,
@@ -121,9 +120,6 @@ def map_blocks(
             mask=mask,
             rounding=request.rounding,
         )
-        for file in operation.files:
-            if next(file.walk(), None) is None:
-                raise ConfigError(f"depends_on names {file.url}, which does not exist; check the path")
         operation.parameters = operation.parameters, [file.url for file in operation.files]
         request.check([view for view in operation.sources if not (in_place and _same(view, out.view))], [out])
         keep_or_choose(operation, operation.sizing(), request.block(out.view, natural.frame.dims))
@@ -131,8 +127,7 @@ def map_blocks(
 
 
 @dataclass(eq=False, kw_only=True)
-class MapBlocks(Operation):
-    call: Call
+class MapBlocks(Calling):
     inputs: tuple[View, ...]
     halo: Index
     modes: tuple[str, ...]
@@ -143,18 +138,6 @@ class MapBlocks(Operation):
     mask: Mask | None
     rounding: bool
     _gives_fill: set[object] = field(default_factory=set)  # the kinds of absent block that the function has had
-
-    @property
-    def version(self) -> str:
-        return self.call.version
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        before = self.version
-        with self.call.current():
-            if self.version != before:
-                vars(self).pop("fingerprint", None)
-            yield
 
     def needs(self, region: Box) -> list[Part]:
         bounds = self.inputs[0].box

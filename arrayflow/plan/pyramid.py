@@ -14,6 +14,7 @@ from arrayflow.array.levels import MOST_LEVELS
 from arrayflow.array.reduction import Method, Reduction, checked_factors
 from arrayflow.array.specs import derive_spec
 from arrayflow.array.view import View
+from arrayflow.datasets.dataset import Dataset
 from arrayflow.errors import ConfigError
 from arrayflow.formats import ome
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
@@ -24,7 +25,7 @@ from arrayflow.plan.blocks import BLOCK_BYTES, FEWEST_TASKS, keep_or_choose
 from arrayflow.plan.cascade import Cascade
 from arrayflow.plan.image import Image, fixed_axes, image_around, image_axes, new_paths
 from arrayflow.plan.mask import Mask
-from arrayflow.plan.request import Options, Request, Source
+from arrayflow.plan.request import Labelled, Options, Request
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.operation import Operation, Part, Stage
 from arrayflow.runtime.plan import Plan
@@ -32,28 +33,35 @@ from arrayflow.stores import Location
 
 
 def pyramid(
-    source: Source,
+    source: Labelled,
     target: Location | None = None,
     *,
     levels: int | None = None,
     factors: PerAxis[int] | Sequence[PerAxis[int]] | None = None,
     method: Method | None = None,
     nodata: Any = None,
+    variables: str | Sequence[str] | None = None,
     **options: Unpack[Options],
 ) -> Plan:
     """Write `source` and ever coarser levels of it as a multiscale image. It is read once.
 
     The levels are `target/0`, `target/1`, ... of OME-Zarr, `target/s0`, ... of N5, or the scales of precomputed.
+    Those of a dataset are the groups `target/0`, `target/1`, ...
 
     Args:
         target: None adds the levels to the image that `source` is level 0 of.
         levels: how many, with level 0. By default, until a level fits in one chunk.
         factors: from each level to the next, or a list with the factors of each step. By default, those that
             even out the voxels. A single number leaves time and channel alone.
-        method, nodata: as for `downsample`.
+        method, nodata, variables: as for `downsample`.
     """
     with Request(pyramid, options, target, source) as request:
-        view = request.source(source)
+        own = {"levels": levels, "factors": factors, "method": method, "nodata": nodata}
+        view = request.either(source, target, variables=variables, **own)
+        if isinstance(view, Dataset):
+            from arrayflow.plan.datasets.coarsening import pyramid_dataset
+
+            return pyramid_dataset(request, view, target, levels, factors, method, nodata)
         if target is None:
             group, paths = image_around(view)
             group = group.child("", durable=options.get("durable", True))
@@ -71,7 +79,9 @@ def pyramid(
             raise ConfigError(f"a pyramid's target is the path or URL of a group, not {type(target).__name__}")
         reduction = Reduction.of(method, nodata, view.spec, base.kind, request.rounding)
         axes = image_axes(base, view.spec if target else base)
-        specs, steps = _levels(base, levels, factors, reduction, request.per(base.frame.dims), fixed_axes(base, axes))
+        specs, steps = level_steps(
+            base, levels, factors, reduction, request.per(base.frame.dims), fixed_axes(base, axes)
+        )
         paths = new_paths(group, paths, [spec.take(axes) for spec in specs])
         if len(set(paths)) < len(paths) or (target is None and not steps):
             raise ConfigError(f"there is no level to add to {group.url}, or its name is taken; give pyramid a target")
@@ -231,7 +241,7 @@ def _existing_base(view: View, options: Mapping[str, Any]) -> Spec:
     return derive_spec(view.spec, {**lossy, **options, "format": view.spec.format})
 
 
-def _levels(
+def level_steps(
     base: Spec, levels: int | None, factors: Any, reduction: Reduction, per: Index, fixed: list[int]
 ) -> tuple[list[Spec], tuple[Index, ...]]:
     stepwise = is_sequence(factors) and any(is_sequence(each) or isinstance(each, Mapping) for each in factors)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import json
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,29 +21,36 @@ from arrayflow.array.creating import missing_groups, with_place_format
 from arrayflow.array.digest import digest
 from arrayflow.array.fitting import Arrangement, arrangement, chosen_format, seen_as
 from arrayflow.array.handle import Array, view_of
+from arrayflow.array.levels import if_readable
 from arrayflow.array.opening import open
 from arrayflow.array.specs import SpecOptions, check_keywords, checked_dims, checked_dtype, derive_spec
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.transactions import is_bound
 from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
-from arrayflow.errors import ConfigError, PlanError
+from arrayflow.datasets.dataset import Dataset
+from arrayflow.datasets.labelled import from_xarray, is_labelled
+from arrayflow.datasets.opening import open_dataset
+from arrayflow.errors import ConfigError, GroupError, PlanError
 from arrayflow.formats.attributes import LINKS
-from arrayflow.formats.documents import dump_document
+from arrayflow.formats.documents import dump_document, read_document
 from arrayflow.formats.nodes import new_array
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Dims, Frame, Index
-from arrayflow.geometry.axes import Axes, PerAxis, Region, cell_shape, find_axes, find_region
+from arrayflow.geometry.axes import Axes, PerAxis, Region, cell_shape, find_axes, find_region, is_whole, per_axis
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
 from arrayflow.plan.mask import Mask
+from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import overlap
-from arrayflow.runtime.plan import Plan
-from arrayflow.runtime.target import Target
+from arrayflow.runtime.plan import Plan, only_step, renewed
+from arrayflow.runtime.target import MARK, Target
 from arrayflow.stores import Location, Store, open_store
 from arrayflow.stores.urls import shared_options
 
 Source = Location | Array | Plan | NDArray[Any]
+Labelled = Source | Any
+"""A source that may also be a dataset: a Zarr group, a NetCDF file, or an xarray Dataset or DataArray."""
 Destination = Location | Array
 
 _MANY_OBJECTS, _TINY_BYTES = 100_000, 16 * 1024
@@ -69,7 +78,8 @@ class Request:
     def __init__(
         self, builder: Callable[..., Plan], options: Mapping[str, Any], target: object, *sources: object
     ) -> None:
-        self.name, self.options = builder.__name__, options
+        self.name, self.options, self._builder = builder.__name__, options, builder
+        self.again: Callable[[], Plan] | None = None  # for a dataset: makes the same call
         with self:
             own = [name for name in inspect.signature(builder).parameters if name != "options"]
             check_keywords(self.name, options, [*own, *Options.__annotations__])
@@ -90,6 +100,8 @@ class Request:
         return self.options.get("dtype") is not None
 
     def view(self, value: Source, role: str = "source") -> View:
+        if is_labelled(value) or (isinstance(value, Plan) and isinstance(only_step(value), Bundle)):
+            raise ConfigError(f"the {role} of {self.name} is one array, not a dataset; give a variable's path or Array")
         if isinstance(value, Plan):
             value = value.output
         elif isinstance(value, np.ndarray):
@@ -109,6 +121,39 @@ class Request:
             return replace(view, frame=replace(view.frame, dims=checked_dims(self.options["dims"], view.box.ndim)))
         return view
 
+    def either(self, source: Labelled, target: object, rename: bool = True, **keywords: Any) -> View | Dataset:
+        """The source's view, or the dataset that it is. `keywords` are the builder's own, with `variables`."""
+        if is_labelled(source):
+            found = from_xarray(source)
+        elif isinstance(source, Plan) and isinstance(only_step(source), Bundle):
+            found = cast(Bundle, only_step(renewed(source))).output
+        else:
+            try:
+                view = self.source(source, rename)
+            except GroupError as group:
+                found = open_dataset(*group.args[1:])
+                if not found.variables:
+                    raise
+            else:
+                if keywords["variables"] is not None:
+                    raise ConfigError(f"variables= is for a dataset, but {view.volume.url} is one array; leave it out")
+                return view
+        if not is_labelled(source):
+            self.repeat(source, target, keywords)
+        if not found.variables:
+            raise ConfigError(f"{found.url} has no variables; check the source")
+        return found.select(keywords["variables"]).checked()
+
+    def repeat(self, source: object, target: object, keywords: Mapping[str, Any]) -> None:
+        """Have the plan built again for each use, whatever the working directory is by then."""
+
+        def absolute(value: object) -> object:
+            is_path = isinstance(value, str | os.PathLike) and "://" not in str(value)
+            return open_store(cast(Location, value)).url if is_path else value
+
+        options = {name: absolute(v) if name in ("mask", "scratch") else v for name, v in self.options.items()}
+        self.again = functools.partial(self._builder, absolute(source), absolute(target), **keywords, **options)
+
     def per(self, dims: Dims) -> Index:
         return find_axes("per", self.options.get("per"), dims)
 
@@ -117,6 +162,13 @@ class Request:
         store = open_store(url, durable=self.options.get("durable", True), options=self.options_for(url))
         store.check_writable()
         return store
+
+    def files(self, depends_on: Sequence[Location]) -> tuple[Store, ...]:
+        stores = tuple(open_store(file, options=self.options_for(file)) for file in depends_on)
+        for store in stores:
+            if next(store.walk(), None) is None:
+                raise ConfigError(f"depends_on names {store.url}, which does not exist; check the path")
+        return stores
 
     def format(self, store: Store, natural: Spec) -> str:
         like = self.options.get("like")
@@ -131,7 +183,39 @@ class Request:
             if len(like.shape) != len(natural.shape):
                 raise ConfigError(f"like= has {len(like.shape)} axes, but the target has {len(natural.shape)}")
             natural = replace(like, shape=natural.shape)
-        return derive_spec(natural, with_place_format(store, self.options, natural.format))
+        return derive_spec(natural, with_place_format(store, self.kept_wholes(store, natural), natural.format))
+
+    def kept_wholes(self, store: Store, natural: Spec) -> dict[str, Any]:
+        """The options, where -1 in chunks= and shards= is what it was before the source grew."""
+        options, wanted = dict(self.options), self._whole_axes(natural)
+        if wanted and not options.get("overwrite"):
+            with if_readable():
+                for name, sizes in (read_document(store, MARK) or {}).get("wholes", {}).items():
+                    if name in wanted and len(sizes) == len(natural.shape):
+                        own = per_axis(name, options[name], self._dims(natural), [None] * len(sizes))
+                        kept = {axis: sizes[axis] or -1 for axis in wanted[name]}
+                        options[name] = {axis: n for axis, n in enumerate(own) if n is not None} | kept
+        return options
+
+    def with_wholes(self, target: Target, natural: Spec) -> Target:
+        spec = target.view.spec
+        wholes = {
+            name: [n if axis in axes else None for axis, n in enumerate(getattr(spec, name) or ())]
+            for name, axes in self._whole_axes(natural).items()
+        }
+        return replace(target, wholes=wholes)
+
+    def _whole_axes(self, natural: Spec) -> dict[str, list[int]]:
+        found = {}
+        for name in ("chunks", "shards"):
+            with suppress(ConfigError):  # Making the spec says what is wrong with it.
+                sizes = per_axis(name, self.options.get(name), self._dims(natural), [None] * len(natural.shape))
+                found[name] = [axis for axis, size in enumerate(sizes) if is_whole(size) and size == -1]
+        return {name: axes for name, axes in found.items() if axes}
+
+    def _dims(self, natural: Spec) -> Dims:
+        given = self.options.get("dims")
+        return natural.frame.dims if given is None else checked_dims(given, len(natural.shape))
 
     def target(self, value: Destination, natural: Spec, carry: View | None = None) -> Target:
         """The target for values in `natural.box`. A new one gets the attributes of `carry`."""
@@ -142,7 +226,7 @@ class Request:
         store = self.store(value)
         spec = self.spec(store, natural)
         missing_groups(store, spec.format)
-        return self.new_target(store, "", spec, natural.origin, carry)
+        return self.with_wholes(self.new_target(store, "", spec, natural.origin, carry), natural)
 
     def new_target(
         self, folder: Store, path: str, spec: Spec, origin: Index, carry: View | None, axes: Arrangement | None = None
@@ -195,9 +279,16 @@ class Request:
                         f"the target {target.folder.url} overlaps the source {source.volume.url}, so tasks would "
                         "overwrite what others read; write to a different target"
                     )
-            target.check()
+            self.check_target(target)
+
+    def check_target(self, target: Target) -> None:
+        target.check()
 
     def plan(self, operation: Operation) -> Plan:
+        self.warn_of_tiny_chunks(operation)
+        return Plan((operation,))
+
+    def warn_of_tiny_chunks(self, operation: Operation) -> None:
         view = operation.targets[0].view
         size = view.volume.spec.object_bytes
         if view.objects.count >= _MANY_OBJECTS and size < _TINY_BYTES:
@@ -205,8 +296,7 @@ class Request:
                 f"{view.volume.url} will have {view.objects.count:,} tiny chunks or shards of {format_bytes(size)}, "
                 "each a file and a request; use larger chunks=, or shards="
             )
-            warnings.warn(operation.notes[-1], stacklevel=3)
-        return Plan((operation,))
+            warnings.warn(operation.notes[-1], stacklevel=4)
 
     def _opened(self, view: View, natural: Spec) -> Target:
         url = writable(view.volume).url

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+
 from arrayflow.errors import PlanError
-from arrayflow.runtime.plan import Plan, operations_of
+from arrayflow.runtime.plan import Plan, is_renewable, operations_of, renewed
 
 
 def together(*plans: Plan) -> Plan:
     """One plan that does all of these. A step that several of them read runs once."""
     if not plans or not all(isinstance(plan, Plan) for plan in plans):
         raise PlanError("together takes one or more plans, as in together(p1, p2); write together(*plans) for a list")
-    return Plan(tuple(dict.fromkeys(operation for plan in plans for operation in operations_of(plan))))
+    operations = dict.fromkeys(operation for plan in plans for operation in operations_of(plan))
+    return Plan(tuple(operations), functools.partial(_again, plans) if any(map(is_renewable, plans)) else None)
+
+
+def _again(plans: tuple[Plan, ...]) -> Plan:
+    return together(*map(renewed, plans))

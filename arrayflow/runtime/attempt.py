@@ -81,11 +81,8 @@ class Attempt:
                 for view, box in source.reach(whole):
                     seen = self.trace.seen[view.volume.identity]
                     # A view may know only loosely what it reads.
-                    keys = (
-                        seen
-                        if source.volume.inputs and view.objects.restrict(box).count > len(seen)
-                        else view.keys(box)
-                    )
+                    is_loose = source.volume.inputs and view.objects.restrict(box).count > len(seen)
+                    keys = seen if is_loose or view.volume.is_keyed_by_reads else view.keys(box)
                     table = carried.setdefault(self._job.names[view.volume.identity], {})
                     table.update((key, seen[key]) for key in keys if key in seen)
         own = Trace(threads=1)  # Scratch is no output, so it stays out of the report's figures.

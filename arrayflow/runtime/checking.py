@@ -14,7 +14,7 @@ from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.reports import Status, Verification
-from arrayflow.runtime.runner import first_current
+from arrayflow.runtime.runner import Settings, first_current
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks
 from arrayflow.runtime.tally import Tally
 from arrayflow.runtime.target import MARK
@@ -24,12 +24,10 @@ from arrayflow.stores.lanes import for_each
 
 class StatusCheck(Schedule[Status]):
     def _phases(self, number: int, job: Job) -> list[Phase]:
-        application = cache(partial(_application, job))
+        standing = cache(partial(application, job))
 
         def check(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
-            claim, found = application(), receipts.candidates(job, stage, task)
-            done = (claim and claim.finished) or first_current(job, found, claim, self.settings, need_scratch=False)
-            tally.counts["done" if done else "stale" if found else "missing"] += 1
+            tally.counts[state_of(job, stage, task, standing(), self.settings)] += 1
 
         work = over_tasks(job, job.stages, check)
         return [Phase(f"{job.operation.label} status", job.task_count, work, crowd=job.crowd())]
@@ -40,10 +38,10 @@ class StatusCheck(Schedule[Status]):
 
 class Verify(Schedule[Verification]):
     def _phases(self, number: int, job: Job) -> list[Phase]:
-        application = cache(partial(_application, job))
+        standing = cache(partial(application, job))
 
         def check(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
-            problems = _problems(job, stage, task, application())
+            problems = _problems(job, stage, task, standing())
             tally.counts["problems"] += len(problems)
             tally.add(Tally(problems=problems))
 
@@ -59,14 +57,20 @@ class Verify(Schedule[Verification]):
         label = f"{job.operation.label} verify"
         return [
             Phase(f"{label} metadata", 1, check_metadata, has_tasks=False),
-            Phase(label, count, over_tasks(job, stages, check), crowd=job.crowd(job.stages[-1])),
+            Phase(label, count, over_tasks(job, stages, check), crowd=job.crowd(job.stages[-1]), turn=1),
         ]
 
     def _result(self, tally: Tally) -> Verification:
         return Verification(sorted(tally.problems), tally.counts["problems"])
 
 
-def _application(job: Job) -> Claim | None:
+def state_of(job: Job, stage: Stage, task: Task, claim: Claim | None, settings: Settings) -> str:
+    found = receipts.candidates(job, stage, task)
+    done = (claim and claim.finished) or first_current(job, found, claim, settings, need_scratch=False)
+    return "done" if done else "stale" if found else "missing"
+
+
+def application(job: Job) -> Claim | None:
     """For an in-place job, the application that a run would continue."""
     operation = job.operation
     return claims.standing(claims.read_claims(job.home), operation.fingerprint) if operation.in_place else None

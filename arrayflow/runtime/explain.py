@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from arrayflow.geometry.sizes import format_bytes, format_shape
 from arrayflow.runtime.job import Job
 
@@ -9,44 +11,58 @@ _HEADINGS = ("stage", "tasks", "block", "read", "write", "requests", "scratch", 
 
 
 def explain(jobs: list[Job]) -> str:
-    tables = [_rows(job) for job in jobs]
+    steps = by_step(jobs)
+    tables = [rows(step) for step in steps]
     widths = [max(map(len, column)) for column in zip(*(row for table in tables for row in table), strict=True)]
     lines = []
-    for job, table in zip(jobs, tables, strict=True):
-        lines += _heading(job)
+    for step, table in zip(steps, tables, strict=True):
+        lines += [title(step), *(f"  {word} {text}" for word, text in facts(step))]
         lines += ["    " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        lines += [f"  warning: {note}" for note in job.operation.notes]
+        lines += [f"  warning: {note}" for job in step for note in job.operation.notes]
         lines.append("")
     tasks, stages = sum(job.task_count for job in jobs), sum(len(job.stages) for job in jobs)
     lines.append(f"{tasks:,} tasks in {stages} stage{'s' * (stages != 1)}. Sizes are estimates, before compression.")
     return "\n".join(lines)
 
 
-def _heading(job: Job) -> list[str]:
-    operation = job.operation
-    name = f"{operation.step} ({operation.name})" if operation.step else operation.name
-    lines = [name + (", in place" if operation.in_place else "")]
-    lines += [f"  from {view.volume.url}: {format_shape(view.box.shape)} {view.dtype}" for view in operation.sources]
+def by_step(jobs: list[Job]) -> list[list[Job]]:
+    """A dataset's step has a job for each variable."""
+    return [list(step) for _, step in itertools.groupby(jobs, lambda job: job.operation.whole_step)]
+
+
+def title(step: list[Job]) -> str:
+    whole = step[0].operation.whole_step
+    return whole.label + f" ({whole.name})" * bool(whole.step) + ", in place" * step[0].operation.in_place
+
+
+def facts(step: list[Job]) -> list[tuple[str, str]]:
+    job, operation = step[0], step[0].operation
+    if bundle := operation.bundle:
+        sizes = ", ".join(f"{dim} {size:,}" for dim, size in bundle.output.sizes.items())
+        return [("from", bundle.source), ("to", f"{bundle.store.url}: {sizes or 'scalars'}")]
+    found = [("from", f"{view.volume.url}: {format_shape(view.box.shape)} {view.dtype}") for view in operation.sources]
     for target in operation.targets:
         view = target.view
         counts = f"{view.chunks.count:,} chunks of {format_shape(view.chunks.cell)}"
         if view.volume.spec.shards:
             counts += f" in {view.objects.count:,} shards of {format_shape(view.objects.cell)}"
-        lines.append(f"  to {view.volume.url}: {format_shape(view.box.shape)} {view.dtype}, {counts}")
-    if job.region != operation.main.box:
-        lines.append(f"  region {job.region}")
-    return lines
+        found.append(("to", f"{view.volume.url}: {format_shape(view.box.shape)} {view.dtype}, {counts}"))
+    return found + [("region", str(job.region))] * (job.region != operation.main.box)
 
 
-def _rows(job: Job) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = [_HEADINGS]
-    for stage in job.stages:
-        cost = stage.cost
-        read, written, scratch = (format_bytes(n) if n else "-" for n in (cost.read, cost.written, cost.scratch))
-        memory = "depends on the data" if cost.memory is None else format_bytes(cost.memory)
-        # Each task also reads its claim twice, and reads and writes its receipt.
-        requests = f"{cost.requests + 4 * stage.count:,}"
-        rows.append(
-            (stage.name, f"{stage.count:,}", format_shape(cost.block), read, written, requests, scratch, memory)
-        )
-    return rows
+def rows(step: list[Job]) -> list[tuple[str, ...]]:
+    table: list[tuple[str, ...]] = [_HEADINGS]
+    for job in sorted(step, key=lambda job: (job.operation.wave, -job.region.size)):
+        for stage in job.stages:
+            cost, name = stage.cost, f"{job.operation.member} {stage.name}".strip()
+            read, written, scratch = (format_bytes(n) if n else "-" for n in (cost.read, cost.written, cost.scratch))
+            memory = "depends on the data" if cost.memory is None else format_bytes(cost.memory)
+            # Each task also reads its claim twice, and reads and writes its receipt.
+            requests = f"{cost.requests + 4 * stage.count:,}"
+            block = (
+                tuple(map(min, cost.block, job.operation.main.box.shape))
+                if job.operation.bundle and stage.blocks
+                else cost.block
+            )
+            table.append((name, f"{stage.count:,}", format_shape(block), read, written, requests, scratch, memory))
+    return table

@@ -17,6 +17,7 @@ from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part as Part
 from arrayflow.array.view import View
 from arrayflow.geometry import Box, Grid, Index
+from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Store
 
@@ -120,6 +121,10 @@ class Operation(ABC):
     step: str | None = None  # its name in a job file
     notes: list[str] = field(default_factory=list)
 
+    bundle: Bundle | None = None
+    member: str = ""  # its name in the bundle
+    wave: int = 0  # It may read what the bundle's earlier waves write.
+
     @abstractmethod
     def stages(self, region: Box) -> list[Stage]:
         """The stages that write `region`, which lies inside the operation's own."""
@@ -156,11 +161,17 @@ class Operation(ABC):
 
     @property
     def label(self) -> str:
-        return self.step or self.name
+        return f"{self.bundle.label} {self.member}" if self.bundle else self.step or self.name
+
+    @property
+    def whole_step(self) -> Operation | Bundle:
+        return self.bundle or self
 
     @property
     def replaceable(self) -> list[Store]:
         """The folders that `overwrite=True` lets `prepare` delete."""
+        if self.bundle:
+            return [self.bundle.store] if self.bundle.overwrite and self is self.bundle.operations[0] else []
         return [target.folder for target in self.targets if target.overwrite]
 
     def claimed(self, region: Box) -> Box:

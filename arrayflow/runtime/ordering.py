@@ -20,24 +20,28 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
 
     def visit(operation: Operation) -> None:
         if _identity(operation) not in ordered:
-            for producer in _producers(operation):
-                visit(producer)
-            ordered[_identity(operation)] = operation
+            members = operation.bundle.operations if operation.bundle else [operation]
+            for producer in (producer for member in members for producer in _producers(member)):
+                if producer.whole_step is not operation.whole_step:
+                    visit(producer)
+            for member in members:
+                if ordered.setdefault(_identity(member), member) is not member:
+                    raise PlanError(f"two steps write to {member.main.volume.url}; give them different targets")
 
     for root in roots:
         visit(root)
-    if len(ordered) > MOST_STEPS:
-        raise PlanError(f"a plan has at most {MOST_STEPS} steps, not {len(ordered)}; run them in several plans")
+    if (count := len({operation.whole_step for operation in ordered.values()})) > MOST_STEPS:
+        raise PlanError(f"a plan has at most {MOST_STEPS} steps, not {count}; run them in several plans")
 
     # None stands for a step's whole region, which is what it runs unless all its readers are cut down.
     wanted: dict[object, Box | None] = {_identity(root): None for root in roots}
     jobs = []
     for identity, operation in reversed(ordered.items()):
-        demand = None if operation.in_place else wanted[identity]
+        demand = None if operation.in_place or operation.bundle else wanted[identity]
         region = operation.region if demand is None else operation.region.intersect(demand)
         jobs.append(Job(operation, region))
         for view, box in operation.reach(region):
-            if view.producer is not None:
+            if view.producer is not None and view.producer.bundle is None:
                 key = _identity(view.producer)
                 need = view.producer.main.map.from_stored(view.stored_box(box))
                 before = wanted.get(key, need)
@@ -77,7 +81,7 @@ def _check_interference(jobs: list[Job]) -> None:
     for job in jobs:
         reads = job.operation.reach(job.region)
         for other, part in written:
-            if other is job:
+            if other.operation.whole_step is job.operation.whole_step:
                 continue
             url = part[0].volume.url
             if any(overlap(mine, part) for mine in _written(job)):
@@ -107,7 +111,10 @@ def _check_folders(operations: list[Operation]) -> None:
     replaceable = [(owner, folder) for owner in operations for folder in owner.replaceable]
     for user in operations:
         for owner, folder in replaceable:
-            stores = [*user.files, *(target.folder for target in user.targets if user is not owner)]
+            stores = [
+                *user.files,
+                *(target.folder for target in user.targets if user.whole_step is not owner.whole_step),
+            ]
             used = [view.volume.url for view in user.bases if view.volume.lies_in(folder) and not _made_by(view, owner)]
             for url in [*used, *(store.url for store in stores if folder.holds(store))]:
                 raise PlanError(
@@ -122,6 +129,10 @@ def _check_folders(operations: list[Operation]) -> None:
 def _made_by(view: View, operation: Operation) -> bool:
     producer = view.producer
     return producer is not None and (
-        _identity(producer) == _identity(operation)
+        _identity(_first(producer)) == _identity(_first(operation))
         or any(_made_by(source, operation) for source in producer.bases if source.volume.url == view.volume.url)
     )
+
+
+def _first(operation: Operation) -> Operation:
+    return operation.bundle.operations[0] if operation.bundle else operation

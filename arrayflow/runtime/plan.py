@@ -5,20 +5,23 @@ from __future__ import annotations
 import importlib
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
-from arrayflow.array.handle import Array
+from arrayflow.array.handle import Array, xarray_support
 from arrayflow.errors import ConfigError, PlanError, require, suggest
 from arrayflow.geometry.axes import whole_numbers
+from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.checking import StatusCheck, Verify
 from arrayflow.runtime.cleaning import clean_jobs
 from arrayflow.runtime.explain import explain
+from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import order_jobs
+from arrayflow.runtime.picturing import plan_html
 from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
 from arrayflow.runtime.runner import Settings
 from arrayflow.runtime.running import Run
@@ -46,16 +49,20 @@ class Placement:
 class Plan:
     """How arrays are made from others. The functions of `af.plan` build one; nothing is written until it runs."""
 
-    def __init__(self, operations: tuple[Operation, ...]) -> None:
-        self._operations = operations
+    def __init__(self, operations: tuple[Operation, ...], again: Callable[[], Plan] | None = None) -> None:
+        self._operations, self._again = operations, again
         self._jobs = order_jobs(operations)
 
     @property
-    def output(self) -> Array:
-        """The target, or level 0 of a pyramid. A plan that reads it, or a view of it, runs this plan first."""
-        if len(self._operations) != 1:
-            raise PlanError(f"this plan has {len(self._operations)} outputs; take the output of one of its parts")
-        return Array(self._operations[0].output)
+    def output(self) -> Any:
+        """The target as an Array, or level 0 of a pyramid. A plan that reads it, or a view of it, runs this one first.
+
+        For a dataset it is a lazy xarray Dataset; to chain those, give the plan itself as the source.
+        """
+        step = only_step(self)
+        if isinstance(step, Bundle):
+            return xarray_support().lazy_dataset(step.output)
+        return Array(step.output)
 
     @property
     def task_count(self) -> int:
@@ -84,7 +91,8 @@ class Plan:
             workers: threads for "local" (one a core by default), processes of a temporary cluster for "dask",
                 or workers of the local runner for "beam".
             retries: how often to retry a task whose function fails. After a transient error, at least twice.
-            progress: whether the local engine shows a bar. By default it does on a terminal.
+            progress: whether to show it. By default, terminals and notebooks get bars, and a log gets plain lines
+                once the run has lasted half a minute.
             client: for "dask", a Client or a scheduler's address.
             options: for "beam", a list of Beam's flags or a PipelineOptions.
             check: "receipts" skips each task that has a receipt, without looking whether its objects changed.
@@ -99,7 +107,7 @@ class Plan:
     ) -> Status:
         """Count the tasks that are done, stale and missing. No chunk data is read, and nothing is written."""
         return self._execute(
-            StatusCheck(self._jobs, Settings(uuid.uuid4().hex)), engine, Placement(workers, False, client, options)
+            StatusCheck(self._renewed(), Settings(uuid.uuid4().hex)), engine, Placement(workers, False, client, options)
         )
 
     def verify(
@@ -107,7 +115,7 @@ class Plan:
     ) -> Verification:
         """Read the output and check it against the receipts. The next run repairs what this finds."""
         return self._execute(
-            Verify(self._jobs, Settings(uuid.uuid4().hex)), engine, Placement(workers, None, client, options)
+            Verify(self._renewed(), Settings(uuid.uuid4().hex)), engine, Placement(workers, None, client, options)
         )
 
     def clean(self, *, marker_days: float = 7) -> Cleaning:
@@ -119,22 +127,40 @@ class Plan:
 
     def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """A Delayed that runs the plan and computes to its report."""
+        run = self._run(retries, check, again)
         with self._current():
-            return _engine("dask").to_delayed(self._run(retries, check, again))
+            return _engine("dask").to_delayed(run)
 
     def to_beam(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
-        """A PTransform, for `pipeline | plan.to_beam()`, that runs the plan and yields its report."""
+        """A PTransform that runs the plan and yields its report. Applied to a PCollection, it waits for all of that."""
+        run = self._run(retries, check, again)
         with self._current():
-            return _engine("beam").RunSchedule(self._run(retries, check, again))
+            return _engine("beam").RunSchedule(run)
 
     def __repr__(self) -> str:
-        return f"<Plan {', '.join(job.operation.label for job in self._jobs)}: {self.task_count:,} tasks>"
+        steps = dict.fromkeys(job.operation.whole_step for job in self._jobs)
+        return f"<Plan {', '.join(step.label for step in steps)}: {self.task_count:,} tasks>"
+
+    def _repr_html_(self) -> str:
+        with self._current():
+            return plan_html(self._jobs)
+
+    def _renewed(self) -> list[Job]:
+        """A dataset's plan follows its coordinates, so it is built anew for each use."""
+        if self._again is not None:
+            operations = self._again()._operations
+            if len({operation.whole_step for operation in operations}) == 1:
+                operations[0].whole_step.step = self._operations[0].whole_step.step
+            self._operations, self._jobs = operations, order_jobs(operations)
+        return self._jobs
 
     @contextmanager
     def _current(self) -> Iterator[None]:
         with ExitStack() as stack:
             for job in self._jobs:
                 stack.enter_context(job.operation.current())
+                for view in job.operation.bases:
+                    view.volume.forget()
             yield
 
     def _execute(self, schedule: Schedule[R], engine: str, placement: Placement) -> R:
@@ -146,11 +172,27 @@ class Plan:
         if check not in ("versions", "receipts"):
             raise ConfigError(f"check={check!r} is not known; {suggest(check, ['versions', 'receipts'])}")
         (retries,) = whole_numbers("retries", [retries], 0)
-        return Run(self._jobs, Settings(uuid.uuid4().hex, retries, check == "receipts", again))
+        return Run(self._renewed(), Settings(uuid.uuid4().hex, retries, check == "receipts", again))
 
 
 def operations_of(plan: Plan) -> tuple[Operation, ...]:
     return plan._operations
+
+
+def only_step(plan: Plan) -> Operation | Bundle:
+    steps = list(dict.fromkeys(operation.whole_step for operation in plan._operations))
+    if len(steps) != 1:
+        raise PlanError(f"this plan has {len(steps)} outputs; take the output of one of its parts")
+    return steps[0]
+
+
+def renewed(plan: Plan) -> Plan:
+    plan._renewed()
+    return plan
+
+
+def is_renewable(plan: Plan) -> bool:
+    return plan._again is not None
 
 
 def _engine(name: str) -> ModuleType:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from arrayflow import markup
 from arrayflow.geometry.sizes import format_bytes
 
 COUNTERS = ("tasks_run", "objects_written", "bytes_read", "bytes_written", "scratch_bytes", "conflicts", "retries")
@@ -39,8 +40,23 @@ class Report:
             f"in {self.objects_written:,} stored objects"
         ]
         for step, figures in self.results.items():
-            lines.append(f"{step}: {', '.join(f'{value:,} {name}' for name, value in figures.items())}")
+            lines.append(f"{step}: {_spelled(figures)}")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        facts = [
+            ("tasks", f"{self.tasks_run:,} run, {self.tasks_skipped:,} skipped"),
+            ("read", format_bytes(self.bytes_read)),
+            ("wrote", f"{format_bytes(self.bytes_written)} in {self.objects_written:,} stored objects"),
+            *([("scratch", format_bytes(self.scratch_bytes))] if self.scratch_bytes else []),
+            *((name, f"{count:,}") for name in ("conflicts", "retries") if (count := getattr(self, name))),
+            *((step, _spelled(figures)) for step, figures in self.results.items()),
+        ]
+        return markup.card(f"Done in {self.seconds:.1f} s", markup.table(facts))
+
+
+def _spelled(figures: dict[str, int]) -> str:
+    return ", ".join(f"{value:,} {name}" for name, value in figures.items())
 
 
 @dataclass(frozen=True, slots=True)

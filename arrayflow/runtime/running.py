@@ -2,23 +2,50 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 
 from arrayflow.errors import NotFoundError
 from arrayflow.geometry import Box
 from arrayflow.runtime import claims, receipts
+from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.reports import COUNTERS, Report
 from arrayflow.runtime.runner import Settings, first_current, run_task
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
-from arrayflow.runtime.tally import Tally
+from arrayflow.runtime.tally import Tally, total
+from arrayflow.stores.lanes import each_result
 
 
 class Run(Schedule[Report]):
     def _phases(self, number: int, job: Job) -> list[Phase]:
         return _JobRun(number, job, self.settings).phases()
+
+    def _bundled(self, bundle: Bundle, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
+        def each(position: int, state: Tally, tally: Tally, stop: Stop) -> None:
+            def work(phase: Phase) -> Tally:
+                phase.work(0, state, own := Tally(), stop)
+                return own
+
+            for _, wave in itertools.groupby(members, lambda member: member[0].operation.wave):
+                tally.add(total(each_result(work, [phases[position] for _, phases in wave], bundle.store.read_lanes)))
+
+        def open_all(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+            bundle.prepare()
+            each(0, state, tally, stop)
+            bundle.begin()
+
+        def close_all(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+            each(-1, state, tally, stop)
+            bundle.finish()
+
+        return [
+            Phase(f"{bundle.label} open", 1, open_all, has_tasks=False),
+            *super()._bundled(bundle, [(job, phases[1:-1]) for job, phases in members]),
+            Phase(f"{bundle.label} close", 1, close_all, has_tasks=False),
+        ]
 
     def _result(self, tally: Tally) -> Report:
         results: dict[str, dict[str, int]] = {}
@@ -49,10 +76,10 @@ class _JobRun:
             phases.append(
                 Phase(f"{label} survey", job.task_count, survey, self._resumed, has_tasks=False, crowd=job.crowd())
             )
-        for stage in job.stages:
+        for turn, stage in enumerate(job.stages, 1):
             work = over_tasks(job, [stage], self._run)
             name, resources = title(job, stage), job.operation.resources
-            phases.append(Phase(name, stage.count, work, self._has_work, resources, crowd=job.crowd(stage)))
+            phases.append(Phase(name, stage.count, work, self._has_work, resources, crowd=job.crowd(stage), turn=turn))
         return [*phases, Phase(f"{label} close", 1, self._close, has_tasks=False)]
 
     def figures(self, state: Tally) -> dict[str, int]:

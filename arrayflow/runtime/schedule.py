@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from arrayflow.array.trace import Cancelled
 from arrayflow.errors import ArrayflowError, TaskError
+from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.runner import Settings
@@ -34,12 +37,15 @@ class Phase:
     resources: Mapping[str, Any] = field(default_factory=dict)
     has_tasks: bool = True  # False for bookkeeping, which progress does not show
     crowd: int = 1  # how many tasks to run for each core, where they mostly wait
+    turn: int = 0  # In a bundle, the phases of one wave and turn run as one.
 
     def size(self, state: Tally) -> int:
         """How many of the indices have to be run."""
         return self.count if not state.failures and self.needed(state) else 0
 
-    def run(self, indices: Iterable[int], state: Tally, stop: Stop = None) -> Tally:
+    def run(
+        self, indices: Iterable[int], state: Tally, stop: Stop = None, advance: Callable[[], None] = lambda: None
+    ) -> Tally:
         """Failures go into the tally, so that one bad task does not undo the work of the others."""
         tally, resent = Tally(), list[int]()
 
@@ -54,6 +60,7 @@ class Phase:
                     self.work(index, state, tally, stop)
             except ArrayflowError as error:
                 tally.add(Tally(failures=[Failure(None, error)]))
+            advance()
             if len(tally.failures) >= MOST_FAILURES:
                 break
         tally.counts["retries"] += len(resent)
@@ -72,7 +79,24 @@ class Schedule(ABC, Generic[R]):
 
     @cached_property
     def phases(self) -> list[Phase]:
-        return [phase for number, job in enumerate(self.jobs) for phase in self._phases(number, job)]
+        steps = itertools.groupby(enumerate(self.jobs), lambda each: each[1].operation.whole_step)
+        phases = []
+        for step, members in steps:
+            own = [(job, self._phases(number, job)) for number, job in members]
+            phases += self._bundled(step, own) if isinstance(step, Bundle) else own[0][1]
+        return phases
+
+    def _bundled(self, bundle: Bundle, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
+        turns: dict[tuple[int, int], list[Phase]] = {}
+        for job, phases in members:
+            for phase in phases:
+                renamed = replace(phase, name=phase.name.removeprefix(job.operation.label).strip())
+                turns.setdefault((job.operation.wave, phase.turn), []).append(renamed)
+        has_waves = any(wave for wave, _ in turns)
+        return [
+            _side_by_side(bundle.label + f" level-{wave}" * has_waves, turns[wave, turn])
+            for wave, turn in sorted(turns)
+        ]
 
     def conclude(self, tally: Tally) -> R:
         if not tally.failures:
@@ -103,6 +127,25 @@ def over_tasks(job: Job, stages: list[Stage], work: TaskWork) -> Callable[[int, 
             tally.add(Tally(failures=[Failure(f"{title(job, stage)} {task.box}", error)]))
 
     return run
+
+
+def _side_by_side(label: str, phases: list[Phase]) -> Phase:
+    ends = list(itertools.accumulate(phase.count for phase in phases))
+
+    def work(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+        number = bisect.bisect_right(ends, index)
+        if phases[number].needed(state):
+            phases[number].work(index - ends[number] + phases[number].count, state, tally, stop)
+
+    largest = max(phases, key=lambda phase: phase.count)
+    return replace(
+        largest,
+        name=f"{label} {largest.name}".strip(),
+        count=ends[-1],
+        work=work,
+        needed=lambda state: any(phase.needed(state) for phase in phases),
+        crowd=min(phase.crowd for phase in phases),
+    )
 
 
 def scattered(index: int, count: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from typing import Any
 
 from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
-from arrayflow.array.creating import erase, is_file, is_occupied, write_metadata
+from arrayflow.array.consolidation import refresh
+from arrayflow.array.creating import create_groups, erase, is_file, is_occupied, put_documents
 from arrayflow.array.digest import digest
 from arrayflow.array.levels import level_paths
 from arrayflow.array.stored import StoredVolume
@@ -34,6 +36,8 @@ class Target:
     attributes: dict[str, Any] = field(default_factory=dict)
     overwrite: bool = False
     group: Store | None = None  # a precomputed volume or an image, if this is its first level and the plan makes it
+    is_member: bool = False  # of a dataset, whose plan writes the metadata of the group
+    wholes: dict[str, list[int | None]] = field(default_factory=dict)  # what -1 in chunks= and shards= came to
 
     @property
     def volume(self) -> StoredVolume:
@@ -88,15 +92,27 @@ class Target:
                 erase(self.folder)
             if layout.path and not self.group and not self.store.names():
                 self._describe(self.documents)  # An entry for a scale that has no chunks gives way.
-            edit_document(self.store, MARK, lambda mark: mark.update(version=1, encoding=self._encoding))
+            carried = edit_document(self.store, MARK, self._mark).get("attributes")
             if stored_node(self.store, layout) is None:
                 self._describe(self.documents)
                 refuse(self.folder, self.obstacle(), overwrite=False)
             if layout.resizable:
                 edit_document(self.store, layout.metadata_key, self._grow)
-            if self.attributes:
-                edit_attributes(volume.home, volume.spec.format, lambda stored: stored.update(self.attributes))
+            if carried:
+                edit_attributes(volume.home, volume.spec.format, functools.partial(self._carry, carried))
+            if not self.is_member:
+                refresh(self.store, volume.spec.format)
         volume.confirm()
+
+    def _mark(self, mark: Document) -> None:
+        names = sorted({*mark.get("attributes", ()), *self.attributes})
+        mark.update(version=1, encoding=self._encoding, attributes=names, wholes=self.wholes)
+
+    def _carry(self, names: list[str], stored: Document) -> None:
+        """One that an earlier run carried and the source has since lost, such as a scale factor, goes too."""
+        for name in set(names) - set(self.attributes):
+            stored.pop(name, None)
+        stored.update(self.attributes)
 
     def _describe(self, documents: dict[str, bytes]) -> None:
         layout = self.volume.layout
@@ -105,7 +121,9 @@ class Target:
             edit_document(self.volume.home, layout.metadata_key, lambda info: add_scale(info, own))
         else:
             with suppress(ExistsError):
-                write_metadata(self.store, layout.spec.format, documents)
+                if not self.is_member:
+                    create_groups(self.store, layout.spec.format)
+                put_documents(self.store, documents)
 
     def _group_obstacle(self, group: Store) -> str | None:
         members, format = set(group.names()) - set(METADATA_KEYS), self.volume.spec.format

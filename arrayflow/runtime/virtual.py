@@ -50,7 +50,9 @@ def virtual(
     check_keywords("af.virtual", coordinates, _KEYWORDS)
     if not callable(fn):
         raise ConfigError("the first argument of af.virtual must be a function of a Box")
-    spec = replace(derive_spec(blank_spec(shape, dtype), {**coordinates, "chunks": chunks}), format="virtual")
+    spec = replace(
+        derive_spec(blank_spec(shape, dtype), {**coordinates, "chunks": chunks}), format="virtual", keeps_chunks=True
+    )
     return Array(View.of(Virtual(fn, spec, version)))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.errors import ConfigError, NotFoundError, require
+from arrayflow.errors import ConfigError, GroupError, NotFoundError, require
 from arrayflow.formats.files.reader import FileReader, RawReader
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Ranges
@@ -25,26 +25,31 @@ _MOST_LISTED = 20
 def open_hdf5(file: ObjectFile, path: str = "") -> FileReader:
     """With no path, the file's only dataset."""
     h5py = require("h5py", "files", "Reading HDF5")
-    with _opened(file) as root:
+    with opened(file) as root:
         dataset = root.get(path or "/")
         if not isinstance(dataset, h5py.Dataset):
             names = _datasets(dataset or root)
             if path or len(names) != 1:
                 listed = ", ".join(names) or "it has none"
-                raise NotFoundError(f"{file.store.locate(path)} is no dataset; add one to the file's path: {listed}")
+                message = f"{file.store.locate(path)} is no dataset; add one to the file's path: {listed}"
+                raise NotFoundError(message) if dataset is None else GroupError(message, file.store, path)
             dataset = root[names[0]]
-        # Our versions would miss a change to the other files, and HDF5 reads one that is absent as fill.
-        if dataset.is_virtual or dataset.external or dataset.file != root:
-            raise ConfigError(f"{file.store.locate(path)} has its values in other files; open those instead")
         if dataset.shape is None or dataset.dtype.hasobject:
             raise ConfigError(f"{file.store.locate(path)} has no values of a fixed size; choose another dataset")
-        settings = dataset.id.get_create_plist()
-        for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
-            if not h5py.h5z.filter_avail(code):
-                raise ValueError(f"it needs the HDF5 filter {code} {name.decode()!r}, which HDF5_PLUGIN_PATH lacks")
+        check_readable(dataset, root, file.store.locate(path))
         shape, frame = tuple(dataset.shape), _frame(dataset)
         rows = RawReader.of("hdf5", shape, dataset.dtype, frame, 0, "C").spec
         return Hdf5Reader(replace(rows, chunks=tuple(dataset.chunks or rows.chunks)), dataset.name)
+
+
+def check_readable(dataset: Any, root: Any, url: str) -> None:
+    # Our versions would miss a change to the other files, and HDF5 reads one that is absent as fill.
+    if dataset.is_virtual or dataset.external or dataset.file != root:
+        raise ConfigError(f"{url} has its values in other files; open those instead")
+    settings = dataset.id.get_create_plist()
+    for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+        if not require("h5py", "files", "Reading HDF5").h5z.filter_avail(code):
+            raise ValueError(f"it needs the HDF5 filter {code} {name.decode()!r}, which HDF5_PLUGIN_PATH lacks")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +59,7 @@ class Hdf5Reader:
 
     def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
         index = tuple(slice(r.start, r.stop, r.step) for r in ranges)
-        with _opened(file) as root:
+        with opened(file) as root:
             if out.flags.c_contiguous:
                 root[self.path].read_direct(out, index or None)
             else:
@@ -63,7 +68,7 @@ class Hdf5Reader:
 
 
 @contextmanager
-def _opened(file: ObjectFile) -> Iterator[Any]:
+def opened(file: ObjectFile) -> Iterator[Any]:
     h5py, is_local = require("h5py", "files", "Reading HDF5"), isinstance(file.store, LocalStore)
     with h5py.File(file.store.url if is_local else file.buffered(), "r") as root:
         yield root

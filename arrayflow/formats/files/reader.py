@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -39,6 +39,8 @@ class RawReader:
     dtype: np.dtype[Any]  # with the stored byte order
     offset: int
     order: Literal["C", "F"]
+    first_stride: int | None = None  # where other data lies between the indices of the first axis
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -50,16 +52,18 @@ class RawReader:
         return cls(Spec.plain(format, shape, dtype, chunks, frame), dtype, offset, order)
 
     def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
-        if isinstance(file.store, LocalStore):
-            with open(file.store.url, "rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                file.check(file_version(os.fstat(raw.fileno())))
-                index: tuple[Any, ...] = tuple(slice(r.start, r.stop, r.step) for r in ranges)
-                out[...] = np.ndarray(self.spec.shape, self.dtype, mapped, self.offset, order=self.order)[index]
-            return out.nbytes
         shape, sizes = self.spec.shape, list[int]()
         if self.order == "F":
             shape, ranges, out = shape[::-1], ranges[::-1], out.T
         strides = [math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape))]
+        if self.first_stride:
+            strides[0] = self.first_stride
+        if isinstance(file.store, LocalStore):
+            with open(file.store.url, "rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                file.check(file_version(os.fstat(raw.fileno())))
+                index: tuple[Any, ...] = tuple(slice(r.start, r.stop, r.step) for r in ranges)
+                out[...] = np.ndarray(shape, self.dtype, mapped, self.offset, strides)[index]
+            return out.nbytes
         steps = [r.step * stride for r, stride in zip(ranges, strides, strict=True)]
 
         def fetch(part: tuple[int, NDArray[Any]]) -> None:

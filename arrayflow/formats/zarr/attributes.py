@@ -25,6 +25,6 @@ def placement_attributes(spec: Spec) -> Document:
     if spec.format == "zarr3" or all(dims):
         ours.pop("dims", None)
     attributes: Document = {} if ours == {"version": VERSION} else {OURS: ours}
-    if spec.format == "zarr2" and dims and all(dims):
+    if spec.format == "zarr2" and all(dims):
         attributes[XARRAY_DIMS] = dims
     return attributes

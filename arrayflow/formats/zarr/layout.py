@@ -68,7 +68,19 @@ class ZarrLayout(Layout):
         fill = np.full((), fill, dtype)[()]
         compression = _compression(codecs, dtype.itemsize)
         format = f"zarr{document['zarr_format']}"
-        self.spec = Spec(format, shape, dtype, chunks, shards, fill, compression, origin, frame, kind)
+        self.spec = Spec(
+            format,
+            shape,
+            dtype,
+            chunks,
+            shards,
+            fill,
+            compression,
+            origin,
+            frame,
+            kind,
+            declares_fill=not self.keeps_fill,
+        )
         chain = [_meaning(*split_codec(codec), dtype.itemsize) for codec in codecs]
         keying = separator.join([*prefix, "0", "0"])
         self.encoding = f"{dtype} {memory_order} {chunks} {shards} {fill} {keying} {chain} {index}"

@@ -26,6 +26,7 @@ def array_documents(spec: Spec, attributes: Document) -> dict[str, Document]:
         # With "/", no folder holds more than one row of chunks.
         document |= {"chunks": list(spec.chunks), "order": "C", "dimension_separator": "/"}
         document["compressor"] = _compressor_v2(spec)
+        document["fill_value"] = document["fill_value"] if spec.declares_fill else None
         return {".zattrs": attributes, ".zarray": document} if attributes else {".zarray": document}
 
     codecs = document["codecs"] + _compressors_v3(spec)

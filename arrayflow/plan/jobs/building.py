@@ -6,35 +6,37 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
 
 from arrayflow.errors import ArrayflowError, ConfigError, suggest
+from arrayflow.plan.append import append
 from arrayflow.plan.copy import copy
 from arrayflow.plan.downsample import downsample
 from arrayflow.plan.jobs.reading import read_yaml
 from arrayflow.plan.jobs.schema import Step, parse_steps
 from arrayflow.plan.map_blocks import map_blocks
 from arrayflow.plan.pyramid import pyramid
+from arrayflow.plan.reduce import reduce
 from arrayflow.plan.segment import segment
 from arrayflow.plan.together import together
 from arrayflow.runtime.fingerprint import is_installed
 from arrayflow.runtime.ordering import MOST_STEPS
-from arrayflow.runtime.plan import Plan, operations_of
+from arrayflow.runtime.plan import Plan, only_step
 from arrayflow.stores import Location
 from arrayflow.stores.redaction import public_url
 
 _BUILDERS: dict[str, Callable[..., Plan]] = {
-    builder.__name__: builder for builder in (copy, map_blocks, downsample, pyramid, segment)
+    builder.__name__: builder for builder in (copy, map_blocks, downsample, pyramid, segment, reduce, append)
 }
 _REFERENCE = "step:"
 
 
-def build_job(path: Location) -> Plan:
+def build_job(path: Location, variables: Mapping[str, str]) -> Plan:
     try:
-        steps = parse_steps(read_yaml(os.fspath(path)))
+        steps = parse_steps(read_yaml(os.fspath(path), variables))
         if len(steps) > MOST_STEPS:
             raise ConfigError(f"it has {len(steps)} steps, over the limit of {MOST_STEPS}; split it")
         plans: dict[str, Plan] = {}
@@ -88,7 +90,7 @@ def _build(name: str, step: Step, plans: dict[str, Plan]) -> Plan:
         plan = _BUILDERS[step.op](**keywords)
     except ArrayflowError as error:
         raise type(error)(f"steps.{name}: {error}") from error.__cause__
-    operations_of(plan)[0].step = name
+    only_step(plan).step = name
     return plan
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import codecs
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from arrayflow.errors import ConfigError
+from arrayflow.plan.jobs.variables import hidden, shown, substituted
 
 MOST_BYTES = 2**20
 MOST_VALUES = 100_000
@@ -40,7 +43,7 @@ for _tag, _pattern in {
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
 
 
-def read_yaml(path: str) -> Any:
+def read_yaml(path: str, variables: Mapping[str, str]) -> Any:
     """Raises ConfigError with a message that goes after the file's name."""
     try:
         with open(path, "rb") as file:
@@ -50,11 +53,12 @@ def read_yaml(path: str) -> Any:
     if len(data) > MOST_BYTES:
         raise ConfigError("it is over the limit of 1 MiB for a job file")
     try:
-        loader = _Loader(data)
+        loader = _Loader(hidden(_decoded(data)))
         root = loader.get_single_node()
         if root is None:
             return None
         _check(root)
+        _substitute(root, loader, variables, set())
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
@@ -67,12 +71,35 @@ def read_yaml(path: str) -> Any:
         if b"storage_options" in data:  # What it quotes may be a credential.
             problem = re.sub(r"'[^']{3,}'", "'...'", problem)
         raise ConfigError(f"{place}this is not valid YAML: {problem}") from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, UnicodeError):
         raise ConfigError("it is not text; save the job as UTF-8") from None
     except ConfigError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ConfigError(f"a value does not fit its YAML type: {error}") from None
+
+
+def _decoded(data: bytes) -> str:
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
+def _substitute(node: yaml.Node, loader: Any, variables: Mapping[str, str], done: set[int]) -> None:
+    if id(node) in done:  # An alias is the same node again.
+        return
+    done.add(id(node))
+    if isinstance(node, yaml.ScalarNode) and "$" in node.value:
+        node.value = substituted(node.value, variables, node.start_mark.line + 1)
+        # Unquoted, it is a number or a truth value if it reads as one, but 007 stays what it was.
+        kind = loader.resolve(yaml.ScalarNode, node.value, (True, False))
+        if node.style is None and not kind.endswith("merge") and not re.fullmatch(r"0[0-9]+|.*_.*", node.value):
+            node.tag = kind
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _substitute(item, loader, variables, done)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            key.value = shown(key.value) if isinstance(key, yaml.ScalarNode) else key.value
+            _substitute(value, loader, variables, done)
 
 
 def _check(root: yaml.Node) -> None:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from arrayflow.array.reduction import Method
 from arrayflow.errors import ConfigError, suggest
+from arrayflow.plan.reduce import Statistic
 from arrayflow.stores.redaction import redact
 
 T = TypeVar("T")
@@ -62,6 +63,20 @@ class Step(_Model):
     storage_options: dict[str, Any] | None = None
 
 
+class CopyStep(Step):
+    variables: str | list[str] | None = None
+
+
+class ReduceStep(CopyStep):
+    dim: Axes | None = None
+    method: Statistic = "mean"
+    by: str | list[str | Number] | None = None
+
+
+class AppendStep(CopyStep):
+    dim: str
+
+
 class MapBlocksStep(Step):
     function: str
     source: str | list[str]  # type: ignore[assignment]
@@ -78,13 +93,13 @@ class MapBlocksStep(Step):
     version: str | Number | None = None
 
 
-class DownsampleStep(Step):
+class DownsampleStep(CopyStep):
     factors: PerAxis[Whole] | None = None
     method: Method | None = None
     nodata: Number | None = None
 
 
-class PyramidStep(Step):
+class PyramidStep(CopyStep):
     target: str | None = None  # type: ignore[assignment]
     levels: Whole | None = None
     factors: PerAxis[Whole] | list[PerAxis[Whole]] | None = None
@@ -101,11 +116,13 @@ class SegmentStep(Step):
 
 
 STEPS: dict[str, type[Step]] = {
-    "copy": Step,
+    "copy": CopyStep,
     "map_blocks": MapBlocksStep,
     "downsample": DownsampleStep,
     "pyramid": PyramidStep,
     "segment": SegmentStep,
+    "reduce": ReduceStep,
+    "append": AppendStep,
 }
 
 
@@ -129,6 +146,39 @@ def parse_steps(document: Any) -> dict[str, Step]:
             STEPS[op], {"storage_options": job.storage_options, **fields}, ["steps", str(name)]
         )
     return steps
+
+
+def json_schema() -> dict[str, Any]:
+    variable = {"type": "string", "pattern": r"\$\{"}
+    scalars = {name: {"anyOf": [{"type": name}, variable]} for name in ("integer", "number", "boolean")}
+
+    def loosened(schema: Any) -> Any:
+        """Without titles, and with `${NAME}` allowed for any number, truth value or choice."""
+        if isinstance(schema, list):
+            return list(map(loosened, schema))
+        if not isinstance(schema, dict):
+            return schema
+        own = {key: loosened(value) for key, value in schema.items() if key != "title"}
+        if own.get("type") in scalars and len(own) == 1:
+            return {"$ref": f"#/$defs/{own['type']}"}
+        return {"anyOf": [own, variable]} if own.get("type") in scalars or "enum" in own else own
+
+    steps = {op: loosened(model.model_json_schema()) for op, model in STEPS.items()}
+    shared = {key: steps["copy"]["properties"][key] for key in Step.model_fields}
+    for step in steps.values():
+        step["properties"] = {
+            key: {"$ref": f"#/$defs/{key}"} if shared.get(key) == value else value
+            for key, value in step["properties"].items()
+        }
+    job = loosened(JobFile.model_json_schema())
+    job["properties"]["steps"]["additionalProperties"] = {
+        "type": "object",
+        "required": ["op"],
+        "properties": {"op": {"enum": list(STEPS)}},
+        "allOf": [{"if": {"properties": {"op": {"const": op}}}, "then": step} for op, step in steps.items()],
+    }
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "arrayflow job"}
+    return {**head, **job, "$defs": scalars | shared}
 
 
 M = TypeVar("M", bound=BaseModel)

@@ -1,0 +1,234 @@
+"""Beam transforms that read an array as blocks, and write blocks into one."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from arrayflow.errors import ConfigError, require
+
+require("apache_beam", "beam", "arrayflow.beam")
+
+import apache_beam as beam
+from apache_beam.io.restriction_trackers import OffsetRange
+
+from arrayflow.array.attributes import writable
+from arrayflow.array.casting import cast
+from arrayflow.array.halo import read_padded
+from arrayflow.array.handle import Array, view_of
+from arrayflow.array.opening import open
+from arrayflow.array.patches import Patch
+from arrayflow.array.trace import Trace
+from arrayflow.array.view import View
+from arrayflow.engines.beam import OverIndices, after, unique_label
+from arrayflow.geometry import Box, Grid, Index
+from arrayflow.geometry.axes import PerAxis, Region, cell_shape, find_region, per_axis, whole_numbers
+from arrayflow.geometry.boundary import boundary_mode
+from arrayflow.plan.blocks import Sizing
+from arrayflow.runtime.schedule import scattered
+from arrayflow.stores import Location
+
+__all__ = ["Block", "ReadBlocks", "WriteBlocks"]
+
+Pair = tuple[Box, np.ndarray]
+
+MOST_BLOCK_BYTES = 2**31 - 2**24
+"""Beam takes no element of 2 GiB."""
+
+
+class Block(Box):
+    """A Box that includes a halo. `core` is the Box without it, and the part that `WriteBlocks` stores."""
+
+    __slots__ = ("core",)
+    core: Box
+
+    def __init__(self, start: Iterable[int], stop: Iterable[int], core: Box) -> None:
+        super().__init__(start, stop)
+        object.__setattr__(self, "core", core)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Block, (self.start, self.stop, self.core)
+
+
+class BoxCoder(beam.coders.Coder):  # type: ignore[misc]
+    """Deterministic, so that a Box can be the key of a GroupByKey."""
+
+    def encode(self, box: Box) -> bytes:
+        boxes = [box, box.core] if isinstance(box, Block) else [box]
+        return json.dumps([corner for each in boxes for corner in (each.start, each.stop)]).encode()
+
+    def decode(self, encoded: bytes) -> Box:
+        start, stop, *core = json.loads(encoded)
+        return Block(start, stop, Box(*core)) if core else Box(start, stop)
+
+    def is_deterministic(self) -> bool:
+        return True
+
+    def to_type_hint(self) -> type[Box]:
+        return Box
+
+
+beam.coders.registry.register_coder(Box, BoxCoder)
+beam.coders.registry.register_coder(Block, BoxCoder)
+
+
+@beam.typehints.with_output_types(Pair)
+class ReadBlocks(beam.PTransform):  # type: ignore[misc]
+    """Yields `(box, values)` for each block of an array. The box is absolute, and has the shape of the values.
+
+    The blocks are counted, never listed, and a runner can split them at any time. Applied to a PCollection, it waits
+    for all of that.
+
+    Args:
+        block: the shape of a block, on the grid of the array's chunks. By default, whole chunks of up to 32 MiB.
+        halo: so much more on each side. The box is then a `Block`, whose `core` is without it.
+        region: the part to read, as in plans. Halos reach beyond it.
+        boundary: what a halo has beyond the array's edge, by scipy.ndimage's mode names, with `cval` as the constant.
+            By default it ends at the edge.
+    """
+
+    def __init__(
+        self,
+        array: Array | Location,
+        block: PerAxis[int] | None = None,
+        halo: PerAxis[int] = 0,
+        region: Region | None = None,
+        *,
+        boundary: PerAxis[str] | None = None,
+        cval: Any = 0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(unique_label("ReadBlocks"))
+        view = _view(array, "r", storage_options)
+        dims, size, chunks = view.frame.dims, view.dtype.itemsize, view.chunks
+        margins = whole_numbers("halo", per_axis("halo", halo, dims, [0] * len(dims)), 0)
+        if block is None:
+            shape = Sizing(view.objects, chunks, size, lambda shape: 0, margins).choose(MOST_BLOCK_BYTES)
+        else:
+            shape = cell_shape("block", block, dims, tuple(map(int.__sub__, view.box.stop, chunks.anchor)), chunks.cell)
+        if Box.of(tuple(map(min, shape, view.box.shape))).grow(margins).size * size > MOST_BLOCK_BYTES:
+            raise ConfigError(
+                f"blocks of {shape} with their halo are over Beam's limit of 2 GiB; pass a smaller block="
+            )
+        modes = (
+            None
+            if boundary is None
+            else tuple(map(boundary_mode, per_axis("boundary", boundary, dims, ["reflect"] * len(dims))))
+        )
+        constant = cast(np.asarray(cval), view.dtype, "cval")[()] if modes and "constant" in modes else None
+        blocks = Grid(
+            find_region(region, view.box, dims), shape, view.objects.anchor if block is None else chunks.anchor
+        )
+        self._read = _Read(view, blocks, margins, modes, constant)
+
+    def expand(self, start: Any) -> Any:
+        return after(start) | "Read" >> beam.ParDo(self._read).with_output_types(Pair)
+
+
+@beam.typehints.with_input_types(Pair)
+@beam.typehints.with_output_types(Box)
+class WriteBlocks(beam.PTransform):  # type: ignore[misc]
+    """Writes `(box, values)` pairs of any shape and alignment into an array, and yields the boxes that it stored.
+
+    The pieces of each stored object are brought together and committed once, so a bundle that is retried does no
+    harm. Only pieces of objects that a box cuts are shuffled. Boxes should not overlap: pieces that do, with other
+    values, are an error where they meet in the shuffle.
+    """
+
+    def __init__(self, array: Array | Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(unique_label("WriteBlocks"))
+        self._view = _view(array, "r+", storage_options)
+        writable(self._view.volume)
+
+    def expand(self, pairs: Any) -> Any:
+        routed = pairs | "Split" >> beam.FlatMap(_split, self._view).with_outputs("pieces", main="written")
+        routed.written.element_type, routed.pieces.element_type = (
+            Box,
+            beam.typehints.Tuple[str, beam.typehints.Tuple[Box, np.ndarray]],
+        )
+        merged = (
+            routed.pieces
+            | "Gather" >> beam.GroupByKey()
+            | "Commit" >> beam.FlatMapTuple(_commit, self._view).with_output_types(Box)
+        )
+        return (routed.written, merged) | "Join" >> beam.Flatten()
+
+
+class _Read(OverIndices):
+    def __init__(self, view: View, blocks: Grid, halo: Index, modes: tuple[str, ...] | None, constant: Any) -> None:
+        self._view, self._blocks, self._halo, self._modes, self._constant = view, blocks, halo, modes, constant
+
+    def initial_restriction(self, start: Any) -> OffsetRange:
+        return OffsetRange(0, self._blocks.count)
+
+    def process(self, start: Any, tracker: Any = beam.DoFn.RestrictionParam()) -> Iterator[Any]:  # noqa: B008
+        view, index = self._view, tracker.current_restriction().start
+        while tracker.try_claim(index):
+            core = self._blocks[scattered(index, self._blocks.count)]
+            box = core.grow(self._halo) if self._modes else core.grow(self._halo).intersect(view.box)
+            values = read_padded(view, box, self._modes or (), self._constant, Trace(threads=1))
+            yield Block(box.start, box.stop, core) if any(self._halo) else box, values
+            index += 1
+
+
+def _split(pair: Any, view: View) -> Iterator[Any]:
+    """Writes the objects that the box holds whole, and passes on its pieces of the others."""
+    box, values = _checked(pair, view)
+    grid, is_hashed = view.objects, view.volume.spec.hashing is not None
+    cells = {grid.box(position) for position in grid.restrict(box).positions()} if box.size else set()
+    whole = {cell for cell in cells if box.contains(cell) and not is_hashed}
+    if whole:
+        inner = functools.reduce(Box.hull, whole)
+        view.write(inner, values[inner.within(box)], Trace(threads=1))
+        yield inner
+    for cell in cells - whole:
+        piece = cell.intersect(box)
+        yield beam.pvalue.TaggedOutput(
+            "pieces", (next(iter(view.keys(piece))), (piece, values[piece.within(box)].copy()))
+        )
+
+
+def _commit(key: str, pieces: Iterable[Any], view: View) -> Iterator[Any]:
+    cells: dict[Box, tuple[Any, Any]] = {}  # Only a hashed shard has several.
+    for box, values in pieces:
+        cell = view.objects.box(view.objects.restrict(box).cells.start)
+        if cell not in cells:
+            cells[cell] = np.zeros(cell.shape, values.dtype), np.zeros(cell.shape, bool)
+        held, known = (each[box.within(cell)] for each in cells[cell])
+        if np.any(known & (held != values) & ((held == held) | (values == values))):
+            raise ConfigError(f"two blocks for {view.volume.url} overlap in {box} with other values; trim their halos")
+        held[...], known[...] = values, True
+        yield box
+    edits = []
+    for cell, (values, known) in cells.items():
+        patch = Patch.of(values) if known.all() else Patch(functools.partial(tuple, (values, known)), False)
+        if len(cells) == 1 and patch.is_dense:
+            return view.write(cell, values, Trace(threads=1))
+        edits += [edit for _, edit in view.remap(view.map.crop(cell)).edits(patch)]
+    return writable(view.volume).apply(edits, Trace(threads=1))
+
+
+def _checked(pair: Any, view: View) -> tuple[Box, Any]:
+    url = view.volume.url
+    if not isinstance(pair, tuple) or len(pair) != 2 or not isinstance(pair[0], Box):
+        raise ConfigError(f"WriteBlocks takes pairs of a Box and an ndarray, not {type(pair).__name__} of others")
+    given, values = pair[0], np.asarray(pair[1])
+    box = given.core if isinstance(given, Block) else given
+    if values.shape not in (given.shape, box.shape):
+        raise ConfigError(f"the values for {given} of {url} have shape {values.shape}; give a Box of their shape")
+    if box.ndim != view.box.ndim or not view.box.contains(box):
+        raise ConfigError(f"{box} is not inside {url}, which is {view.box}; a Box is absolute")
+    return box, cast(values[box.within(given)] if values.shape == given.shape else values, view.volume.spec.dtype, url)
+
+
+def _view(array: Array | Location, mode: Any, storage_options: Mapping[str, Any] | None) -> View:
+    if isinstance(array, str | os.PathLike):
+        array = open(array, mode, storage_options=storage_options)
+    if not isinstance(array, Array):
+        raise ConfigError(f"give a path, a URL or an Array, not {type(array).__name__}; of a plan, give its output")
+    return view_of(array)

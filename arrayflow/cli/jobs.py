@@ -1,0 +1,67 @@
+"""The commands that take a job file."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Annotated
+
+import typer
+
+import arrayflow as af
+from arrayflow.cli.exits import FAILED
+from arrayflow.cli.flags import Json, Running, StorageOptions, Where, parsed
+from arrayflow.cli.output import show, show_plan, show_report
+
+Job = Annotated[str, typer.Argument(metavar="JOB.yaml", help="The job file.")]
+
+
+def run(
+    job: Job,
+    running: Running,
+    again: Annotated[bool, typer.Option("--again", help="Apply a finished in-place job once more.")] = False,
+) -> None:
+    """Do every task of a job that is not done yet."""
+    show_report(af.plan.load(job).run(**running.keywords(), again=again), running.as_json)
+
+
+def plan(job: Job, as_json: Json = False) -> None:
+    """Check a job and show what it would do. Nothing is written."""
+    show_plan(af.plan.load(job), as_json)
+
+
+def status(job: Job, where: Where) -> None:
+    """Count the tasks of a job that are done, stale and missing."""
+    counts = dataclasses.asdict(af.plan.load(job).status(**where.keywords()))
+    show(counts if where.as_json else ", ".join(f"{count:,} {state}" for state, count in counts.items()))
+
+
+def verify(job: Job, where: Where) -> None:
+    """Read a job's output and name each object that is missing, altered or stale."""
+    found = af.plan.load(job).verify(**where.keywords())
+    verdict = "ok" if found.ok else f"{found.problem_count:,} to repair; run the job again"
+    show({"ok": found.ok, **dataclasses.asdict(found)} if where.as_json else "\n".join([*found.problems, verdict]))
+    if not found.ok:
+        raise typer.Exit(FAILED)
+
+
+def clean(
+    what: Annotated[str, typer.Argument(metavar="JOB.yaml|URL", help="A job file, or an array or group.")],
+    marker_days: Annotated[float, typer.Option(help="Keep the markers of updates for this long.")] = 7,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Remove scratch, temporary files and old markers. No data is removed."""
+    if os.path.isfile(what) or what.endswith((".yaml", ".yml")):
+        if storage_options:
+            raise af.ConfigError("--storage-options is for a URL; put a job's storage_options in its file")
+        gone = af.plan.load(what).clean(marker_days=marker_days)
+    else:
+        gone = af.clean(what, marker_days=marker_days, storage_options=parsed(storage_options))
+    text = f"removed {gone.scratch:,} scratch objects, {gone.temporary:,} temporary files and {gone.markers:,} markers"
+    show(dataclasses.asdict(gone) if as_json else text)
+
+
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors."""
+    show(af.plan.job_schema())

@@ -1,0 +1,31 @@
+"""The HTML of what notebooks show. All text goes through here, and is escaped."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+
+_MOST_CHARACTERS = 300
+_CELL = "text-align:left;padding:1px 14px 1px 0;vertical-align:top"
+
+
+def text(value: object) -> str:
+    spelled = str(value).encode(errors="backslashreplace").decode()
+    cut = spelled if len(spelled) <= _MOST_CHARACTERS else f"{spelled[:_MOST_CHARACTERS]}..."
+    return html.escape(cut)
+
+
+def card(title: object, *parts: str) -> str:
+    """`parts` are HTML. The classes keep MathJax from reading dollar signs."""
+    style = "font-family:sans-serif;font-size:13px;margin:4px 0 10px;overflow-wrap:anywhere"
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}"><b>{text(title)}</b>{"".join(parts)}</div>'
+
+
+def table(rows: Iterable[Sequence[object]], headings: Sequence[str] = ()) -> str:
+    """With no headings, the first column has them."""
+    lines = ["".join(f'<th style="{_CELL}">{text(name)}</th>' for name in headings)] if headings else []
+    for first, *rest in rows:
+        lead = f'<td style="{_CELL}{"" if headings else ";opacity:.7;white-space:nowrap"}">{text(first)}</td>'
+        lines.append(lead + "".join(f'<td style="{_CELL}">{text(value)}</td>' for value in rest))
+    body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines)
+    return f'<table style="margin:4px 0;font-size:inherit;border-collapse:collapse">{body}</table>'

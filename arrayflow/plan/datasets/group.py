@@ -1,0 +1,71 @@
+"""The Zarr group that a plan writes a dataset to. Its metadata comes last, so it opens only once it is whole."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from arrayflow.array import consolidation
+from arrayflow.array.creating import create_groups, erase, is_file
+from arrayflow.errors import CorruptDataError
+from arrayflow.formats.documents import Document
+from arrayflow.formats.nodes import METADATA_KEYS, read_node
+from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.target import MARK, Target, refuse
+from arrayflow.stores import Store
+from arrayflow.stores.lanes import each_result
+
+
+class Group(Bundle):
+    def __init__(self, name: str, store: Store, format: str, overwrite: bool) -> None:
+        super().__init__(name, store, overwrite)
+        self.format = format
+        self.arrays: dict[str, Target] = {}  # by path
+        self.attributes: dict[str, Mapping[str, Any]] = {}  # of each group by path, the outermost last
+
+    def check(self) -> bool:
+        """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
+        obstacles = each_result(self._obstacle, [*reversed(self.attributes), *self.arrays], self.store.read_lanes)
+        return refuse(self.store, next(filter(None, obstacles), None), self.overwrite)
+
+    def prepare(self) -> None:
+        if self.check():
+            erase(self.store)
+        create_groups(self.store, self.format)
+
+    def finish(self) -> None:
+        for path, attributes in self.attributes.items():
+            edit = functools.partial(_describe, attributes)
+            consolidation.publish(self.store.child(path), self.format, self._inside(path), edit)
+        consolidation.refresh(self.store, self.format, self._inside(""))
+
+    def _inside(self, group: str) -> list[str]:
+        prefix = f"{group}/" if group else ""
+        return [
+            path.removeprefix(prefix) for path in (*self.attributes, *self.arrays) if path.startswith(prefix) and path
+        ]
+
+    def _obstacle(self, path: str) -> str | None:
+        if (target := self.arrays.get(path)) is not None:
+            found = target.obstacle()
+            if found and target.overwrite and target.store.head(MARK).version:
+                return None
+            return found and f"the variable {path}, which is {found}"
+        store = self.store.child(path)
+        if is_file(store):
+            return "a file"
+        try:
+            node = read_node(store)
+        except CorruptDataError:
+            return "damaged metadata"
+        if node and not (node.is_group and node.format == self.format):
+            return f"a {node.format} {'group' if node.is_group else 'array'}"
+        others = sorted(set(store.names()) - {*METADATA_KEYS, *self._inside(path)})
+        return f"{', '.join(others[:5])}, which this plan does not write" if others else None
+
+
+def _describe(attributes: Mapping[str, Any], stored: Document) -> None:
+    if "coordinates" not in attributes:
+        stored.pop("coordinates", None)
+    stored.update(attributes)

@@ -1,0 +1,114 @@
+"""`reduce` of a dataset."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.handle import Array, view_of
+from arrayflow.array.joining import stack
+from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
+from arrayflow.datasets.labelled import held, in_memory, is_labelled
+from arrayflow.errors import ConfigError, require, suggest
+from arrayflow.geometry.axes import is_sequence
+from arrayflow.plan.datasets.writing import Maker, Writing, with_nan
+from arrayflow.plan.reduce import GROUP, Grouping, reducing
+from arrayflow.plan.request import Request
+from arrayflow.runtime.plan import Plan
+
+_OF_TIMES = ("mean", "min", "max", "count")
+_OF_TEXT = ("min", "max", "count")
+
+
+def reduce_dataset(request: Request, source: Dataset, target: object, dim: Any, method: str, by: Any) -> Plan:
+    dims = None if dim is None else [source.find_dim("dim", each) for each in (dim if is_sequence(dim) else [dim])]
+    grouping, variables, makers = None, {}, dict[str, Maker]()
+    if by is not None:
+        name, along, labels = _labels(source, by, dims)
+        grouping = Grouping.of(name, labels, source.sizes[along])
+        dims = [along, *(each for each in dims or () if each != along)]
+        if name in source.sizes or (name in source.variables and name != by):
+            raise ConfigError(f"by={by!r} makes the dimension {name}, a name that {source.url} has already; rename one")
+        xr = require("xarray", "xarray", "Grouping a dataset")
+        variables[name] = held(name, xr.Variable(name, grouping.labels))
+    dims = list(source.sizes) if dims is None else dims
+
+    for name, variable in source.variables.items():
+        own = [each for each in dims if each in variable.dims]
+        groups = grouping if dims and dims[0] in own else None
+        if name in source.coordinates or name in variables:
+            variables |= {} if own or name in variables else {name: variable}
+        elif own and method not in (_OF_TIMES if variable.is_time else _OF_TEXT if variable.is_text else (method,)):
+            continue  # Times have no sum, and text no mean.
+        elif variable.is_text or (variable.is_time and variable.view.box.size <= MOST_HELD):
+            variables[name] = _repeated(_in_memory(source, name, own, method, groups), None if groups else grouping)
+        elif not own and method not in ("std", "count"):
+            variables[name] = _repeated(variable, grouping)
+        else:
+            values = _repeated(variable.unpacked(), None if groups else grouping)
+            attrs = {key: value for key, value in values.attrs.items() if key not in _meaningless(variable, method)}
+            variables[name] = with_nan(replace(values, attrs=attrs))
+            makers[name] = functools.partial(reducing, dim=own, method=method, grouping=groups)
+    coordinates = source.coordinates.union([grouping.name] if grouping else []).intersection(variables)
+    writing = Writing(request, source, target, (grouping.name,) if grouping else ())
+    return writing.plan(writing.write(replace(source, variables=variables, coordinates=coordinates), makers))
+
+
+def _meaningless(variable: Variable, method: str) -> Sequence[str]:
+    """The attributes that would make a reader take the result for something else."""
+    return ("units", "calendar", "dtype") if variable.is_time and method in ("count", "std") else ()
+
+
+def _labels(source: Dataset, by: Any, dims: list[str] | None) -> tuple[str, str, NDArray[Any]]:
+    """The name of the groups, the dimension that they divide, and the group of each index on it."""
+    if isinstance(by, str):
+        stem, _, part = (by, "", "") if by in source.variables else by.partition(".")
+        if stem not in source.variables:
+            raise ConfigError(f"by={by!r} names no variable of {source.url}; {suggest(stem, source.variables)}")
+        by = in_memory(source, [stem])[stem]
+        if part:
+            known = [name for name in dir(getattr(by, "dt", None)) if not name.startswith("_")]
+            if part not in known or not is_labelled(getattr(by.dt, part)):
+                way_out = suggest(part, known) if known else f"{stem} holds no times"
+                raise ConfigError(f"by={stem}.{part} is no part of a date; {way_out}")
+            by = getattr(by.dt, part)
+    own = list(by.dims) if is_labelled(by) else (dims or [])[:1]
+    if len(own) != 1 or (dims is not None and own[0] not in dims):
+        raise ConfigError(f"by= must lie along one dimension, and dim= must name it; it lies along {tuple(own)}")
+    labels = np.asarray(by)
+    if labels.dtype.hasobject and labels.size and type(labels.flat[0]).__name__ == "date":
+        labels = labels.astype("M8[s]")
+    return str(getattr(by, "name", None) or GROUP), source.find_dim("by", own[0]), labels
+
+
+def _in_memory(source: Dataset, name: str, dims: list[str], method: str, grouping: Grouping | None) -> Variable:
+    stored, variable = source.variables[name], in_memory(source, [name]).variables[name]
+    dims = [dim for dim in dims if dim in variable.dims]
+    if not dims and method != "count":
+        return stored
+    variable = variable.astype(object) if stored.is_text else variable
+    if grouping is None:
+        result = getattr(variable, method)(dims)
+    else:
+        parts = [variable[{dims[0]: grouping.codes == code}] for code in range(len(grouping.labels))]
+        result = type(variable).concat([getattr(part, method)(dims) for part in parts], grouping.name)
+    result.attrs = {key: value for key, value in variable.attrs.items() if key not in _meaningless(stored, method)}
+    result.encoding = variable.encoding if stored.is_time and method != "count" else {}
+    return held(name, result)
+
+
+def _repeated(variable: Variable, grouping: Grouping | None) -> Variable:
+    """Each group has the whole of a variable that the groups do not divide, as in xarray."""
+    if grouping is None:
+        return variable
+    dims, count = (grouping.name, *variable.dims), len(grouping.labels)
+    is_there = not any(view.producer for view in (variable.twin or variable.view).bases)
+    if variable.is_text or variable.is_time or (not variable.dims and is_there):
+        return Variable.holding(dims, np.stack([variable.read()] * count), variable.all_attrs)
+    view = view_of(stack([Array(variable.view)] * count))
+    return Variable(replace(view, frame=replace(view.frame, dims=dims)), variable.all_attrs)

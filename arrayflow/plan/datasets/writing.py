@@ -1,0 +1,140 @@
+"""Builds the plan that writes a dataset, one operation for each variable."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from arrayflow.array.attributes import checked_attributes
+from arrayflow.array.creating import missing_groups, with_place_format
+from arrayflow.array.view import View
+from arrayflow.datasets.coding import FILL
+from arrayflow.datasets.dataset import Dataset, Variable, described, listed_coordinates
+from arrayflow.datasets.opening import variable_of
+from arrayflow.errors import ConfigError
+from arrayflow.formats.documents import dump_document
+from arrayflow.formats.spec import ZARR_FORMATS
+from arrayflow.plan.copy import copying
+from arrayflow.plan.datasets.group import Group
+from arrayflow.plan.datasets.members import Member, dataset_options, is_label
+from arrayflow.plan.request import Destination, Request
+from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.plan import Plan
+from arrayflow.stores.lanes import each_result
+
+Maker = Callable[[Request, View, Destination], Operation]
+
+
+class Writing:
+    def __init__(self, request: Request, source: Dataset, target: object, new_dims: tuple[str, ...] = ()) -> None:
+        if not isinstance(target, str | os.PathLike):
+            raise ConfigError(f"a dataset's target is the path or URL of a Zarr group, not {type(target).__name__}")
+        self.request, self.options = request, dataset_options(request, source, new_dims)
+        store, usual = request.store(target), source.format if source.format in ZARR_FORMATS else "zarr3"
+        format = with_place_format(store, request.options, usual).get("format") or usual
+        if format not in ZARR_FORMATS:
+            raise ConfigError(
+                f"a dataset is written as zarr3 or zarr2, not {format}; for that, give one variable's path"
+            )
+        missing_groups(store, format)
+        self.group = Group(request.name, store, format, bool(request.options.get("overwrite")))
+        self.group.source = source.url
+        if source.groups:
+            left = ", ".join(source.groups[:5])
+            warnings.warn(f"the groups inside {source.url} are left out ({left}); give each a plan", stacklevel=4)
+
+    def write(self, dataset: Dataset, makers: Mapping[str, Maker], path: str = "", wave: int = 0) -> Dataset:
+        """Add the group at `path`. Each variable goes through its maker, or else is copied. Gives what it will hold."""
+        dataset = self.described(dataset, path)
+
+        def build(name: str) -> tuple[Operation, Variable]:
+            member, variable = self.member(dataset, name, path, name in makers)
+            try:
+                operation = makers.get(name, copying)(member, variable.view, self.group.store.url)
+            except ConfigError as error:
+                raise type(error)(f"{name}: {error}") from error.__cause__
+            is_same = name not in makers and not any(member.options.get(key) for key in ("region", "mask", "dtype"))
+            found = variable_of(operation.output, operation.targets[0].attributes, name)
+            return operation, replace(found, twin=(variable.twin or variable.view) if is_same else None)
+
+        names, variables = list(dataset.variables), {}
+        for name, (operation, variable) in zip(
+            names, each_result(build, names, self.group.store.read_lanes), strict=True
+        ):
+            self.group.add(operation, f"{path}/{name}".lstrip("/"), wave)
+            variables[name] = variable
+        return self.output(variables, path)
+
+    def described(self, dataset: Dataset, path: str = "") -> Dataset:
+        """Note the group's attributes. The dataset comes back with no mention of coordinates that it lacks."""
+        variables = {
+            name: replace(variable, attrs=_listing(variable.attrs, listed_coordinates(variable.attrs), dataset))
+            for name, variable in dataset.variables.items()
+        }
+        named = {name for variable in variables.values() for name in listed_coordinates(variable.attrs)}
+        rest = [name for name in sorted(dataset.coordinates - named) if variables[name].dims != (name,)]
+        attrs = _listing(dataset.attrs, rest, dataset) | checked_attributes(self.request.options.get("attrs") or {})
+        self.group.attributes[path] = json.loads(dump_document(attrs))
+        return replace(dataset, variables=variables)
+
+    def member(self, dataset: Dataset, name: str, path: str = "", is_computed: bool = False) -> tuple[Member, Variable]:
+        variable = dataset.variables[name]
+        if "/" in name:
+            raise ConfigError(f"Zarr cannot store a variable named {name!r}; rename it, or leave it out")
+        options, is_data = dict(self.options), is_computed or not is_label(name, variable, dataset)
+        if name in dataset.coordinates or variable.is_time or variable.is_text or not variable.dims:
+            options |= {"dtype": None, "mask": None, "kind": None}
+        elif options.get("dtype") is not None and is_data:
+            variable = with_nan(variable.unpacked())
+        return Member(self.request, options, self.group, f"{path}/{name}".lstrip("/"), variable, is_data), variable
+
+    def output(self, variables: Mapping[str, Variable], path: str = "") -> Dataset:
+        return described(
+            self.group.store.locate(path), variables, self.group.attributes[path], format=self.group.format
+        )
+
+    def plan(self, output: Dataset) -> Plan:
+        self.group.output = output
+        check_apart(self.group)
+        self.group.check()
+        return bundle_plan(self.request, self.group)
+
+
+def copy_dataset(request: Request, source: Dataset, target: object) -> Plan:
+    writing = Writing(request, source, target)
+    return writing.plan(writing.write(source, {}))
+
+
+def with_nan(variable: Variable) -> Variable:
+    """For values that are computed, among which NaN is the missing one. A target of integers drops it again."""
+    return replace(variable, attrs={**variable.attrs, FILL: np.nan})
+
+
+def check_apart(bundle: Bundle) -> None:
+    for view in (view for operation in bundle.operations for view in operation.bases):
+        if view.volume.lies_in(bundle.store) and getattr(view.producer, "bundle", None) is not bundle:
+            raise ConfigError(
+                f"the target {bundle.store.url} holds the source {view.volume.url}; write to another place"
+            )
+
+
+def bundle_plan(request: Request, bundle: Bundle) -> Plan:
+    if not bundle.operations:
+        raise ConfigError(f"there is no variable to write to {bundle.store.url}; check the source and variables=")
+    for operation in bundle.operations:
+        request.warn_of_tiny_chunks(operation)
+    return Plan(tuple(bundle.operations), request.again)
+
+
+def _listing(attrs: Mapping[str, Any], names: Iterable[str], dataset: Dataset) -> dict[str, Any]:
+    kept = " ".join(name for name in names if name in dataset.variables)
+    return {key: value for key, value in attrs.items() if key != "coordinates"} | (
+        {"coordinates": kept} if kept else {}
+    )

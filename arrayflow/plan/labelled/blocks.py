@@ -1,0 +1,163 @@
+"""The labelled blocks that a function gets, with their halos."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.casting import cast
+from arrayflow.array.halo import padded_reach, read_padded
+from arrayflow.array.trace import Trace
+from arrayflow.array.view import Part, View
+from arrayflow.datasets.foreign import ForeignVolume
+from arrayflow.datasets.labelled import UNNAMED, as_xarray_dataset, is_labelled
+from arrayflow.datasets.times import holds_times
+from arrayflow.errors import ConfigError, require
+from arrayflow.geometry import Box
+from arrayflow.runtime.fingerprint import checked_fingerprint
+
+Window = Mapping[str, range]
+"""A block without its halo. It has the whole of a dimension that it does not name."""
+
+_PROBE_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    views: dict[str, View]
+    described: dict[str, tuple[dict[Any, Any], dict[Any, Any]]]  # each variable's attrs and encoding
+    coordinates: frozenset[str]
+    attrs: dict[Any, Any]
+    sizes: dict[str, int]
+    halo: dict[str, int]
+    modes: dict[str, str]
+    cval: float
+    name: str | None  # of the one variable, if the function gets a DataArray
+
+    @classmethod
+    def of(cls, given: Any, halo: dict[str, int], modes: dict[str, str], cval: float) -> Blocks:
+        xr, source, views = require("xarray", "xarray", "A labelled block"), as_xarray_dataset(given), {}
+        for name, variable in source.variables.items():
+            margin = halo.get(name, 0) if variable.dims == (name,) and variable.size else 0
+            if margin and (variable.dtype.kind in "iuf" or holds_times(variable.values)):
+                longer = xr.Variable(name, _continued(variable.values, margin, modes.get(name) == "wrap"))
+                views[name] = View.of(ForeignVolume(name, longer)).move_to((-margin,))
+            else:
+                views[name] = View.of(ForeignVolume(name, variable))
+        described = {name: (dict(each.attrs), dict(each.encoding)) for name, each in source.variables.items()}
+        name = None if source is given else str(given.name or UNNAMED)
+        coordinates = frozenset(source.coords)
+        return cls(views, described, coordinates, dict(source.attrs), dict(source.sizes), halo, modes, cval, name)
+
+    @property
+    def parameters(self) -> object:
+        attrs = checked_fingerprint([self.attrs, {name: attrs for name, (attrs, _) in self.described.items()}])
+        return attrs, sorted(self.coordinates), sorted(self.halo.items()), sorted(self.modes.items()), self.cval
+
+    def padded(self, dims: tuple[Any, ...], window: Window) -> Box:
+        spans = [window.get(dim, range(self.sizes[dim])) for dim in dims]
+        return Box((span.start for span in spans), (span.stop for span in spans)).grow(self.margins(dims))
+
+    def margins(self, dims: tuple[Any, ...]) -> tuple[int, ...]:
+        return tuple(self.halo.get(dim, 0) for dim in dims)
+
+    def needs(self, window: Window) -> list[Part]:
+        return [
+            (view, padded_reach(view.box, self.padded(view.frame.dims, window), self._modes(name)))
+            for name, view in self.views.items()
+        ]
+
+    def read(self, window: Window, trace: Trace) -> Any:
+        def values(name: str, view: View) -> NDArray[Any]:
+            modes = self._modes(name)
+            constant = cast(np.asarray(self.cval), view.dtype, f"the halo of {name}") if "constant" in modes else None
+            return read_padded(view, self.padded(view.frame.dims, window), modes, constant, trace)
+
+        return self._labelled({name: values(name, view) for name, view in self.views.items()})
+
+    def probe(self, fn: Callable[..., Any], kwargs: Mapping[str, Any], setup: Callable[[], Any] | None) -> Any:
+        """What the function makes of a small block of ones, which tells the variables of its results."""
+        sizes = dict(self.sizes)
+        for view in self.views.values():
+            dims = tuple(map(str, view.frame.dims))
+            while math.prod(sizes[dim] for dim in dims) > _PROBE_ELEMENTS:
+                longest = max(dims, key=sizes.__getitem__)
+                sizes[longest] = -(-sizes[longest] // 2)
+        window, values = {dim: range(size) for dim, size in sizes.items()}, {}
+        for name, view in self.views.items():
+            box = self.padded(view.frame.dims, window)
+            is_data = view.dtype.kind in "biufc" and (name not in self.coordinates or box.ndim > 1)
+            values[name] = (
+                np.ones(box.shape, view.dtype) if is_data else read_padded(view, box, self._modes(name), 0, Trace())
+            )
+        block, more = self._labelled(values), dict(kwargs)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                if inspect.isfunction(fn) and "box" in inspect.signature(fn).parameters:
+                    more.setdefault("box", self.padded(tuple(sizes), window))
+                result = fn(block.copy(), **more, **({"state": setup()} if setup else {}))
+        except Exception as error:
+            raise ConfigError(
+                f"the function failed on a trial block of ones ({type(error).__name__}: {error}); mend it, or pass "
+                "template= with the variables that it returns"
+            ) from error
+        return self.checked(result, block)
+
+    def checked(self, result: Any, block: Any) -> Any:
+        """The result as a Dataset, which has to lie where the block does."""
+        found = as_result(result, self.name)
+        for dim in (dim for dim in found.dims if dim in self.sizes):
+            own, given = found.indexes.get(dim), block.indexes.get(dim)
+            is_moved = own is not None and given is not None and not own.equals(given)
+            if is_moved or found.sizes[dim] != block.sizes[dim]:
+                raise ConfigError(
+                    f"the function changed the coordinate or length of {dim}; return the block's own, halo included"
+                )
+        return found
+
+    def _modes(self, name: str) -> tuple[str, ...]:
+        view = self.views[name]
+        has_constant = name not in self.coordinates and view.dtype.kind in "biufc"
+        has_constant = has_constant and (view.dtype.kind in "fc" or not math.isnan(self.cval))
+        modes = (self.modes.get(str(dim), "reflect") for dim in view.frame.dims)
+        return tuple("nearest" if mode == "constant" and not has_constant else mode for mode in modes)
+
+    def _labelled(self, values: Mapping[str, NDArray[Any]]) -> Any:
+        xr = require("xarray", "xarray", "A labelled block")
+        variables = {
+            name: xr.Variable(self.views[name].frame.dims, each, *self.described[name]) for name, each in values.items()
+        }
+        coordinates = {name: variables.pop(name) for name in list(variables) if name in self.coordinates}
+        block = xr.Dataset(variables, coordinates, self.attrs)
+        return block if self.name is None else block[self.name]
+
+
+def as_result(result: Any, name: str | None) -> Any:
+    if not is_labelled(result):
+        raise ConfigError(f"the function returned {type(result).__name__}; return an xarray Dataset or DataArray")
+    return result if hasattr(result, "data_vars") else result.to_dataset(name=result.name or name or UNNAMED)
+
+
+def _continued(values: NDArray[Any], margin: int, wraps: bool) -> NDArray[Any]:
+    """A coordinate that goes on past both ends, so that it stays sorted and differences along it stay true."""
+    count = len(values)
+    if values.dtype.kind in "iuf":  # Small and unsigned types may not hold what lies beyond.
+        values = values.astype(np.result_type(values.dtype, np.float16 if values.dtype.kind == "f" else np.int64))
+    if count == 1:
+        return np.repeat(values, 1 + 2 * margin)
+    indices, first, last = np.arange(-margin, count + margin), values[1] - values[0], values[-1] - values[-2]
+    if wraps:
+        longer = values[indices % count] + indices // count * (values[-1] - values[0] + first)
+    else:
+        longer = (
+            values[indices.clip(0, count - 1)] + indices.clip(None, 0) * first + (indices - count + 1).clip(0) * last
+        )
+    return np.asarray(longer, values.dtype)

@@ -1,0 +1,74 @@
+"""xarray objects that read from our arrays when they are indexed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from arrayflow.array.handle import Array, view_of
+from arrayflow.array.view import View
+from arrayflow.datasets.dataset import Dataset
+from arrayflow.datasets.labelled import for_xarray
+from arrayflow.datasets.opening import variable_of
+
+MOST_COORDINATES = 2**24
+"""A longer axis gets none, since xarray holds them in memory."""
+
+
+class _Lazy(BackendArray):  # type: ignore[misc]
+    def __init__(self, view: View) -> None:
+        self._array, self.shape = Array(view), view.box.shape
+        self.dtype = for_xarray(np.empty(0, view.dtype)).dtype
+
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> NDArray[Any]:
+        return for_xarray(self._array.oindex[key].read())
+
+
+def lazy_array(array: Array, name: str | None) -> Any:
+    view = variable_of(view_of(array), {}).view
+    return xr.DataArray(_variable(view, dict(array.attrs)), _coordinates(view, always=True), name=name)
+
+
+def lazy_dataset(dataset: Dataset, drop_variables: str | Iterable[str] | None = None, **decoding: Any) -> Any:
+    """`decoding` has the keywords of `xr.decode_cf`."""
+    dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
+    variables, physical = {}, dict[Any, Any]()
+    for name, variable in dataset.variables.items():
+        if name not in dropped:
+            variables[name] = _variable(variable.view, {**variable.attrs})
+            physical |= _coordinates(variable.view, always=dataset.format == "array")
+    found = xr.decode_cf(xr.Dataset(variables, attrs=dataset.attrs), **decoding)
+    found = found.assign_coords(
+        {dim: each for dim, each in physical.items() if dim not in {*variables, *dropped} and dim in found.dims}
+    )
+    found.encoding["source"] = dataset.url
+    return found
+
+
+def _variable(view: View, attrs: dict[str, Any]) -> Any:
+    spec, encoding = view.volume.spec, dict[str, Any]()
+    if spec.keeps_chunks or view.volume.store is None or hasattr(view.volume, "layout"):
+        encoding["preferred_chunks"] = dict(zip(view.frame.dims, view.chunks.cell, strict=True))
+    return xr.Variable(view.frame.dims, indexing.LazilyIndexedArray(_Lazy(view)), attrs, encoding)
+
+
+def _coordinates(view: View, always: bool) -> dict[Any, Any]:
+    """The centre of each element, on axes with a size, unit or translation, and if `always` on all of space."""
+    frame, found = view.frame, {}
+    for axis, count in enumerate(view.box.shape):
+        size, unit, first = frame.voxel_size[axis], frame.units[axis], frame.translation[axis]
+        is_placed = (size, unit, first) != (1, None, 0) or (always and frame.role(axis) == "space")
+        if is_placed and count <= MOST_COORDINATES:
+            found[frame.dims[axis]] = xr.Variable(
+                frame.dims[axis], first + size * np.arange(count), unit and {"units": unit}
+            )
+    return found

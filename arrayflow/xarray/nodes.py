@@ -1,0 +1,86 @@
+"""Whatever is at a URL, as a dataset or a tree of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from arrayflow.array.attributes import Attributes
+from arrayflow.array.handle import Array, view_of
+from arrayflow.array.levels import level_paths, open_level
+from arrayflow.array.opening import open
+from arrayflow.array.stored import StoredVolume
+from arrayflow.array.view import View
+from arrayflow.datasets.dataset import Dataset, described
+from arrayflow.datasets.labelled import UNNAMED
+from arrayflow.datasets.opening import open_dataset, variable_of
+from arrayflow.errors import ConfigError, GroupError, NotFoundError
+from arrayflow.formats.attributes import read_attributes
+from arrayflow.formats.nodes import read_node
+from arrayflow.formats.spec import ZARR_FORMATS
+from arrayflow.stores import Store, open_store
+
+_DEEPEST = 32
+
+StorageOptions = Mapping[str, Any] | None
+
+
+def open_node(source: Any, group: str | None, level: int | None, options: StorageOptions) -> Dataset:
+    try:
+        array = source if isinstance(source, Array) else open(_url(source, group), level=level, storage_options=options)
+    except GroupError as error:
+        store, path = error.args[1:]
+        if level and store.url == open_store(_url(source, group), options=options).url:
+            raise NotFoundError(f"{store.url} is no pyramid, so it has no level {level}; leave level out") from None
+        return open_dataset(store, path).checked()
+    return _alone(view_of(array))
+
+
+def open_tree(source: Any, group: str | None, options: StorageOptions) -> dict[str, Dataset]:
+    url = _url(source, group)
+    try:
+        array = open(url, storage_options=options)
+    except GroupError as error:
+        store, path = error.args[1:]
+        # For a pyramid of datasets, the error is about its first level.
+        return dict(_walk(open_store(url, options=options) if path is None else store, path, "/"))
+    volume = view_of(array).volume
+    if isinstance(volume, StoredVolume):
+        store = open_store(url.removeprefix("precomputed://").removeprefix("n5://"), options=options)
+        if store.url != volume.url:
+            return dict(_walk(store, None, "/"))
+    return {"/": _alone(view_of(array))}
+
+
+def _walk(store: Store, path: str | None, name: str) -> Iterator[tuple[str, Dataset]]:
+    if name.count("/") > _DEEPEST:
+        raise ConfigError(f"{store.url} lies over {_DEEPEST} groups deep; open a group further in")
+    node = read_node(store) if path is None else None
+    levels = level_paths(store, node) if node else []
+    try:
+        opened = {level: open_level(store, node, level) for level in levels if node}
+    except GroupError:
+        opened = {}
+    if node and opened:
+        attrs = read_attributes(node.attributes if node.format == "zarr2" else node.document, node.format)
+        yield name, described(store.url, {}, attrs)
+        for level, (place, layout, spec) in opened.items():
+            yield f"{name}{level}", _alone(View.of(StoredVolume(place, layout, writable=False, spec=spec)))
+        groups = ["labels"] if node.format in ZARR_FORMATS and read_node(store.child("labels"), node.format) else []
+    else:
+        yield name, (dataset := open_dataset(store, path).checked())
+        groups = list(dataset.groups)
+    for group in groups:
+        place, inner = (store.child(group), None) if path is None else (store, f"{path}/{group}".lstrip("/"))
+        yield from _walk(place, inner, f"{name}{group}/")
+
+
+def _alone(view: View) -> Dataset:
+    variable = variable_of(view, Attributes(view.volume))
+    return Dataset(view.volume.url, {UNNAMED: variable}, frozenset(), {}, format="array")
+
+
+def _url(source: Any, group: str | None) -> str:
+    if not isinstance(source, str) and not hasattr(source, "__fspath__"):
+        raise ConfigError(f"engine='arrayflow' opens a path or URL, not {type(source).__name__}")
+    return f"{str(source).rstrip('/')}/{group.strip('/')}" if group and group.strip("/") else str(source)
