@@ -7,7 +7,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
 
-.PHONY: demo test test-long test-install lint bench bench-scale chaos minio
+.PHONY: demo test test-long test-install lint bench bench-scale chaos minio docs notebooks wheel
 
 # Starts afresh, so that the chosen engine does all the work.
 demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
@@ -38,6 +38,18 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The API reference and the job files' schema, which come from the code.
+docs: .venv/has-dev
+	$(BIN)/python docs/generate.py
+
+# Runs the notebooks again, and saves them with their output.
+notebooks: .venv/has-dev
+	$(BIN)/python -m tests.test_notebooks
+
+wheel: | $(BIN)/pip
+	rm -rf dist
+	$(BIN)/pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

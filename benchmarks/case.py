@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 LEVELS = 4
 THRESHOLD = 150
+VARIABLES = ("day", "night")
+SERIES = {"time": -1, "latitude": 8}
+"""The chunks that the dataset gets. It starts with one for each time."""
 
 Values = NDArray[Any]
 

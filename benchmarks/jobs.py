@@ -14,7 +14,7 @@ class Job:
     name: str
     tools: dict[str, str]  # each is "module:function" in benchmarks.tools, and ours is the first
     goals: dict[str, float]  # by how a peer's name starts: how many times as long its fastest way should take
-    volume: str = "image"  # or "slices", "uint32" or "uint64"
+    volume: str = "image"  # or "slices", "dataset", "uint32" or "uint64"
     chunks: tuple[int, ...] = (64, 64, 64)
     shards: tuple[int, ...] | None = None
     synced: bool = False
@@ -82,4 +82,10 @@ JOBS = [
     Job("pyramid, Dask cluster", _tools("pyramid_on_cluster", Dask="dask:pyramid_on_cluster"), {"Dask": 3}),
     Job("halo map, Dask cluster", _tools("halo_on_cluster", Dask="dask:halo_on_cluster"), {"Dask": 3}),
     Job("pyramid, Beam", {OURS: "ours:pyramid_on_beam", "xarray-beam": "beam:pyramid"}, {"xarray-beam": 3}),
+    Job(
+        "dataset rechunk",
+        {OURS: "ours:dataset", "xarray with Dask": "dask:dataset", "xarray-beam": "beam:dataset"},
+        {"xarray": 2},
+        "dataset",
+    ),
 ]

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from benchmarks import measuring
-from benchmarks.case import LEVELS, Case, Values
+from benchmarks.case import LEVELS, VARIABLES, Case, Values
 from benchmarks.jobs import OURS, Job
 
 # A peer that is this many times slower than we are, and that no goal is about, runs only once.
@@ -88,7 +88,7 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                 if check and name == OURS:
                     expected = answer
                     if not tool.endswith("kernel") and job.format == "zarr3":
-                        row.floor = floor([] if tool.endswith("write") else [source], _outputs(case))
+                        row.floor = floor([] if tool.endswith("write") else _arrays(source), _outputs(case))
                 elif check and not _agree(answer, expected, check, source):
                     raise SystemExit(f"{job.name}: {name} and arrayflow give different values")
                 _empty(case)
@@ -129,10 +129,14 @@ def _agree(answer: list[str] | Values | None, expected: list[str] | Values | Non
 
 def _outputs(case: Case) -> list[str]:
     if case.format != "zarr3" or not os.path.exists(f"{case.target}/1"):
-        return [case.target] if os.path.exists(case.target) else []
+        return _arrays(case.target) if os.path.exists(case.target) else []
     # xarray-beam writes each level as a group with one array.
     levels = [f"{case.target}/{level}" for level in range(case.first_level, LEVELS)]
     return [f"{level}/0" if os.path.exists(f"{level}/0/zarr.json") else level for level in levels]
+
+
+def _arrays(path: str) -> list[str]:
+    return [f"{path}/{name}" for name in VARIABLES if os.path.exists(f"{path}/{name}")] or [path]
 
 
 def _stored_answer(case: Case) -> list[str]:

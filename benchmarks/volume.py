@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import arrayflow as af
+from benchmarks.case import VARIABLES
 from benchmarks.jobs import Job
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -31,6 +33,22 @@ def load(source: str, shape: tuple[int, ...]) -> NDArray[Any]:
     return np.pad(data, [(0, want - have) for want, have in zip(shape, data.shape, strict=True)], "symmetric")
 
 
+def sea_temperatures(steps: int, small: bool) -> Any:
+    """The OSTIA sample, mirrored out. A little noise keeps the compressor from finding the repeats."""
+    import xarray as xr
+
+    sample = importlib.metadata.distribution("iris-sample-data").locate_file(
+        "iris_sample_data/sample_data/ostia_monthly.nc"
+    )
+    real, shape = xr.load_dataset(sample).surface_temperature, (steps, *((80, 80) if small else (360, 720)))
+    cut = real.values[tuple(map(slice, shape))]
+    values = np.pad(cut, [(0, want - have) for want, have in zip(shape, cut.shape, strict=True)], "symmetric")
+    rng = np.random.default_rng(0)
+    variables = {name: (real.dims, values + rng.random(shape, np.float32) / 100) for name in VARIABLES}
+    axes = [xr.date_range("2000", periods=steps), np.linspace(-90, 90, shape[1]), np.linspace(0, 359.5, shape[2])]
+    return xr.Dataset(variables, dict(zip(real.dims, axes, strict=True)))
+
+
 class Volumes:
     """The stored sources of the jobs, each made when it is first asked for."""
 
@@ -42,6 +60,10 @@ class Volumes:
         chunks, shards = ((1, *shape[1:]), None) if job.volume == "slices" else (job.chunks, job.shards)
         path = f"{self._folder}/{job.volume}-{shape[1]}-{chunks[0]}-{bool(shards)}-{small}"
         path += "" if job.format == "zarr3" else f"-{job.format}-{job.compression}"
+        if job.volume == "dataset" and not os.path.exists(path):
+            af.plan.copy(
+                sea_temperatures(shape[0] // 2, small), path, chunks={"time": 1, "latitude": -1, "longitude": -1}
+            ).run()
         if not os.path.exists(path):
             if job.volume.startswith("uint"):
                 # Fewer slices, so that the labels take twice the bytes of the image.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=job.schema.json
 # Cell nuclei from the Allen Institute for Cell Science: a 60 x 256 x 256 fluorescence stack.
 # `make demo` puts the TIFF in place, runs this job and draws the result.
 steps:

@@ -71,7 +71,7 @@ class Plan:
 
     def explain(self) -> str:
         """The stages, with their tasks, block shape, bytes, requests, scratch and peak memory a task."""
-        return explain(self._jobs)
+        return explain(self._renewed())
 
     def run(
         self,
@@ -142,8 +142,9 @@ class Plan:
         return f"<Plan {', '.join(step.label for step in steps)}: {self.task_count:,} tasks>"
 
     def _repr_html_(self) -> str:
+        jobs = self._renewed()
         with self._current():
-            return plan_html(self._jobs)
+            return plan_html(jobs)
 
     def _renewed(self) -> list[Job]:
         """A dataset's plan follows its coordinates, so it is built anew for each use."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,18 +41,19 @@ def view(*sources: Array | Location, port: int = 0, storage_options: Mapping[str
             name = next(n for n in (layer.name + f" ({i})" * (i > 1) for i in range(1, 99)) if n not in state.layers)
             state.layers[name] = _layer(neuroglancer, layer)
         first = layers[0]
-        state.display_dimensions = [_names(first)[axis] for axis in reversed(first.space)]
+        # The first three dimensions are the ones on the screen.
+        others = [axis for axis, name in enumerate(_names(first)) if axis not in first.space and "'" not in name]
+        state.dimensions = _space(neuroglancer, first, [*reversed(first.space), *others])
+        state.display_dimensions = state.dimensions.names[: len(first.space)]
         state.layout, state.show_axis_lines = "4panel" if len(first.space) == 3 else "xy", False
         sizes = [abs(first.base.voxel_size[axis]) for axis in first.space]
         longest = max(size * first.base.shape[axis] for size, axis in zip(sizes, first.space, strict=True)) / min(sizes)
-        state.cross_section_scale = min(longest / 400, 4 * max(first.factors(first.levels[-1])))
+        state.cross_section_scale = min(longest / 320, 4 * max(first.factors(first.levels[-1])))
     return viewer
 
 
 def _layer(neuroglancer: Any, layer: Layer) -> Any:
-    base = layer.base
-    scales, units = zip(*map(_measure, base.voxel_size, base.units), strict=True)
-    space = neuroglancer.CoordinateSpace(names=_names(layer), scales=scales, units=units)
+    base, space = layer.base, _space(neuroglancer, layer, range(layer.base.ndim))
     shifts = [shift / (size or 1) for shift, size in zip(base.translation, base.voxel_size, strict=True)]
     matrix = np.column_stack([np.diag(np.sign(base.voxel_size)), shifts * np.sign(base.voxel_size)])
     place = neuroglancer.CoordinateSpaceTransform(output_dimensions=space, matrix=matrix)
@@ -67,6 +68,11 @@ def _layer(neuroglancer: Any, layer: Layer) -> Any:
     low, high = contrast([coarsest[tuple(middle)].read()])
     limits = [low, high] if _dtype(layer) == "float32" else [math.floor(low), math.ceil(high)]
     return neuroglancer.ImageLayer(source=source, shader_controls={"normalized": {"range": limits}})
+
+
+def _space(neuroglancer: Any, layer: Layer, axes: Sequence[int]) -> Any:
+    scales, units = zip(*(_measure(layer.base.voxel_size[axis], layer.base.units[axis]) for axis in axes), strict=True)
+    return neuroglancer.CoordinateSpace(names=[_names(layer)[axis] for axis in axes], scales=scales, units=units)
 
 
 def _volume(neuroglancer: Any, layer: Layer, space: Any) -> Any:

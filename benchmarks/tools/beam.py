@@ -42,3 +42,28 @@ def pyramid(case: Case) -> Work:
 
     dims = ("z", "y", "x")
     return work
+
+
+def dataset(case: Case) -> Work:
+    import apache_beam as beam
+    import xarray as xr
+    import xarray_beam as xbeam
+
+    from benchmarks.tools.dask import series_encoding
+
+    def work() -> None:
+        source = xr.open_zarr(case.source, chunks=None, mask_and_scale=False)
+        template, encoding = xbeam.make_template(source), series_encoding(source)
+        for name, own in encoding.items():
+            template[name].encoding = own
+        sizes, stored = dict(source.sizes), dict(zip(source.day.dims, encoding["day"]["chunks"], strict=True))
+        before, after = sizes | {"time": 32}, stored | {"latitude": 40}
+        with beam.Pipeline(argv=FLAGS) as pipeline:
+            _ = (
+                pipeline
+                | xbeam.DatasetToChunks(source, before, split_vars=True)
+                | xbeam.Rechunk(sizes, before, after, itemsize=4, max_mem=2**29)
+                | xbeam.ChunksToZarr(case.target, template, stored, zarr_format=3)
+            )
+
+    return work

@@ -11,7 +11,7 @@ import distributed
 import numpy as np
 
 from arrayflow.stores.lanes import cores
-from benchmarks.case import LEVELS, Case, Work, edges
+from benchmarks.case import LEVELS, SERIES, Case, Work, edges
 from benchmarks.tools.zarr import created, use_zarrs
 
 BLOCK = 256
@@ -48,6 +48,24 @@ def rechunk(case: Case) -> Work:
         da.store(data, created(case, "", data), lock=False)
 
     return work
+
+
+def dataset(case: Case) -> Work:
+    import xarray as xr
+
+    def work() -> None:
+        source = xr.open_zarr(case.source, chunks={"time": 32}, mask_and_scale=False)
+        source.chunk({"time": -1, "latitude": 40}).to_zarr(case.target, encoding=series_encoding(source))
+
+    return work
+
+
+def series_encoding(source: Any) -> dict[str, Any]:
+    sizes = {**source.sizes, **{dim: n for dim, n in SERIES.items() if n > 0}}
+    return {
+        name: {"chunks": tuple(sizes[dim] for dim in variable.dims), "compressors": variable.encoding["compressors"]}
+        for name, variable in source.data_vars.items()
+    }
 
 
 def halo(case: Case) -> Work:

@@ -12,7 +12,7 @@ from typing import Any
 
 import arrayflow as af
 from arrayflow import compiled
-from benchmarks.case import LEVELS, THRESHOLD, Case, Work, edges
+from benchmarks.case import LEVELS, SERIES, THRESHOLD, Case, Work, edges
 
 os.environ.setdefault(compiled.SETTING, "1")
 
@@ -59,6 +59,10 @@ def segment(case: Case) -> Work:
 
 def rechunk(case: Case) -> Work:
     return lambda: _run(af.plan.copy(case.source, case.target, **_storage(case)), {})
+
+
+def dataset(case: Case) -> Work:
+    return lambda: _run(af.plan.copy(case.source, case.target, chunks=SERIES, durable=case.synced), {})
 
 
 def halo(case: Case, **engine: Any) -> Work:

@@ -1,0 +1,103 @@
+"""Writes docs/api.md and configs/job.schema.json from the code. `make docs` runs it."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import arrayflow as af
+import arrayflow.beam
+import arrayflow.dask
+import arrayflow.xarray
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+MODULES = {"af": af, "af.plan": af.plan, **{each.__name__: each for each in (af.xarray, af.dask, af.beam)}}
+HEAD = """# API reference
+
+`make docs` writes this page from the docstrings. `**options` of a builder are the keywords that
+[all plans share](plans.md), with those of `af.create`.
+"""
+
+
+def reference() -> str:
+    parts = [HEAD]
+    for prefix, module in MODULES.items():
+        parts.append(f"## {prefix}\n")
+        members = {name: getattr(module, name) for name in module.__all__}
+        for name, member in sorted(members.items(), key=lambda each: inspect.isclass(each[1])):
+            if not inspect.ismodule(member) and not _is_error(member):
+                parts += [f"### {prefix}.{name}\n", *_described(name, member)]
+        if errors := [f"- `{name}`: {inspect.getdoc(each)}" for name, each in members.items() if _is_error(each)]:
+            parts += ["### Errors\n", "\n".join(errors) + "\n"]
+    return "\n".join(parts)
+
+
+def schema() -> str:
+    """With a line for each small part, where a line for each token would make thousands."""
+
+    def spelled(value: Any, indent: str) -> str:
+        if len(text := json.dumps(value)) <= 200 or not isinstance(value, dict | list):
+            return text
+        inner = indent + "  "
+        if isinstance(value, list):
+            return "[\n" + ",\n".join(inner + spelled(item, inner) for item in value) + f"\n{indent}]"
+        return (
+            "{\n"
+            + ",\n".join(f'{inner}"{key}": {spelled(each, inner)}' for key, each in value.items())
+            + f"\n{indent}}}"
+        )
+
+    return spelled(af.plan.job_schema(), "") + "\n"
+
+
+def _is_error(member: object) -> bool:
+    return inspect.isclass(member) and issubclass(member, Exception)
+
+
+def _described(name: str, member: Any) -> Iterator[str]:
+    is_class = inspect.isclass(member)
+    if not is_class or name in ("Box", "Cache", "ReadBlocks", "WriteBlocks"):  # The others are made by functions.
+        yield f"```py\n{textwrap.fill(_call(name, member), 116, subsequent_indent='    ')}\n```\n"
+    yield _text(member)
+    if not is_class or name == "Backend":
+        return
+    own = {key: each for key, each in vars(member).items() if not key.startswith("_") and key != "expand"}
+    lines = []
+    plain = [field.name for field in dataclasses.fields(member)] if dataclasses.is_dataclass(member) else []
+    for key, each in own.items():
+        each = getattr(member, key)
+        if (isinstance(each, property) or inspect.isroutine(each)) and each.__doc__:
+            head = key if isinstance(each, property) else _call(key, each)
+            lines.append(f"- `{head}`: " + textwrap.indent(_text(each), "  ").strip())
+        elif key not in plain:
+            plain.append(_call(key, each) if inspect.isroutine(each) else key)
+    lines[:0] = [textwrap.fill("- " + ", ".join(f"`{key}`" for key in plain), 120, subsequent_indent="  ")] * bool(
+        plain
+    )
+    if lines:
+        yield "\n".join(lines) + "\n"
+
+
+def _call(name: str, function: Any) -> str:
+    own = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return f"{name}{inspect.Signature([each for each in own if each.name != 'self'])}"
+
+
+def _text(member: object) -> str:
+    text, _, arguments = inspect.cleandoc(member.__doc__ or "").partition("Args:\n")
+    text = "" if re.match(r"\w+\(.*\)$", text) else text.strip()  # what a dataclass says of itself
+    items = re.sub(r"(?m)^    (\w[\w, ]*):", r"- `\1`:", arguments).replace("\n        ", "\n  ")
+    return "\n\n".join(filter(None, [text, items.rstrip()])) + "\n"
+
+
+GENERATED = {"docs/api.md": reference, "configs/job.schema.json": schema}
+
+if __name__ == "__main__":
+    for path, generate in GENERATED.items():
+        (CHECKOUT / path).write_text(generate())
