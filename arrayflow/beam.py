@@ -154,7 +154,7 @@ class WriteBlocks(beam.PTransform):  # type: ignore[misc]
         merged = (
             routed.pieces
             | "Gather" >> beam.GroupByKey()
-            | "Commit" >> beam.FlatMapTuple(_commit, self._view).with_output_types(Box)
+            | "Commit" >> beam.FlatMap(_commit, self._view).with_output_types(Box)
         )
         return (routed.written, merged) | "Join" >> beam.Flatten()
 
@@ -193,9 +193,9 @@ def _split(pair: Any, view: View) -> Iterator[Any]:
         )
 
 
-def _commit(key: str, pieces: Iterable[Any], view: View) -> Iterator[Any]:
+def _commit(group: Any, view: View) -> Iterator[Any]:
     cells: dict[Box, tuple[Any, Any]] = {}  # Only a hashed shard has several.
-    for box, values in pieces:
+    for box, values in group[1]:
         cell = view.objects.box(view.objects.restrict(box).cells.start)
         if cell not in cells:
             cells[cell] = np.zeros(cell.shape, values.dtype), np.zeros(cell.shape, bool)

@@ -64,7 +64,9 @@ def store(
     name, none = f"write_{_stem(array)}-{uuid.uuid4().hex}", tuple((1,) * count for count in aligned.numblocks)
     starts = [(0, *itertools.accumulate(sizes)) for sizes in aligned.chunks]
     written = aligned.map_blocks(_Writer(place, starts), name=name, chunks=none, meta=np.empty((0,) * x.ndim, bool))
-    done = dask.delayed(_nothing)(written.all(), dask_key_name=f"done_{name}")
+    # Dask fuses tasks under the names of the last ones, so these must say what is going on too.
+    joined = da.reduction(written, np.all, np.all, dtype=bool, name=f"write_{_stem(array)}")
+    done = dask.delayed(_nothing)(joined, dask_key_name=f"done_{name}")
     return done.compute() if compute else done
 
 

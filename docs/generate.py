@@ -65,7 +65,7 @@ def _described(name: str, member: Any) -> Iterator[str]:
     if not is_class or name in ("Box", "Cache", "ReadBlocks", "WriteBlocks"):  # The others are made by functions.
         yield f"```py\n{textwrap.fill(_call(name, member), 116, subsequent_indent='    ')}\n```\n"
     yield _text(member)
-    if not is_class or name == "Backend":
+    if not is_class or name in ("Backend", "Cache"):
         return
     own = {key: each for key, each in vars(member).items() if not key.startswith("_") and key != "expand"}
     lines = []

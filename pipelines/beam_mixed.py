@@ -27,7 +27,7 @@ def find_edges(box: af.Box, values: Any) -> tuple[af.Box, Any]:
     return box, scipy.ndimage.gaussian_gradient_magnitude(values.astype("float32"), SIGMA)
 
 
-def count_values(box: af.Box, values: Any, step: int) -> Iterator[tuple[int, int]]:
+def count_values(values: Any, step: int) -> Iterator[tuple[int, int]]:
     bins, counts = np.unique(values // step * step, return_counts=True)
     yield from zip(map(int, bins), map(int, counts), strict=True)  # NumPy's integers fail as keys.
 
@@ -53,7 +53,8 @@ def main() -> None:
         _ = (
             written
             | ReadBlocks(edges)
-            | beam.FlatMapTuple(count_values, args.step)
+            | beam.Values()
+            | beam.FlatMap(count_values, args.step)
             | beam.CombinePerKey(sum)
             | beam.MapTuple(lambda low, count: f"{low},{count}")
             | beam.io.WriteToText(f"{args.folder}/histogram.csv", shard_name_template="", header="from,count")

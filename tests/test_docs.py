@@ -1,6 +1,7 @@
 """Runs the examples of each page, in order, in one folder: `python`, `sh`, and `yaml` as job.yaml."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import tifffile
 
 from tests.support import CHECKOUT, noise, python
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "pipelines" / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
 
 def examples(page, language):
@@ -30,5 +31,12 @@ def test_examples_run(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(errors="replace"), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert (page.parent / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_generated_files_are_current():
+    for path, generate in runpy.run_path(str(CHECKOUT / "docs" / "generate.py"))["GENERATED"].items():
+        assert (CHECKOUT / path).read_text() == generate(), "run `make docs`"

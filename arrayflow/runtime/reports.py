@@ -70,9 +70,9 @@ class Status:
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    problems: list[str]
-    """One line for each object that is "missing", "altered" or "stale", up to 10,000."""
+    """What `verify` found. `problems` has a line for each object that is missing, altered or stale, up to 10,000."""
 
+    problems: list[str]
     problem_count: int
 
     @property

@@ -52,7 +52,7 @@ def dataset(case: Case) -> Work:
     from benchmarks.tools.dask import series_encoding
 
     def work() -> None:
-        source = xr.open_zarr(case.source, chunks=None, mask_and_scale=False)
+        source = xr.open_zarr(case.source, chunks=None)
         template, encoding = xbeam.make_template(source), series_encoding(source)
         for name, own in encoding.items():
             template[name].encoding = own

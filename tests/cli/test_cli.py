@@ -14,7 +14,8 @@ from arrayflow.cli.commands import app
 from arrayflow.plan.jobs.building import _BUILDERS
 from arrayflow.plan.jobs.schema import STEPS
 from arrayflow.plan.request import Options
-from tests.support import assert_same, counting, files, noise, outside_data, python, read_by_all, stored
+from tests.datasets import OSTIA
+from tests.support import assert_same, counting, downsampled, files, noise, outside_data, python, read_by_all, stored
 
 JOB = """
 steps:
@@ -99,6 +100,8 @@ def step(fields, op="copy", source="a.zarr", target="b.zarr"):
         (step("function: 'numpy:negatve'", "map_blocks"), 2, "did you mean 'negative'?"),
         (step("function: 'numpy:ravel'", "map_blocks"), 1, "returned shape (4,)"),
         (step("function: 'math:sqrt'", "map_blocks"), 1, "s [0:2, 0:2]"),
+        (step("", target="${UNSET_NAME}/b.zarr"), 2, "line 2: UNSET_NAME is not set"),
+        (step("", target="${a b}"), 2, "write a variable as"),
         ("", 2, "starts with 'steps:'"),
         ("steps: {}", 2, "steps"),
         ("steps: [", 2, "line 1"),
@@ -170,3 +173,55 @@ def test_convert_copies_and_names_a_bad_flag():
     assert (af.open("b.n5").format, af.open("b.n5").chunks) == ("n5", (2, 3, 4))
     done = CliRunner().invoke(app, ["convert", "a.zarr", "c.n5", "--chunks", "2x3"])
     assert (done.exit_code, "--chunks takes numbers" in done.stderr) == (2, True)
+
+
+def test_one_liners_equal_their_builders():
+    values = noise((6, 8, 10))
+    stored(values, 4, "a.zarr", dims="zyx")
+    for line in (
+        "copy a.zarr copy.zarr --chunks z=-1,x=2 --region 0:6,0:8,2:4 --dtype uint16",
+        "downsample a.zarr down.zarr --factors y=2,x=2 --method max",
+        "pyramid a.zarr p.zarr --levels 2 --engine beam -- --runner=FnApiRunner",
+        "segment p.zarr labels.zarr --level 0 --threshold 2e2 --connectivity 26",
+        "reduce a.zarr sum.zarr --dim z,2 --method sum",
+        f"append {OSTIA} t.zarr",
+        "reduce t.zarr months.zarr --by time.month --variables surface_temperature",
+        "preview p.zarr labels.zarr -o a.png --at z=1",
+        "segment a.zarr never.zarr --explain",
+    ):
+        assert cli(*line.split()).exit_code == 0, line
+    assert af.open("copy.zarr").chunks == (6, 4, 2)
+    assert_same(read_by_all("copy.zarr"), np.pad(values[..., 2:4].astype("u2"), ((0, 0), (0, 0), (2, 6))))
+    assert_same(read_by_all("down.zarr"), downsampled(values, (1, 2, 2), "max")[0])
+    assert_same(read_by_all("labels.zarr"), ndi.label(values >= 200, np.ones((3, 3, 3)))[0].astype("u4"))
+    assert_same(read_by_all("sum.zarr"), values.sum((0, 2)))
+    assert json.loads(cli("info", "months.zarr", "--json").stdout)["variables"]["month"]["sizes"] == {"month": 12}
+    assert (Path("a.png").exists(), Path("never.zarr").exists()) == (True, False)
+
+
+def test_variables_are_values_and_never_yaml(monkeypatch):
+    stored(counting(4, 6), 2, "007", format="zarr3")
+    for name, value in {"IN": "007", "N": "3", "NOTE": "a, b: {c} # ${N}", "EMPTY": ""}.items():
+        monkeypatch.setenv(name, value)
+    attrs = """attrs: {note: ${NOTE}, text: "${N}", real: ${X:-1e3}, plain: '$${N} $5', default: ${EMPTY:-a b}}"""
+    Path("job.yaml").write_text(
+        "# ${UNSET}\n"
+        f"steps: {{s: {{op: copy, source: ${{IN}}, target: ${{OUT:-b}}.zarr, chunks: [${{N}}, 2], {attrs}}}}}"
+    )
+    af.plan.load("job.yaml").run()
+    assert dict(af.open("b.zarr").attrs) == {
+        "note": "a, b: {c} # ${N}",
+        "text": "3",
+        "real": 1000,
+        "plain": "${N} $5",
+        "default": "a b",
+    }
+    assert af.plan.load("job.yaml", {"N": 1, "OUT": "c"}).output.chunks == (1, 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("memory", ["512MB", "512 mib", "5e8"])
+def test_a_job_from_another_editor_means_the_same(encoding, memory):
+    stored(counting(2000), 10, "a.zarr")
+    Path("job.yaml").write_text(step(f"chunks: 1e3, memory: {memory}"), encoding, newline="\r\n")
+    assert af.plan.load("job.yaml").output.chunks == (1000,)

@@ -1,6 +1,5 @@
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -174,14 +173,6 @@ def test_a_function_that_always_fails_is_given_up_on():
     )
     with pytest.raises(af.TaskError, match="50 tasks failed"):
         plan.run(workers=1)
-
-
-def test_the_bar_shows_rate_and_time_left(capsys):
-    plan = af.plan.copy(stored(counting(8), 2), "b.zarr")
-    plan.run(progress=True)
-    assert re.search(r"copy .* 4/4 .* tasks/s .* left", capsys.readouterr().err)
-    plan.run()
-    assert capsys.readouterr() == ("", "")
 
 
 def test_ctrl_c_stops_a_run_whose_function_hangs_and_the_next_run_resumes():

@@ -1,0 +1,156 @@
+import io
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import urllib.request
+import zlib
+from html.parser import HTMLParser
+
+import neuroglancer
+import numpy as np
+import pytest
+import xarray as xr
+from PIL import Image
+
+import arrayflow as af
+from arrayflow.viewing import slices
+from tests.datasets import OSTIA, ostia
+from tests.support import counting, downsampled, missing, noise, stored
+
+EVIL = "<img src=x onerror=alert(1)>$x$"
+LEFT, TOP = 8, 20  # where the first slice starts
+
+
+def test_a_preview_has_the_three_slices_through_the_point():
+    values = 255 * noise((16, 24, 32), "bool").astype("u1")
+    picture = np.asarray(
+        af.preview(stored(values.T, 8, dims="xyz"), at={"z": 3, "y": 4, "x": -1}, size=32, path="a.png")
+    )[..., 0]
+    np.testing.assert_array_equal(picture[TOP : TOP + 24, LEFT : LEFT + 32], values[3])
+    np.testing.assert_array_equal(picture[TOP + 50 : TOP + 66, LEFT : LEFT + 32], values[:, 4])
+    np.testing.assert_array_equal(picture[TOP : TOP + 24, LEFT + 40 : LEFT + 56], values[:, :, -1].T)
+    np.testing.assert_array_equal(np.asarray(Image.open("a.png"))[..., 0], picture)
+
+
+def test_labels_are_in_colour_and_missing_values_stand_out():
+    labels = np.array([[0, 1], [2**63 + 1, 2**63 + 2]], "u8").repeat(16, 0).repeat(16, 1)
+    for sources in ([], [stored(np.ones((8, 8)))]):
+        picture = af.preview(*sources, stored(labels, kind="labels"), size=32)
+        colours = [picture.getpixel((LEFT + x, TOP + y)) for y in (8, 24) for x in (8, 24)]
+        assert ([len(set(colour)) > 1 for colour in colours], len(set(colours))) == ([False, True, True, True], 4)
+    sea = np.asarray(af.preview(f"{OSTIA}/surface_temperature", size=432))[TOP : TOP + 18, LEFT : LEFT + 432]
+    np.testing.assert_array_equal(sea[..., 0] != sea[..., 1], ostia().surface_temperature[0].isnull())
+
+
+@pytest.mark.on("gcs")
+def test_a_preview_reads_little_of_a_large_array(place, monkeypatch):
+    af.plan.pyramid(noise((256, 256)), f"{place.url}/p.zarr", levels=3, chunks=32).run()
+    place.server.reset()
+    af.preview(f"{place.url}/p.zarr", size=64)
+    assert {each.name.split("/")[2] for each in place.server.requests("read", "/c/")} == {"2"}
+    place.server.reset()
+    monkeypatch.setattr(slices, "MOST_READ", 4096)
+    af.preview(f"{place.url}/p.zarr/0", size=16)
+    assert len(place.server.requests("read", "/c/")) == 4
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({"at": (9, 0)}, "outside"), ({"size": 10**6}, "out of range"), ({"path": "no/a.png"}, "cannot save")],
+)
+def test_a_wrong_preview_is_refused(keywords, message):
+    with pytest.raises(af.ConfigError, match=message):
+        af.preview(stored(counting(4, 4)), **keywords)
+
+
+@pytest.fixture
+def _own_server():
+    yield
+    neuroglancer.stop()
+
+
+@pytest.mark.usefixtures("_own_server")
+def test_the_viewer_serves_stored_levels_on_loopback():
+    values = noise((16, 16, 16))
+    af.plan.pyramid(values, "p.zarr", levels=2, method="max", voxel_size=4, units="nm").run()
+    viewer = af.view("p.zarr")
+    assert viewer.get_viewer_url().startswith("http://127.0.0.1:")
+    (token,) = viewer.volume_manager.volumes
+    root = viewer.get_viewer_url().partition("/v/")[0]
+    with urllib.request.urlopen(f"{root}/neuroglancer/npz/{viewer.token}.{token}/2,2,2/0,0,1/8,8,8") as reply:
+        found = np.load(io.BytesIO(zlib.decompress(reply.read())))
+    np.testing.assert_array_equal(found, downsampled(values, (2, 2, 2), "max")[0][:, :, 1:])
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_own_server")
+def test_chromium_shows_the_image_and_its_labels_in_their_places(tmp_path):
+    browser = shutil.which("chromium") or missing("chromium is not on PATH")
+    image, labels = np.zeros((8, 64, 64), "f8"), np.zeros((8, 16, 16), "i8")
+    image[:, :32, :32], labels[...] = 1, 7
+    viewer = af.view(stored(image), stored(labels, kind="labels", origin=(0, 40, 40)))
+    with viewer.txn() as state:
+        state.layout, state.show_scale_bar, state.show_default_annotations = "xy", False, False
+    flags = "--headless --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    flags += " --disable-sync --use-angle=swiftshader --enable-unsafe-swiftshader --window-size=600,600"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    command = [browser, *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    replies, taken = [], threading.Event()
+    with subprocess.Popen([*command, f"--user-data-dir={tmp_path}/profile", viewer.get_viewer_url()]) as process:
+        viewer.async_screenshot(lambda reply: (replies.append(reply), taken.set()))
+        taken.wait(120)
+        process.terminate()
+    pixels = replies[0].screenshot.image_pixels[..., :3].astype(int)
+    y, x = (n // 2 for n in pixels.shape[:2])
+    assert (pixels[y - 80, x - 80].tolist(), pixels[y - 80, x + 80].tolist()) == ([255] * 3, [0] * 3)
+    assert np.ptp(pixels[y + 80, x + 80]) > 20
+
+
+@pytest.mark.long
+def test_the_command_prints_a_link_and_ends_with_ctrl_c():
+    command = [sys.executable, "-m", "arrayflow", "view", stored(counting(4, 4)).url]
+    # A shell has its background jobs ignore Ctrl-C, and their children inherit that.
+    listening = "import signal, runpy; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    command[1:3] = "-c", listening + "runpy.run_module('arrayflow', run_name='__main__')"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            with urllib.request.urlopen(process.stdout.readline().strip()) as page:
+                assert b"Neuroglancer" in page.read()
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
+
+
+def parsed(value):
+    """The tags and the text of what a notebook shows."""
+    tags, text, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), text.append
+    parser.feed(value._repr_html_())
+    return tags, text
+
+
+def test_users_text_stays_text_in_html():
+    array = stored(counting(4, 4), 2, f"{EVIL}.zarr", dims=(EVIL, "x"), units=EVIL, attrs={EVIL: EVIL})
+    labels = af.plan.segment(array, f"{EVIL}-labels.zarr")
+    dataset = af.plan.copy(xr.Dataset({EVIL: (EVIL + "2", [1])}), "b.zarr")
+    for value in (array, labels, labels.run(), dataset):
+        tags, text = parsed(value)
+        assert "img" not in tags
+        assert EVIL in "".join(text)
+
+
+def test_a_plans_map_has_the_state_of_each_block():
+    source = stored(counting(4, 6), 2)
+    plan = af.plan.copy(source, "b.zarr")
+    af.plan.copy(source, "b.zarr", region=[(0, 2), None]).run()
+    source[0, 5] = 0
+    states = dict(re.findall(r"^(\[.*\]) (\w+)$", "\n".join(parsed(plan)[1]), re.MULTILINE))
+    expected = {f"[{y}:{y + 2}, {x}:{x + 2}]": "missing" if y else "done" for y in (0, 2) for x in (0, 2, 4)}
+    assert states == expected | {"[0:2, 4:6]": "stale"}
+    huge = af.plan.pyramid(af.create("h.zarr", (5000, 350_000, 500_000), dtype="u1", chunks=(16, 128, 128)), "p.zarr")
+    assert "a sample of" in huge._repr_html_()
+    assert len(huge._repr_html_()) < 200_000
