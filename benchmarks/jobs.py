@@ -84,7 +84,12 @@ JOBS = [
     Job("pyramid, Beam", {OURS: "ours:pyramid_on_beam", "xarray-beam": "beam:pyramid"}, {"xarray-beam": 3}),
     Job(
         "dataset rechunk",
-        {OURS: "ours:dataset", "xarray with Dask": "dask:dataset", "xarray-beam": "beam:dataset"},
+        {
+            OURS: "ours:dataset",
+            "xarray with Dask": "dask:dataset",
+            "xarray with Dask, untuned": "dask:dataset_untuned",
+            "xarray-beam": "beam:dataset",
+        },
         {"xarray": 2},
         "dataset",
     ),

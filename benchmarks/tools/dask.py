@@ -60,6 +60,17 @@ def dataset(case: Case) -> Work:
     return work
 
 
+def dataset_untuned(case: Case) -> Work:
+    """With the stored chunks as Dask's, which is what a user gets without choosing others."""
+    import xarray as xr
+
+    def work() -> None:
+        source = xr.open_zarr(case.source, mask_and_scale=False)
+        source.chunk(SERIES).to_zarr(case.target, encoding=series_encoding(source))
+
+    return work
+
+
 def series_encoding(source: Any) -> dict[str, Any]:
     sizes = {**source.sizes, **{dim: n for dim, n in SERIES.items() if n > 0}}
     return {
