@@ -1,10 +1,12 @@
 """Inputs, and other people's answers."""
 
+import importlib
 import os
 import subprocess
 import sys
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -115,6 +117,17 @@ def assert_same(found, expected, method="exact"):
         np.testing.assert_allclose(found, expected, rtol=tolerance / 100, atol=tolerance, strict=True)
     else:
         np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def canonical(labels):
+    """The same partition, numbered as scipy.ndimage.label would."""
+    values, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    ranks = np.where(values == 0, -1, first).argsort().argsort() + (0 not in values)
+    return ranks[inverse].reshape(labels.shape).astype("uint32")
+
+
+def fan_in(count):
+    return mock.patch.object(importlib.import_module("arrayflow.plan.segment.tree"), "FAN_IN", count)
 
 
 def files(folder="."):

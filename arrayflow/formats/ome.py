@@ -13,6 +13,9 @@ from arrayflow.formats.spec import Spec
 from arrayflow.formats.units import spelled_out
 from arrayflow.geometry import Dims, Frame
 
+LABELS = "labels"
+"""The group in an image that holds its label images."""
+
 
 @dataclass(frozen=True, slots=True)
 class Level:
@@ -89,6 +92,17 @@ def write_levels(attributes: Document, paths: Sequence[str], specs: Sequence[Spe
     image["datasets"] = [_dataset(path, spec) for path, spec in zip(paths, specs, strict=True)]
     image["type"] = method
     image.pop("coordinateTransformations", None)  # `read_levels` has folded it into each level's frame.
+
+
+def describe_labels(attributes: Document, format: str) -> None:
+    """Say of an image that it labels the one around it."""
+    holder, version = (attributes["ome"], "0.5") if format == "zarr3" else (attributes, "0.4")
+    holder.setdefault("image-label", {"version": version, "source": {"image": "../../"}})
+
+
+def list_labels(attributes: Document, format: str, name: str) -> None:
+    holder = attributes.setdefault("ome", {"version": "0.5"}) if format == "zarr3" else attributes
+    holder[LABELS] = list(dict.fromkeys([*holder.get(LABELS, ()), name]))
 
 
 def _dataset(path: str, spec: Spec) -> Document:

@@ -37,7 +37,7 @@ def _count(typing: Any, word: Any) -> Any:
 
 
 @inline
-def _lowest(word: Any) -> Any:
+def lowest_bit(word: Any) -> Any:
     """The place of the lowest set bit."""
     return _count(~word & (word - _ONE))
 
@@ -73,7 +73,7 @@ def _list_bits(word: Any, base: int, out: Ints, at: Any) -> Any:
     end = at + _count(word)
     while word:
         for _ in range(4):
-            out[at] = base + np.int64(_lowest(word))
+            out[at] = base + np.int64(lowest_bit(word))
             word &= word - _ONE
             at += _ONE
     return end

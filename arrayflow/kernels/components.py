@@ -44,6 +44,29 @@ class Components:
         _paint(self.rows, self.starts, self.stops, self.labels, rows, box.start[-1], ids.view(bits), out.view(bits))
         return out.reshape(box.shape)
 
+    @property
+    def content(self) -> list[Ints]:
+        return [self.rows, self.starts, self.stops, self.labels]
+
+
+@dataclass(frozen=True, slots=True)
+class Painted:
+    """Like Components, for those that are held as a label from 1 on each element."""
+
+    labels: Ints
+    first: Ints
+    sizes: Ints
+
+    def paint(self, ids: Ints, box: Box | None = None) -> Ints:
+        labels = self.labels if box is None else self.labels[box.within(Box.of(self.labels.shape))]
+        out, bits = np.empty(labels.shape, ids.dtype), f"u{ids.dtype.itemsize}"
+        _take(np.insert(ids, 0, 0).view(bits), np.require(labels, None, "CW").reshape(-1), out.reshape(-1).view(bits))
+        return out
+
+    @property
+    def content(self) -> list[Ints]:
+        return [self.labels]
+
 
 def neighbours(joined: tuple[bool, ...], connectivity: int) -> list[Index]:
     """The offsets to an element's neighbours, which differ from it on up to `connectivity` joined axes."""
@@ -90,6 +113,13 @@ def roots(count: int, left: Ints, right: Ints) -> Ints:
     for item in range(count):
         parents[item] = parents[parents[item]]
     return parents
+
+
+@kernel
+def _take(ids: Ints, labels: Ints, out: Ints) -> None:
+    """NumPy's would first widen the labels."""
+    for at in range(len(labels)):
+        out[at] = ids[labels[at]]
 
 
 @kernel

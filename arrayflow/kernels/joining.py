@@ -13,7 +13,7 @@ from arrayflow.compiled.compiling import inline
 @inline
 def unite(parents: NDArray[Any], a: Any, b: Any) -> None:
     """The smaller root wins, so a set's root is its first item."""
-    first, second = _root(parents, a), _root(parents, b)
+    first, second = root_of(parents, a), root_of(parents, b)
     parents[max(first, second)] = min(first, second)
 
 
@@ -28,7 +28,7 @@ def advance(position: NDArray[np.int64], shape: NDArray[np.int64]) -> None:
 
 
 @inline
-def _root(parents: NDArray[Any], start: Any) -> Any:
+def root_of(parents: NDArray[Any], start: Any) -> Any:
     item = np.uint64(start)  # An unsigned index needs no check for being negative.
     while np.uint64(parents[item]) != item:
         parents[item] = parents[np.uint64(parents[item])]

@@ -50,7 +50,7 @@ def merge(method: str, state: State, other: State) -> None:
         return
     state[0] += other[0]
     with np.errstate(all="ignore"):
-        state[1::2], lost = _sum(state[1::2], other[1::2])
+        state[1::2], lost = exact_sum(state[1::2], other[1::2])
         state[2::2] += other[2::2] + lost
 
 
@@ -59,14 +59,14 @@ def finish(method: str, state: State, dtype: np.dtype[Any]) -> NDArray[Any]:
     if method in (*_EXTREMES, "count"):
         return np.asarray(state[0], dtype)
     with np.errstate(all="ignore"):
-        count, (total, rest) = state[0], _sum(state[1], np.where(np.isfinite(state[1]), state[2], 0))
+        count, (total, rest) = state[0], exact_sum(state[1], np.where(np.isfinite(state[1]), state[2], 0))
         if method == "sum":
             return _whole(total, rest, dtype) if dtype.kind in "iu" else np.asarray(total, dtype)
         if method == "mean":
             return np.asarray(total / count, dtype)
-        squares, squares_rest = _sum(state[3], state[4])
-        (first, first_rest), (second, second_rest) = _product(count, squares), _product(total, total)
-        spread, lost = _sum(first, -second)
+        squares, squares_rest = exact_sum(state[3], state[4])
+        (first, first_rest), (second, second_rest) = exact_product(count, squares), exact_product(total, total)
+        spread, lost = exact_sum(first, -second)
         spread += lost + ((first_rest - second_rest) + (count * squares_rest - 2 * total * rest))
         return np.asarray(np.sqrt(np.where(spread < 2.0**-90 * first, 0, spread)) / count, dtype)
 
@@ -86,7 +86,7 @@ def _as_floats(rows: NDArray[Any]) -> NDArray[Any]:
 
 
 @register_jitable  # type: ignore[untyped-decorator]
-def _sum(a: Any, b: Any) -> tuple[Any, Any]:
+def exact_sum(a: Any, b: Any) -> tuple[Any, Any]:
     """The rounded sum, and what it lacks."""
     total = a + b
     part = total - a
@@ -94,7 +94,7 @@ def _sum(a: Any, b: Any) -> tuple[Any, Any]:
 
 
 @register_jitable  # type: ignore[untyped-decorator]
-def _product(a: Any, b: Any) -> tuple[Any, Any]:
+def exact_product(a: Any, b: Any) -> tuple[Any, Any]:
     """The rounded product, and what it lacks."""
     wide_a, wide_b = a * 134217729.0, b * 134217729.0
     high_a, high_b = wide_a - (wide_a - a), wide_b - (wide_b - b)
@@ -109,7 +109,7 @@ def _add(state: State, rows: NDArray[Any], weight: float) -> None:
         for i in range(len(row)):
             present = row[i] == row[i]
             count[i] += weight if present else 0.0
-            total[i], lost = _sum(total[i], np.float64(row[i]) if present else 0.0)
+            total[i], lost = exact_sum(total[i], np.float64(row[i]) if present else 0.0)
             rest[i] += lost
 
 
@@ -121,8 +121,8 @@ def _add_squares(state: State, rows: NDArray[Any]) -> None:
             present = row[i] == row[i]
             value = np.float64(row[i]) if present else 0.0
             count[i] += 1.0 if present else 0.0
-            total[i], lost = _sum(total[i], value)
+            total[i], lost = exact_sum(total[i], value)
             rest[i] += lost
-            square, square_rest = _product(value, value)
-            squares[i], lost = _sum(squares[i], square)
+            square, square_rest = exact_product(value, value)
+            squares[i], lost = exact_sum(squares[i], square)
             squares_rest[i] += lost + square_rest

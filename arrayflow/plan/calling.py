@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import numbers
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from arrayflow.runtime.fingerprint import checked_fingerprint
 from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.operation import Operation, TaskIO
 from arrayflow.runtime.resources import beam_hints
+from arrayflow.stores import Location
 
 _lock = threading.RLock()
 
@@ -96,7 +98,7 @@ class Call:
             function = function.func
         return checked_fingerprint([function, self.setup and self.setup.load()])
 
-    def invoke(self, blocks: Sequence[Any], box: Box, io: TaskIO) -> Any:
+    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], io: TaskIO) -> Any:
         io.trace.check()
         files = tuple(io.files().items())
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
@@ -149,6 +151,10 @@ def each_index(box: Box, per: Index) -> list[Box]:
             part = part.with_axis(axis, index, index + 1)
         boxes.append(part)
     return boxes
+
+
+def listed_files(depends_on: Location | Sequence[Location] | None) -> list[Location]:
+    return [depends_on] if isinstance(depends_on, str | os.PathLike) else list(depends_on or ())
 
 
 def checked_resources(resources: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -57,6 +57,8 @@ class Image:
         format, specs = self.specs[0].format, [spec.take(self.axes) for spec in self.specs]
         if format in ZARR_FORMATS:
             edit_attributes(self.store, format, lambda attrs: ome.write_levels(attrs, self.paths, specs, self.method))
+            if specs[0].kind == "labels" and (folder := self.store.parent()) and folder.name == ome.LABELS:
+                self._register(folder, format)
         elif format == "n5":
             own = zip(self.paths, specs, strict=True)
             changes = [(path, coordinates.level_fields(specs[0], spec)) for path, spec in own][self.base is None :]
@@ -65,6 +67,14 @@ class Image:
         else:
             edit_document(self.store, attributes_key(format), self._drop_old_scales)
         refresh(self.store, format, self.paths, complete=False)
+
+    def _register(self, folder: Store, format: str) -> None:
+        """As labels of the image around `folder`, if there is one."""
+        node = (image := folder.parent()) and read_node(image, format)
+        if node and node.is_group and ome.read_levels(node.attributes, folder.url):
+            edit_attributes(self.store, format, lambda attrs: ome.describe_labels(attrs, format))
+            edit_attributes(folder, format, lambda attrs: ome.list_labels(attrs, format, self.store.name))
+            refresh(folder, format)
 
     def _drop_old_scales(self, info: Document) -> None:
         """Those that an earlier plan made would show old values. Someone else's stay."""

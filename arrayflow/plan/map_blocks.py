@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +26,7 @@ from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, whole_nu
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.geometry.grid import round_up
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
-from arrayflow.plan.calling import Call, Calling, checked_resources, each_index
+from arrayflow.plan.calling import Call, Calling, checked_resources, each_index, listed_files
 from arrayflow.plan.mask import Keep, Mask, masked
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
@@ -74,56 +73,73 @@ def map_blocks(
         version: stands in for the fingerprint of `fn` and `setup`; change it when they compute other values.
     """
     given: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
-    files = [depends_on] if isinstance(depends_on, str | os.PathLike) else list(depends_on or ())
+    files = listed_files(depends_on)
     with Request(map_blocks, options, target, *given, *files) as request:
-        views = _aligned([request.source(each, rename=not new_axes and drop_axes is None) for each in given])
-        first, dims = views[0], views[0].frame.dims
+        views = aligned([request.source(each, rename=not new_axes and drop_axes is None) for each in given])
         call = Call.of(fn, len(views), kwargs or {}, setup, version)
-        per, dropped = request.per(dims), find_axes("drop_axes", drop_axes, dims)
-        halos = whole_numbers("halo", per_axis("halo", halo, dims, [0] * len(dims), (*per, *dropped)), 0)
-        if set(per) & set(dropped) or any(halos[axis] for axis in (*per, *dropped)):
-            raise ConfigError("an axis can have only one of a halo, per= and drop_axes=")
-        modes = tuple(map(boundary_mode, per_axis("boundary", boundary, dims, ["reflect"] * len(dims), per)))
-        constants = [cast(np.asarray(cval), v.dtype, "cval")[()] if "constant" in modes else None for v in views]
-        axes, natural = _result_spec(first, per, dropped, new_axes or {}, options.get("dims"))
+        shaping = {"halo": halo, "boundary": boundary, "cval": cval, "new_axes": new_axes, "drop_axes": drop_axes}
+        return mapping_plan(request, MapBlocks, call, views, target, files, resources, trim=trim, **shaping)
 
-        in_place = _in_place(request, views, target, natural, halos)
-        out = in_place or request.target(target, natural)
-        mask = request.mask(natural.box, natural.frame)
-        operation = MapBlocks(
-            **request.common(),
-            sources=(*views, mask.view) if mask else views,
-            targets=(out,),
-            region=request.region(out, natural.frame.dims),
-            parameters=(
-                call.keywords,
-                halos,
-                modes,
-                str(constants),
-                trim,
-                axes,
-                per,
-                request.rounding,
-                mask and mask.parameters,
-            ),
-            files=request.files(files),
-            resources=checked_resources(resources),
-            in_place=in_place is not None,
-            call=call,
-            inputs=views,
-            halo=halos,
-            modes=modes,
-            constants=constants,
-            trim=trim,
-            axes=axes,
-            per=per,
-            mask=mask,
-            rounding=request.rounding,
-        )
-        operation.parameters = operation.parameters, [file.url for file in operation.files]
-        request.check([view for view in operation.sources if not (in_place and _same(view, out.view))], [out])
-        keep_or_choose(operation, operation.sizing(), request.block(out.view, natural.frame.dims))
-        return request.plan(operation)
+
+def mapping_plan(
+    request: Request,
+    kind: type[MapBlocks],
+    call: Call,
+    views: tuple[View, ...],
+    target: Destination,
+    files: Sequence[Location] = (),
+    resources: Mapping[str, Any] | None = None,
+    *,
+    halo: Any = 0,
+    boundary: Any = "reflect",
+    cval: Any = 0,
+    trim: bool = True,
+    new_axes: Any = None,
+    drop_axes: Any = None,
+    inherits: Mapping[str, Any] | None = None,
+    working: int = 0,
+    own: Mapping[str, Any] | None = None,
+) -> Plan:
+    """A new target `inherits` those fields of a Spec in place of the source's. `own` has the fields of `kind`."""
+    first, dims = views[0], views[0].frame.dims
+    per, dropped = request.per(dims), find_axes("drop_axes", drop_axes, dims)
+    halos = whole_numbers("halo", per_axis("halo", halo, dims, [0] * len(dims), (*per, *dropped)), 0)
+    if set(per) & set(dropped) or any(halos[axis] for axis in (*per, *dropped)):
+        raise ConfigError("an axis can have only one of a halo, per= and drop_axes=")
+    modes = tuple(map(boundary_mode, per_axis("boundary", boundary, dims, ["reflect"] * len(dims), per)))
+    constants = [cast(np.asarray(cval), v.dtype, "cval")[()] if "constant" in modes else None for v in views]
+    axes, natural = _result_spec(first, per, dropped, new_axes or {}, request.options.get("dims"))
+    natural = replace(natural, **(inherits or {}))
+
+    in_place = _in_place(request, views, target, natural, halos) if kind.may_overwrite else None
+    out = in_place or request.target(target, natural)
+    mask, stores = request.mask(natural.box, natural.frame), request.files(files)
+    settings = call.keywords, halos, modes, str(constants), trim, axes, per, request.rounding, mask and mask.parameters
+    operation = kind(
+        **request.common(),
+        **(own or {}),
+        sources=(*views, mask.view) if mask else views,
+        targets=(out,),
+        region=request.region(out, natural.frame.dims),
+        parameters=(settings, [file.url for file in stores], own),
+        files=stores,
+        resources=checked_resources(resources),
+        in_place=in_place is not None,
+        call=call,
+        inputs=views,
+        halo=halos,
+        modes=modes,
+        constants=constants,
+        trim=trim,
+        axes=axes,
+        per=per,
+        mask=mask,
+        rounding=request.rounding,
+        working=working,
+    )
+    request.check([view for view in operation.sources if not (in_place and _same(view, out.view))], [out])
+    keep_or_choose(operation, operation.sizing(), request.block(out.view, natural.frame.dims))
+    return request.plan(operation)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -137,6 +153,8 @@ class MapBlocks(Calling):
     per: Index
     mask: Mask | None
     rounding: bool
+    working: int  # the bytes that the function is known to take, for each element that it gets
+    may_overwrite: ClassVar[bool] = True
     _gives_fill: set[object] = field(default_factory=set)  # the kinds of absent block that the function has had
 
     def needs(self, region: Box) -> list[Part]:
@@ -171,15 +189,15 @@ class MapBlocks(Calling):
 
         def memory(shape: Index) -> int:
             padded = self._core(Box.of(shape)).grow(self.halo).size
-            result = math.prod(n + 2 * h for n, h in zip(shape, halo, strict=True))
-            held = sum(padded * (view.dtype.itemsize + view.cast_bytes) for view in self.inputs)
+            held = padded * (self.working + sum(view.dtype.itemsize + view.cast_bytes for view in self.inputs))
             overhead = max(self.targets[0].volume.write_overhead, *(view.volume.read_overhead for view in self.inputs))
-            return (
-                held + 2 * result * self.main.dtype.itemsize + overhead + (self.mask.memory(shape) if self.mask else 0)
-            )
+            return held + self._result_memory(shape, halo) + overhead + (self.mask.memory(shape) if self.mask else 0)
 
         itemsize = max(view.dtype.itemsize for view in (*self.inputs, self.main))
         return Sizing(unit, source, itemsize, memory, halo, self.inputs[0].has_chunk_versions)
+
+    def _result_memory(self, shape: Index, halo: Index) -> int:
+        return 2 * Box.of(shape).grow(halo).size * self.main.dtype.itemsize
 
     def _task(self, box: Box) -> Task:
         def run(io: TaskIO) -> None:
@@ -231,10 +249,11 @@ class MapBlocks(Calling):
 
     def _apply(self, blocks: list[NDArray[Any]], padded: Box, box: Box, keep: Keep, io: TaskIO) -> NDArray[Any]:
         covered = padded if self.trim else self._core(box)
-        whole = self.main.box
-        result = Box(self._in_target(covered.start, whole.start), self._in_target(covered.stop, whole.stop))
+        result = self._over(covered)
         shape = tuple(n for n, axis in zip(result.shape, self.axes, strict=True) if axis not in self.per)
-        values = self.call(blocks, padded, shape, io).reshape(result.shape)[box.within(result)]
+        return self._stored(self.call(blocks, padded, shape, io).reshape(result.shape)[box.within(result)], keep)
+
+    def _stored(self, values: NDArray[Any], keep: Keep) -> NDArray[Any]:
         spec = self.main.volume.spec
         if self.mask is None:
             return cast(values, spec.dtype, self.main.volume.url, rounding=self.rounding)
@@ -249,6 +268,11 @@ class MapBlocks(Calling):
                 core = core.with_axis(axis, start, stop)
         return core
 
+    def _over(self, core: Box) -> Box:
+        """The target's elements over a box of the source."""
+        whole = self.main.box
+        return Box(self._in_target(core.start, whole.start), self._in_target(core.stop, whole.stop))
+
     def _in_target(self, values: Index, for_new: Index) -> Index:
         return tuple(other if axis is None else values[axis] for axis, other in zip(self.axes, for_new, strict=True))
 
@@ -258,7 +282,7 @@ class MapBlocks(Calling):
         return Grid(bounds, tuple(max(n, 1) for n in cell.shape), cell.start)
 
 
-def _aligned(views: list[View]) -> tuple[View, ...]:
+def aligned(views: list[View]) -> tuple[View, ...]:
     """The sources, lined up element by element, and by axis name where they have the same names."""
     views = lined_up(views)
     if len({view.box.shape for view in views}) != 1:

@@ -29,7 +29,7 @@ from arrayflow.plan.request import Labelled, Options, Request
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.operation import Operation, Part, Stage
 from arrayflow.runtime.plan import Plan
-from arrayflow.stores import Location
+from arrayflow.stores import Location, Store
 
 
 def pyramid(
@@ -62,65 +62,82 @@ def pyramid(
             from arrayflow.plan.datasets.coarsening import pyramid_dataset
 
             return pyramid_dataset(request, view, target, levels, factors, method, nodata)
-        if target is None:
-            group, paths = image_around(view)
-            group = group.child("", durable=options.get("durable", True))
-            group.check_writable()
-            view = _with_names(view, view.spec.format)
-            base = _existing_base(view, options)
-        elif isinstance(target, str | os.PathLike):
-            group, paths = request.store(target), []
-            view = _with_names(view, request.format(group, view.spec))
-            base = request.spec(group, view.spec)
-            missing_groups(group, base.format)
-            # Windows follow the coordinates that level 0 will have.
-            view = replace(view.move_to(base.origin), frame=base.frame)
-        else:
+        if not isinstance(target, str | os.PathLike | None):
             raise ConfigError(f"a pyramid's target is the path or URL of a group, not {type(target).__name__}")
-        reduction = Reduction.of(method, nodata, view.spec, base.kind, request.rounding)
-        axes = image_axes(base, view.spec if target else base)
-        specs, steps = level_steps(
-            base, levels, factors, reduction, request.per(base.frame.dims), fixed_axes(base, axes)
-        )
-        paths = new_paths(group, paths, [spec.take(axes) for spec in specs])
-        if len(set(paths)) < len(paths) or (target is None and not steps):
-            raise ConfigError(f"there is no level to add to {group.url}, or its name is taken; give pyramid a target")
+        from arrayflow.plan.overlay import image_above, overlay_on
 
-        targets = [
-            request.new_target(group, path, spec, spec.origin, view, axes)
-            for path, spec in zip(paths, specs, strict=True)
-        ]
-        targets[0] = replace(targets[0], group=None if target is None else group)
-        image = Image(
-            group,
-            tuple(paths),
-            (view.spec if target is None else base, *specs[1:]),
-            axes,
-            reduction.method,
-            None if target is None else targets[0],
-        )
-        mask = request.mask(view.box, view.frame)
-        operation = Pyramid(
-            **request.common(),
-            sources=(view, mask.view) if mask else (view,),
-            targets=tuple(targets[target is None :]),
-            region=find_region(options.get("region"), view.box, base.frame.dims),
-            parameters=(steps, reduction, mask and mask.parameters),
-            image=image,
-            steps=steps,
-            reduction=reduction,
-            mask=mask,
-        )
-        for each in operation.bases if image.base else ():
-            if each.volume.lies_in(group):
-                raise ConfigError(
-                    f"the target {group.url} holds the source {each.volume.url}; write to a different target, "
-                    "or leave it out to add levels to the source's own image"
-                )
-        if not image.check():
-            request.check(operation.sources, operation.targets)
-        operation.tile(request.block(targets[0].view, base.frame.dims))
-        return request.plan(operation)
+        if target and (image := image_above(target, pyramid, options)):
+            return overlay_on(request, view, image, request.store(target).name, None, **own)
+        return pyramid_of(request, view, None if target is None else request.store(target), **own)
+
+
+def pyramid_of(
+    request: Request,
+    view: View,
+    target: Store | None,
+    levels: Any = None,
+    factors: Any = None,
+    method: Any = None,
+    nodata: Any = None,
+    after: View | None = None,
+) -> Plan:
+    """It runs `after` the plan that makes that view."""
+    options = request.options
+    if target is None:
+        group, paths = image_around(view)
+        group = group.child("", durable=options.get("durable", True))
+        group.check_writable()
+        view = _with_names(view, view.spec.format)
+        base = _existing_base(view, options)
+    else:
+        group, paths = target, []
+        view = _with_names(view, request.format(group, view.spec))
+        base = request.spec(group, view.spec)
+        missing_groups(group, base.format)
+        # Windows follow the coordinates that level 0 will have.
+        view = replace(view.move_to(base.origin), frame=base.frame)
+    reduction = Reduction.of(method, nodata, view.spec, base.kind, request.rounding)
+    axes = image_axes(base, view.spec if target else base)
+    specs, steps = level_steps(base, levels, factors, reduction, request.per(base.frame.dims), fixed_axes(base, axes))
+    paths = new_paths(group, paths, [spec.take(axes) for spec in specs])
+    if len(set(paths)) < len(paths) or (target is None and not steps):
+        raise ConfigError(f"there is no level to add to {group.url}, or its name is taken; give pyramid a target")
+
+    targets = [
+        request.new_target(group, path, spec, spec.origin, view, axes) for path, spec in zip(paths, specs, strict=True)
+    ]
+    targets[0] = replace(targets[0], group=None if target is None else group)
+    image = Image(
+        group,
+        tuple(paths),
+        (view.spec if target is None else base, *specs[1:]),
+        axes,
+        reduction.method,
+        None if target is None else targets[0],
+    )
+    mask = request.mask(view.box, view.frame)
+    operation = Pyramid(
+        **request.common(),
+        sources=(view, *([mask.view] if mask else []), *([after] if after else [])),
+        targets=tuple(targets[target is None :]),
+        region=find_region(options.get("region"), view.box, base.frame.dims),
+        parameters=(steps, reduction, mask and mask.parameters),
+        image=image,
+        steps=steps,
+        reduction=reduction,
+        mask=mask,
+        after=after,
+    )
+    for each in operation.bases if image.base else ():
+        if each.volume.lies_in(group):
+            raise ConfigError(
+                f"the target {group.url} holds the source {each.volume.url}; write to a different target, "
+                "or leave it out to add levels to the source's own image"
+            )
+    if not image.check():
+        request.check(operation.sources, operation.targets)
+    operation.tile(request.block(targets[0].view, base.frame.dims))
+    return request.plan(operation)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -131,6 +148,7 @@ class Pyramid(Operation):
     steps: tuple[Index, ...]
     reduction: Reduction
     mask: Mask | None
+    after: View | None
 
     @property
     def main(self) -> View:
@@ -154,7 +172,8 @@ class Pyramid(Operation):
         reads = self._cascade(0, len(self.steps), together=True).reads(
             self._regions(region)[0 if self.image.base else 1 :]
         )
-        return [(self.sources[0], reads), *([self.mask.needs(reads)] if self.mask else [])]
+        earlier = [(self.after, self.after.box)] if self.after else []
+        return [(self.sources[0], reads), *([self.mask.needs(reads)] if self.mask else []), *earlier]
 
     def stages(self, region: Box) -> list[Stage]:
         regions, stages, done = self._regions(region), [], 0

@@ -44,6 +44,7 @@ from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import overlap
 from arrayflow.runtime.plan import Plan, only_step, renewed
+from arrayflow.runtime.table import TableTarget
 from arrayflow.runtime.target import MARK, Target
 from arrayflow.stores import Location, Store, open_store
 from arrayflow.stores.urls import shared_options
@@ -103,6 +104,8 @@ class Request:
         if is_labelled(value) or (isinstance(value, Plan) and isinstance(only_step(value), Bundle)):
             raise ConfigError(f"the {role} of {self.name} is one array, not a dataset; give a variable's path or Array")
         if isinstance(value, Plan):
+            if isinstance(cast(Operation, only_step(value)).targets[0], TableTarget):
+                raise ConfigError(f"the {role} of {self.name} is an array, but this plan writes a table")
             value = value.output
         elif isinstance(value, np.ndarray):
             return View.of(HeldVolume(value))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,7 +20,8 @@ from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.job import FILES, SCRATCH, Job
 from arrayflow.runtime.operation import Arrays, Part, Task
 from arrayflow.runtime.receipts import Receipt
-from arrayflow.stores import Version
+from arrayflow.runtime.table import TableVolume
+from arrayflow.stores import ABSENT, Version
 
 
 class MissingScratchError(NotFoundError):
@@ -71,10 +73,21 @@ class Attempt:
 
         view.update(box, change_and_begin, self._claim.token, self.trace)
 
+    def publish(self, table: TableVolume, parts: Iterable[bytes], blank: bytes) -> None:
+        pins = self.trace.pinned[table.identity]
+        contents = ((table.key(number), data) for number, data in enumerate(parts))
+        written: set[str] = set()
+        for key, data in itertools.chain(contents, ((key, None) for key in pins if key not in written)):
+            claims.check(self._job.home, self._claim)
+            pinned = pins.get(key, Stamp(ABSENT))
+            stamp = commit(table.store, key, data, self.trace, blank=lambda: blank, pinned=pinned)
+            self.trace.wrote(table.identity, {key: stamp})
+            written.add(key)
+
     def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
         carried: scratch.Carried | None = None
         if carrying is not None:
-            carried = {}
+            carried = {FILES: self.trace.seen[FILES]} if self.trace.seen.get(FILES) else {}
             for source, whole in carrying:
                 for volume in source.joins:
                     carried[self._job.names[volume.identity]] = self.trace.seen[volume.identity]
@@ -88,7 +101,7 @@ class Attempt:
         own = Trace(threads=1)  # Scratch is no output, so it stays out of the report's figures.
         self.trace.check()
         stamp = commit(
-            self._job.scratch, name, scratch.pack(arrays, carried), own, pinned=self.trace.pinned[SCRATCH][name]
+            self._job.scratch, name, scratch.pack(arrays, carried), own, pinned=self.trace.pinned[SCRATCH].get(name)
         )
         self.trace.wrote(SCRATCH, {name: stamp})
         self.trace.count("scratch_bytes", own.counts["bytes_written"])

@@ -16,8 +16,8 @@ from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.reports import Status, Verification
 from arrayflow.runtime.runner import Settings, first_current
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks
+from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.tally import Tally
-from arrayflow.runtime.target import MARK
 from arrayflow.stores import Store
 from arrayflow.stores.lanes import for_each
 
@@ -47,10 +47,9 @@ class Verify(Schedule[Verification]):
 
         def check_metadata(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
             for target in job.operation.targets:
-                key = target.volume.layout.metadata_key
-                if not target.volume.home.head(key).version and target.store.head(MARK).version:
+                if lost := target.lost_metadata():
                     tally.counts["problems"] += 1
-                    tally.problems.append(f"missing: {target.volume.home.locate(key)}")
+                    tally.problems.append(f"missing: {lost}")
 
         stages = [stage for stage in job.stages if stage.count and stage.task(0).writes]
         count = sum(stage.count for stage in stages)
@@ -96,7 +95,9 @@ def _compare(job: Job, stage: Stage, task: Task, owner: Task, receipt: Receipt) 
     problems: list[str] = []
     outputs = {name: dict(table) for name, table in receipt.outputs.items()}
     for view, box in task.writes:
-        volume, stamps = writable(view.volume), outputs.get(job.names[view.volume.identity], {})
+        volume = view.volume if isinstance(view.volume, TableVolume) else writable(view.volume)
+        stamps = outputs.get(job.names[volume.identity], {})
+        keys = {*view.keys(box), *stamps} if isinstance(volume, TableVolume) else view.keys(box)
 
         def compare(key: str, store: Store = volume.objects, stamps: dict[str, Stamp] = stamps) -> None:
             entry, stamp = store.get(key), stamps.get(key, Stamp("unknown"))
@@ -110,7 +111,7 @@ def _compare(job: Job, stage: Stage, task: Task, owner: Task, receipt: Receipt) 
                 stamps[key] = stamp._replace(version="damaged")
 
         fitting = job.operation.budget // max(volume.spec.object_bytes, 1)
-        for_each(compare, view.keys(box), min(volume.store.read_lanes, fitting))
+        for_each(compare, keys, min(volume.store.read_lanes, fitting))
     if outputs != receipt.outputs:
         receipts.save(job, stage, owner, replace(receipt, outputs=outputs))
     return problems

@@ -41,12 +41,7 @@ def facts(step: list[Job]) -> list[tuple[str, str]]:
         sizes = ", ".join(f"{dim} {size:,}" for dim, size in bundle.output.sizes.items())
         return [("from", bundle.source), ("to", f"{bundle.store.url}: {sizes or 'scalars'}")]
     found = [("from", f"{view.volume.url}: {format_shape(view.box.shape)} {view.dtype}") for view in operation.sources]
-    for target in operation.targets:
-        view = target.view
-        counts = f"{view.chunks.count:,} chunks of {format_shape(view.chunks.cell)}"
-        if view.volume.spec.shards:
-            counts += f" in {view.objects.count:,} shards of {format_shape(view.objects.cell)}"
-        found.append(("to", f"{view.volume.url}: {format_shape(view.box.shape)} {view.dtype}, {counts}"))
+    found += [("to", f"{target.store.url}: {target.description}") for target in operation.targets]
     return found + [("region", str(job.region))] * (job.region != operation.main.box)
 
 

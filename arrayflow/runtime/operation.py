@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from arrayflow.array.view import Part as Part
 from arrayflow.array.view import View
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Store
 
@@ -35,8 +36,14 @@ class TaskIO(Protocol):
     def update(self, view: View, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]]) -> None:
         """Change each stored object's part of `box` exactly once."""
 
+    def publish(self, table: TableVolume, parts: Iterable[bytes], blank: bytes) -> None:
+        """Make these the table's parts. A store that cannot delete safely gets `blank` in place of one too many."""
+
     def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
-        """Store scratch. Whoever loads it depends on the parts that it is `carrying`, or else on the scratch."""
+        """Store scratch. Whoever loads it depends on the parts that it is `carrying`, or else on the scratch.
+
+        A name that is not among the task's `saves` is written unconditionally, so its reader has to check it.
+        """
 
     def load(self, name: str) -> Arrays: ...
 
@@ -92,6 +99,8 @@ class Stage:
     """With temporary scratch: where this stage has to run so that the later ones can, where they are stale."""
     blocks: Grid | None = None
     """If each task writes one box of one array: those, in the order of the tasks."""
+    is_light: bool = False
+    """Whether it calls no function of the user's, and so needs none of the operation's resources."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -78,7 +78,7 @@ class _JobRun:
             )
         for turn, stage in enumerate(job.stages, 1):
             work = over_tasks(job, [stage], self._run)
-            name, resources = title(job, stage), job.operation.resources
+            name, resources = title(job, stage), {} if stage.is_light else job.operation.resources
             phases.append(Phase(name, stage.count, work, self._has_work, resources, crowd=job.crowd(stage), turn=turn))
         return [*phases, Phase(f"{label} close", 1, self._close, has_tasks=False)]
 

@@ -22,6 +22,7 @@ from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, read_node, stored_node
 from arrayflow.formats.precomputed.writing import add_scale, drop_scale
 from arrayflow.geometry import Index
+from arrayflow.geometry.sizes import format_shape
 from arrayflow.stores import Store
 
 MARK = f"{PRIVATE}/output.json"
@@ -52,6 +53,20 @@ class Target:
     def folder(self) -> Store:
         """What the user named, and `overwrite` deletes."""
         return self.group or self.store
+
+    @property
+    def description(self) -> str:
+        view = self.view
+        counts = f"{view.chunks.count:,} chunks of {format_shape(view.chunks.cell)}"
+        if view.volume.spec.shards:
+            counts += f" in {view.objects.count:,} shards of {format_shape(view.objects.cell)}"
+        return f"{format_shape(view.box.shape)} {view.dtype}, {counts}"
+
+    def lost_metadata(self) -> str | None:
+        """Its place, if a plan has created the array and that is gone."""
+        key = self.volume.layout.metadata_key
+        is_lost = not self.volume.home.head(key).version and self.store.head(MARK).version
+        return self.volume.home.locate(key) if is_lost else None
 
     def obstacle(self) -> str | None:
         """What is in the target's place, if it is neither free nor an output that this one continues."""

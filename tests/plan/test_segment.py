@@ -1,7 +1,6 @@
 import os
 import re
 import shutil
-import sys
 import tracemalloc
 from unittest import mock
 
@@ -17,7 +16,19 @@ from arrayflow.geometry import Box, Grid
 from arrayflow.geometry.sizes import parse_bytes
 from arrayflow.plan.segment.tables import Numbering
 from arrayflow.plan.segment.tree import Shaping
-from tests.support import assert_same, boxes, fresh, noise, outside_data, read_by_all, shapes, sizes, storage, stored
+from tests.support import (
+    assert_same,
+    boxes,
+    fan_in,
+    fresh,
+    noise,
+    outside_data,
+    read_by_all,
+    shapes,
+    sizes,
+    storage,
+    stored,
+)
 
 
 def reference(values, structure, multilabel=False, min_size=0, stable=False):
@@ -31,10 +42,6 @@ def reference(values, structure, multilabel=False, min_size=0, stable=False):
                 names[labels == label] = first + 1
                 firsts.append(first + 1)
     return (names if stable else np.searchsorted([0, *sorted(firsts)], names)).astype("uint32"), len(firsts)
-
-
-def fan_in(count):
-    return mock.patch.object(sys.modules["arrayflow.plan.segment.tree"], "FAN_IN", count)
 
 
 def segmented(source, **options):

@@ -6,21 +6,14 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
 
 from arrayflow.errors import ArrayflowError, ConfigError, suggest
-from arrayflow.plan.append import append
-from arrayflow.plan.copy import copy
-from arrayflow.plan.downsample import downsample
 from arrayflow.plan.jobs.reading import read_yaml
-from arrayflow.plan.jobs.schema import Step, parse_steps
-from arrayflow.plan.map_blocks import map_blocks
-from arrayflow.plan.pyramid import pyramid
-from arrayflow.plan.reduce import reduce
-from arrayflow.plan.segment import segment
+from arrayflow.plan.jobs.schema import OF_LABELS, Step, parse_steps
 from arrayflow.plan.together import together
 from arrayflow.runtime.fingerprint import is_installed
 from arrayflow.runtime.ordering import MOST_STEPS
@@ -28,9 +21,7 @@ from arrayflow.runtime.plan import Plan, only_step
 from arrayflow.stores import Location
 from arrayflow.stores.redaction import public_url
 
-_BUILDERS: dict[str, Callable[..., Plan]] = {
-    builder.__name__: builder for builder in (copy, map_blocks, downsample, pyramid, segment, reduce, append)
-}
+_ARRAYS = ("source", "mask", "like", "seeds", "intensity", "image")
 _REFERENCE = "step:"
 
 
@@ -49,7 +40,10 @@ def build_job(path: Location, variables: Mapping[str, str]) -> Plan:
 
 
 def _references(step: Step) -> list[str]:
-    arrays = [*(step.source if isinstance(step.source, list) else [step.source]), step.mask, step.like]
+    arrays = [
+        *(step.source if isinstance(step.source, list) else [step.source]),
+        *(getattr(step, key, None) for key in _ARRAYS[1:]),
+    ]
     return [each.removeprefix(_REFERENCE).strip() for each in arrays if each and each.startswith(_REFERENCE)]
 
 
@@ -81,13 +75,15 @@ def _build(name: str, step: Step, plans: dict[str, Plan]) -> Plan:
     try:
         if (step.target or "").startswith(_REFERENCE):
             raise ConfigError("a target is a path or URL, not another step; give this step its own")
-        for key in {"source", "mask", "like"} & keywords.keys():
+        for key in keywords.keys() & _ARRAYS:
             keywords[key] = resolve(keywords[key])
         if "function" in keywords:
             keywords["fn"] = _import(keywords.pop("function"))
         if keywords.get("setup"):
             keywords["setup"] = _import(keywords["setup"])
-        plan = _BUILDERS[step.op](**keywords)
+        if step.op in OF_LABELS:
+            keywords["labels"] = keywords.pop("source")
+        plan: Plan = getattr(importlib.import_module("arrayflow.plan"), step.op)(**keywords)
     except ArrayflowError as error:
         raise type(error)(f"steps.{name}: {error}") from error.__cause__
     only_step(plan).step = name

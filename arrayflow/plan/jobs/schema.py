@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from arrayflow.array.reduction import Method
 from arrayflow.errors import ConfigError, suggest
+from arrayflow.plan.filters import Morphology
 from arrayflow.plan.reduce import Statistic
 from arrayflow.stores.redaction import redact
 
@@ -77,20 +78,54 @@ class AppendStep(CopyStep):
     dim: str
 
 
-class MapBlocksStep(Step):
+class _CallingStep(Step):
     function: str
-    source: str | list[str]  # type: ignore[assignment]
     kwargs: dict[str, Any] | None = None
-    halo: PerAxis[Whole] = 0
-    boundary: PerAxis[str] = "reflect"
-    cval: Number = 0
-    trim: bool = True
-    new_axes: dict[str, Whole] | None = None
     drop_axes: Axes | None = None
     setup: str | None = None
     depends_on: str | list[str] | None = None
     resources: dict[str, Any] | None = None
     version: str | Number | None = None
+
+
+class _PaddingStep(Step):
+    boundary: PerAxis[str] = "reflect"
+    cval: Number = 0
+
+
+class _MappingStep(_CallingStep, _PaddingStep):
+    source: str | list[str]  # type: ignore[assignment]
+    new_axes: dict[str, Whole] | None = None
+
+
+class MapBlocksStep(_MappingStep):
+    halo: PerAxis[Whole] = 0
+    trim: bool = True
+
+
+class BlendStep(_MappingStep):
+    patch: PerAxis[Whole]
+    overlap: PerAxis[Whole] | None = None
+    batch: Whole | None = None
+
+
+class GaussianStep(_PaddingStep):
+    sigma: PerAxis[Real]
+
+
+class MedianStep(_PaddingStep):
+    size: PerAxis[Whole]
+
+
+class MorphologyStep(Step):
+    operation: Morphology
+    radius: PerAxis[Whole] = 1
+    footprint: Literal["box", "ball"] = "box"
+
+
+class DistanceStep(Step):
+    max_distance: Real
+    threshold: Number | None = None
 
 
 class DownsampleStep(CopyStep):
@@ -107,12 +142,45 @@ class PyramidStep(CopyStep):
     nodata: Number | None = None
 
 
-class SegmentStep(Step):
+class _NumberingStep(Step):
+    min_size: Whole = 0
+    ids: Literal["sequential", "stable"] = "sequential"
+
+
+class SegmentStep(_NumberingStep):
     threshold: Number | None = None
     connectivity: Whole = 1
     multilabel: bool = False
-    min_size: Whole = 0
-    ids: Literal["sequential", "stable"] = "sequential"
+
+
+class WatershedStep(_NumberingStep):
+    seeds: str | None = None
+    min_depth: Real = 0
+    affinities: bool = False
+    invert: bool = False
+    threshold: Number | None = None
+    connectivity: Whole = 1
+
+
+class SegmentWithStep(_CallingStep, _NumberingStep):
+    halo: PerAxis[Whole]
+    min_overlap: Real = 0.5
+
+
+class RelabelStep(Step):
+    mapping: str | dict[Whole, Whole]
+    columns: list[str] | None = None
+    missing: Literal["keep", "zero", "error"] = "keep"
+
+
+class MeasureStep(Step):
+    intensity: str | None = None
+
+
+class OverlayStep(Step):
+    target: None = None  # type: ignore[assignment]
+    image: str
+    name: str = "labels"
 
 
 STEPS: dict[str, type[Step]] = {
@@ -123,7 +191,20 @@ STEPS: dict[str, type[Step]] = {
     "segment": SegmentStep,
     "reduce": ReduceStep,
     "append": AppendStep,
+    "gaussian": GaussianStep,
+    "median": MedianStep,
+    "morphology": MorphologyStep,
+    "distance": DistanceStep,
+    "watershed": WatershedStep,
+    "segment_with": SegmentWithStep,
+    "blend": BlendStep,
+    "relabel": RelabelStep,
+    "measure": MeasureStep,
+    "overlay": OverlayStep,
 }
+
+
+OF_LABELS = ("measure", "overlay")
 
 
 class JobFile(_Model):
@@ -142,6 +223,8 @@ def parse_steps(document: Any) -> dict[str, Step]:
         if not isinstance(op, str) or op not in STEPS:
             problem = "is missing" if op is None else f"{op!r} is not an operation"
             raise ConfigError(f"steps.{name}.op: {problem}; {suggest(op or '', STEPS)}")
+        if op in OF_LABELS and "source" not in fields and "labels" in fields:  # The builder's own word for it.
+            fields["source"] = fields.pop("labels")
         steps[str(name)] = _validated(
             STEPS[op], {"storage_options": job.storage_options, **fields}, ["steps", str(name)]
         )

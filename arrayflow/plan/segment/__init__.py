@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-from dataclasses import replace
 from typing import Literal, Unpack
 
-import numpy as np
-
-from arrayflow.errors import ConfigError, suggest
-from arrayflow.geometry import Index
-from arrayflow.geometry.axes import is_whole, whole_numbers
+from arrayflow.errors import ConfigError
+from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.plan.segment import building
 from arrayflow.plan.segment.operation import Segment
 from arrayflow.runtime.plan import Plan
 
-_NEIGHBOURS = {2: {4: 1, 8: 2}, 3: {6: 1, 18: 2, 26: 3}}
-_MOST_JOINED_AXES = 6
 
-
+@overlaid
 def segment(
     source: Source,
     target: Destination,
@@ -42,66 +35,16 @@ def segment(
     """
     with Request(segment, options, target, source) as request:
         view = request.source(source)
-        per = request.per(view.frame.dims)
-        joined = tuple(axis not in per for axis in range(view.box.ndim))
-        if not 1 <= sum(joined) <= _MOST_JOINED_AXES:
-            raise ConfigError(
-                f"segment joins elements along 1 to {_MOST_JOINED_AXES} axes, not {sum(joined)}; see per="
-            )
-        if ids not in ("sequential", "stable"):
-            raise ConfigError(f"ids={ids!r} is not known; {suggest(ids, ['sequential', 'stable'])}")
-        if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
-            raise ConfigError(f"threshold={threshold!r} must be a number")
+        joined = building.joined_axes(request, view.frame.dims)
         if view.dtype.kind not in ("biu" if multilabel else "biuf"):
             needs = "multilabel=True needs integer labels" if multilabel else "segment needs real numbers"
             raise ConfigError(f"{needs}, but the source is {view.dtype}; convert it with astype()")
-
-        def largest_id(shape: Index) -> int:
-            if ids == "stable" or multilabel:
-                return math.prod(shape)
-            # Two objects cannot be side by side, so a chequerboard has the most.
-            return math.prod(shape[a] for a in per) * -(
-                -math.prod(n for n, j in zip(shape, joined, strict=True) if j) // 2
-            )
-
-        dtype = np.dtype(np.uint32 if largest_id(view.box.shape) < 2**32 else np.uint64)
-        out = request.target(target, replace(view.spec, dtype=dtype, fill_value=dtype.type(0), kind="labels"))
-        region, stored = request.region(out, view.frame.dims), out.view.dtype
-        if region.size >= 2**62:
-            raise ConfigError("segment numbers at most 2**62 elements; give it a region=")
-        if stored.kind not in "iu" or np.iinfo(stored).max < largest_id(region.shape):
-            raise ConfigError(
-                f"labels could overflow: ids can reach {largest_id(region.shape):,}, which the {stored} target "
-                f"{out.store.url} cannot hold; use {dtype}, and copy to a narrower dtype once the count is known"
-            )
-        mask = request.mask(view.box, view.frame)
         settings = {
-            "threshold": threshold.item() if isinstance(threshold, np.generic) else threshold,
+            "threshold": building.checked_threshold(threshold),
             "joined": joined,
-            "connectivity": _rank(connectivity, sum(joined)),
+            "connectivity": building.checked_rank(connectivity, sum(joined)),
             "multilabel": bool(multilabel),
-            "min_size": whole_numbers("min_size", [min_size], 0)[0],
-            "stable": ids == "stable",
+            **building.numbering_settings(min_size, ids),
         }
-        operation = Segment(
-            **request.common(),
-            **settings,  # type: ignore[arg-type]
-            sources=(view, mask.view) if mask else (view,),
-            targets=(out,),
-            region=region,
-            parameters=(settings, None if region == view.box else region, mask and mask.parameters),
-            scratch_use="kept",
-            mask=mask,
-        )
-        request.check(operation.sources, [out])
-        operation.tile(request.block(out.view, view.frame.dims))
-        return request.plan(operation)
-
-
-def _rank(connectivity: int, ndim: int) -> int:
-    choices = {rank: rank for rank in range(1, ndim + 1)} | _NEIGHBOURS.get(ndim, {})
-    if not is_whole(connectivity) or connectivity not in choices:
-        raise ConfigError(
-            f"connectivity={connectivity!r} does not fit {ndim} axes; choose from {', '.join(map(str, choices))}"
-        )
-    return choices[connectivity]
+        out = building.numbered_target(request, target, view.spec, () if ids == "stable" or multilabel else joined)
+        return building.labelling(request, Segment, (view,), view.spec, out, settings, halo=(0,) * len(joined))

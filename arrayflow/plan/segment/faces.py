@@ -2,14 +2,46 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.segment.tables import ROWS, Column, Table
 
+if TYPE_CHECKING:
+    from arrayflow.kernels.components import Components, Painted
+
 LINKS = ("pieces", "piece_sizes", "offsets", "edges", "known", "mine", "theirs")
+
+
+class Border(NamedTuple):
+    open: Column  # for each piece, whether a neighbour sees it
+    arrays: dict[str, Column]  # for the part's table. Labels in them count from 1 through the open pieces.
+
+    @classmethod
+    def of(cls, count: int, planes: Table) -> Border:
+        """From the labels, of `count` pieces, that the neighbours see."""
+        touched = np.zeros(count + 1, bool)
+        for plane in planes.values():
+            touched[plane if count else 0] = True
+        touched[0] = False
+        renumbered = np.cumsum(touched, dtype=np.uint32)
+        return cls(touched[1:], {name: renumbered[each] if count else np.array(each) for name, each in planes.items()})
+
+
+class Side(NamedTuple):
+    box: Box
+    table: Table
+
+
+Pairs = tuple[Column, Column]
+Pairing = Callable[[Side, Side, Index, list[Index]], Pairs]
+"""Gets two parts, the way from the first to the second, and the offsets to an element's neighbours. Gives the open
+pieces of each, counted from 0, that are one object. Either order of the parts must give the same pairs.
+"""
 
 
 def face(block: Box, axis: int, side: int) -> tuple[str, Box]:
@@ -26,14 +58,65 @@ def shared_faces(block: Box, domain: Box, joined: Sequence[bool]) -> Iterator[tu
             yield face(block, axis, 1)
 
 
-def links(blocks: Grid, position: Index, offsets: list[Index], load: Callable[[Box], Table]) -> dict[str, Column]:
-    """Which pieces of one block touch which of its neighbours', across faces, edges and corners.
+def surface(part: Index, domain: Index, joined: Sequence[bool]) -> int:
+    """The elements on a part's shared faces, at most."""
+    sides = zip(part, domain, joined, strict=True)
+    return sum(2 * math.prod(part) // n for n, whole, free in sides if free and 0 < n < whole)
+
+
+def border_of(
+    pieces: Components | Painted, block: Box, domain: Box, joined: Sequence[bool], links: Column | None = None
+) -> Border:
+    """With the `links` of a descent, only the elements that those join count as touching."""
+    numbers, shared = np.arange(1, len(pieces.first) + 1, dtype=np.uint32), dict(shared_faces(block, domain, joined))
+    relative = tuple(-start for start in block.start)
+    border = Border.of(len(numbers), {name: pieces.paint(numbers, box.shift(relative)) for name, box in shared.items()})
+    if links is not None:
+        border.arrays.update({f"links {name}": links[box.within(block)] for name, box in shared.items()})
+    return border
+
+
+def touching(own: Side, other: Side, direction: Index, offsets: list[Index]) -> Pairs:
+    """The Pairing of pieces that touch across faces, edges and corners, and have equal `values` if they have any."""
+    from arrayflow.kernels.descent import FLAGS
+
+    axis = next(axis for axis, step in enumerate(direction) if step)
+    (near_name, near_box), (far_name, far_box) = (
+        face(own.box, axis, direction[axis]),
+        face(other.box, axis, -direction[axis]),
+    )
+    near, far = own.table[near_name], other.table[far_name]
+    near_links, far_links = own.table.get(f"links {near_name}"), other.table.get(f"links {far_name}")
+    pairs = []
+    for k, offset in enumerate(offsets):
+        if all(step in (0, move) for step, move in zip(direction, offset, strict=True)):
+            reached = near_box.shift(offset).intersect(far_box)
+            here, there = reached.shift(-move for move in offset).within(near_box), reached.within(far_box)
+            a, b = near[here].reshape(-1), far[there].reshape(-1)
+            joins = (a > 0) & (b > 0)
+            if near_links is None or far_links is None:
+                joins[1:] &= (a[1:] != a[:-1]) | (b[1:] != b[:-1])  # Most repeats are side by side.
+            else:
+                linked = near_links[here] >> FLAGS + k | far_links[there] >> FLAGS + len(offsets) - 1 - k
+                joins &= linked.reshape(-1) & 1 != 0
+            pairs.append(a[joins].astype(np.int64) << 32 | b[joins])
+    a, b = unpaired(np.unique(np.concatenate(pairs)))
+    equal = own.table["values"][a] == other.table["values"][b] if "values" in own.table else slice(None)
+    return a[equal], b[equal]
+
+
+def unpaired(packed: Column) -> Pairs:
+    """From two labels in the halves of each number."""
+    return (packed >> 32) - 1, (packed & 0xFFFFFFFF) - 1
+
+
+def links(
+    blocks: Grid, position: Index, offsets: list[Index], load: Callable[[Box], Table], pairing: Pairing
+) -> dict[str, Column]:
+    """Which pieces of one block are joined to which of its neighbours'.
 
     The result has the block's table, and for each neighbour that it touches: its offset, the number of `edges` to it
     and how many pieces it was `known` to have. An edge is the numbers of two pieces, `mine` and `theirs`.
-
-    What `load` gives for a block has its faces, whose values count from 1 into `pieces`, and for a multilabel
-    source the `values` of those pieces.
     """
     block = blocks.box(position)
     own = load(block)
@@ -44,26 +127,7 @@ def links(blocks: Grid, position: Index, offsets: list[Index], load: Callable[[B
         if not neighbour.size:
             continue
         other = load(neighbour)
-        axis = next(axis for axis, step in enumerate(direction) if step)
-        (near_name, near_box), (far_name, far_box) = (
-            face(block, axis, direction[axis]),
-            face(neighbour, axis, -direction[axis]),
-        )
-        near, far = own[near_name], other[far_name]
-        pairs = []
-        for offset in offsets:
-            if all(step in (0, move) for step, move in zip(direction, offset, strict=True)):
-                reached = near_box.shift(offset).intersect(far_box)
-                a = near[reached.shift(-move for move in offset).within(near_box)].reshape(-1)
-                b = far[reached.within(far_box)].reshape(-1)
-                touching = (a > 0) & (b > 0)
-                touching[1:] &= (a[1:] != a[:-1]) | (b[1:] != b[:-1])  # Most repeats are side by side.
-                pairs.append(a[touching].astype(np.int64) << 32 | b[touching])
-        unique = np.unique(np.concatenate(pairs))
-        a, b = (unique >> 32) - 1, (unique & 0xFFFFFFFF) - 1
-        if "values" in own:
-            equal = own["values"][a] == other["values"][b]
-            a, b = a[equal], b[equal]
+        a, b = pairing(Side(block, own), Side(neighbour, other), direction, offsets)
         if len(a):
             mine.append(a)
             theirs.append(b)

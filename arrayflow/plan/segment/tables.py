@@ -24,6 +24,9 @@ Table = Mapping[str, Column]
 
 ROWS = ("first", "count", "size", "open")
 
+LAST = 2**62
+"""Added to the index that a piece is known by, so that any other piece of its object comes before it."""
+
 EDGES = ("root", "mine", "theirs")
 """Pieces in two blocks that touch, and the object that `mine` is part of so far. Both sides list the edge."""
 
@@ -44,7 +47,7 @@ class Numbering:
         return result
 
     def inside(self, flat: Column, box: Box) -> Column:
-        found = np.ones(len(flat), bool)
+        found, flat = np.ones(len(flat), bool), flat % LAST
         relative = box.shift(-start for start in self.domain.start)
         for axis in reversed(range(box.ndim)):
             flat, index = np.divmod(flat, self.domain.shape[axis])
@@ -137,4 +140,4 @@ class Numbering:
 
 class SourceChangedError(ConflictError):
     def __str__(self) -> str:
-        return "the source changed while it was being segmented; run the plan again"
+        return "the source changed during the run; run the plan again"

@@ -14,7 +14,6 @@ from arrayflow.geometry import Grid, Index
 
 FAN_IN = 32
 _ROW_BYTES = 160  # that a merge takes for each row of its children
-_FACE_ELEMENTS = 128  # for each row of a long object, as a guess
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +22,7 @@ class Shaping:
     joined: tuple[bool, ...]
     stable: bool
     budget: int
+    face_elements: int = 128  # for each row of a long object, as a guess
 
     def tree(self, parts: Grid) -> list[Grid]:
         """Grids from the parts up to one box."""
@@ -42,7 +42,7 @@ class Shaping:
     def _rows(self, cell: Index) -> int:
         shape = tuple(map(min, cell, self.domain))
         cut = (size for size, whole, free in zip(shape, self.domain, self.joined, strict=True) if free and size < whole)
-        return self._stretches(cell) + sum(2 * math.prod(shape) // size for size in cut) // _FACE_ELEMENTS
+        return self._stretches(cell) + sum(2 * math.prod(shape) // size for size in cut) // self.face_elements
 
     def _stretches(self, cell: Index) -> int:
         last = max((axis for axis, size in enumerate(cell) if size < self.domain[axis]), default=0)

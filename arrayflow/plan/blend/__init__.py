@@ -1,0 +1,89 @@
+"""Sliding-window inference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from arrayflow.errors import ConfigError
+from arrayflow.geometry.axes import Axes, PerAxis, cell_shape, find_axes, per_axis, whole_numbers
+from arrayflow.plan.blend.operation import Blend
+from arrayflow.plan.calling import Call, listed_files
+from arrayflow.plan.map_blocks import aligned, mapping_plan
+from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.runtime.plan import Plan
+from arrayflow.stores import Location
+
+
+def blend(
+    fn: Callable[..., Any],
+    source: Source | Sequence[Source],
+    target: Destination,
+    *,
+    patch: PerAxis[int],
+    overlap: PerAxis[int] | None = None,
+    batch: int | None = None,
+    boundary: PerAxis[str] = "reflect",
+    cval: Any = 0,
+    new_axes: Mapping[str, int] | None = None,
+    drop_axes: Axes | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    setup: Callable[[], Any] | None = None,
+    depends_on: Location | Sequence[Location] | None = None,
+    resources: Mapping[str, Any] | None = None,
+    version: str | int | None = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """Call `fn` once on each of a grid of overlapping patches, and write the weighted mean of its results.
+
+    The target is float32, or float64 if the source is. With an integer `dtype=`, values are rounded to the nearest.
+
+    Args:
+        fn: gets exactly `patch`, and returns that shape, with `new_axes` in front and without `drop_axes`.
+        patch: -1, or an axis that a dict leaves out, is the whole axis.
+        overlap: of neighbouring patches, over which the weights fade. By default, a quarter of the patch.
+        batch: `fn` gets and returns this many patches along a first axis. The last batch is filled up with repeats.
+        boundary, cval: what pads an axis that is shorter than the patch.
+        new_axes, drop_axes, kwargs, setup, depends_on, resources, version: as for `map_blocks`.
+    """
+    given: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+    files = listed_files(depends_on)
+    with Request(blend, options, target, *given, *files) as request:
+        views = aligned([request.source(each, rename=not new_axes and drop_axes is None) for each in given])
+        shape, dims = views[0].box.shape, views[0].frame.dims
+        per, dropped = request.per(dims), find_axes("drop_axes", drop_axes, dims)
+        fixed, whole = (*per, *dropped), tuple(1 if axis in per else max(n, 1) for axis, n in enumerate(shape))
+        sizes = cell_shape("patch", patch, dims, shape, whole, fixed)
+        if any(sizes[axis] != whole[axis] for axis in fixed):
+            raise ConfigError(f"patch={patch!r} cuts an axis of per= or drop_axes=; leave that axis out of it")
+        shared = whole_numbers("overlap", per_axis("overlap", overlap, dims, [n // 4 for n in sizes], fixed), 0)
+        overlaps = tuple(
+            n if size < own and axis not in per else 0
+            for axis, (n, size, own) in enumerate(zip(shared, sizes, shape, strict=True))
+        )
+        if any(map(int.__ge__, overlaps, sizes)):
+            raise ConfigError(f"overlap={overlap!r} must be smaller than the patch, which is {sizes}")
+        dtype = np.dtype(np.float64 if views[0].dtype == np.float64 else np.float32)
+        own = {
+            "patch": sizes,
+            "overlap": overlaps,
+            "batch": None if batch is None else whole_numbers("batch", [batch], 1)[0],
+        }
+        return mapping_plan(
+            request,
+            Blend,
+            Call.of(fn, len(views), kwargs or {}, setup, version),
+            views,
+            target,
+            files,
+            resources,
+            halo=[0 if axis in fixed else n - 1 for axis, n in enumerate(sizes)],
+            boundary=boundary,
+            cval=cval,
+            new_axes=new_axes,
+            drop_axes=drop_axes,
+            inherits={"dtype": dtype, "fill_value": dtype.type(0), "kind": "image"},
+            own=own,
+        )

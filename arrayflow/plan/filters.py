@@ -1,0 +1,232 @@
+"""Filters that work out their own halo. A single size leaves time and channel axes alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.casting import cast
+from arrayflow.array.handle import Array
+from arrayflow.array.specs import checked_dtype, derive_spec
+from arrayflow.array.view import View
+from arrayflow.errors import ConfigError, suggest
+from arrayflow.geometry import Index
+from arrayflow.geometry.axes import PerAxis, per_axis, real_numbers, whole_numbers
+from arrayflow.plan.calling import Call
+from arrayflow.plan.map_blocks import MapBlocks, mapping_plan
+from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.plan.segment.building import checked_threshold
+from arrayflow.runtime.plan import Plan
+
+Values = NDArray[Any]
+Morphology = Literal["erode", "dilate", "open", "close"]
+
+_PASSES = {
+    "erode": ("minimum",),
+    "dilate": ("maximum",),
+    "open": ("minimum", "maximum"),
+    "close": ("maximum", "minimum"),
+}
+_SIGMAS = 4
+_MOST_FOOTPRINT = 4096  # SciPy keeps a table of the square of this.
+
+
+def gaussian(
+    source: Source,
+    target: Destination,
+    *,
+    sigma: PerAxis[float],
+    boundary: PerAxis[str] = "reflect",
+    cval: float = 0,
+    **options: Unpack[Options],
+) -> Plan:
+    """Smooth as `scipy.ndimage.gaussian_filter` does on floats. An integer `dtype=` rounds to the nearest.
+
+    Args:
+        sigma: in elements. The filter reaches four times as far.
+        boundary, cval: as for `map_blocks`.
+    """
+    with Request(gaussian, options, target, source) as request:
+        view = _real(request, source)
+        sigmas = real_numbers(
+            "sigma", per_axis("sigma", sigma, view.frame.dims, [0] * view.box.ndim, _fixed(request, view))
+        )
+        if min(sigmas, default=0) < 0:
+            raise ConfigError(f"sigma={sigma!r} is negative; give 0 or more")
+        dtype = np.result_type(view.dtype, np.float32)
+        stored = target.dtype if isinstance(target, Array) else checked_dtype(options.get("dtype") or dtype)
+        keywords = {"sigma": _own(request, view, sigmas), "dtype": dtype.str, "whole": stored.kind != "f"}
+        halo = [int(_SIGMAS * each + 0.5) for each in sigmas]
+        return _filter(request, _gaussian, keywords, view, target, halo, dtype, boundary=boundary, cval=cval)
+
+
+def median(
+    source: Source,
+    target: Destination,
+    *,
+    size: PerAxis[int],
+    boundary: PerAxis[str] = "reflect",
+    cval: float = 0,
+    **options: Unpack[Options],
+) -> Plan:
+    """The median of a box of `size` elements, as `scipy.ndimage.median_filter` gives it. A NaN in the box gives NaN."""
+    with Request(median, options, target, source) as request:
+        view = _real(request, source)
+        sizes = whole_numbers(
+            "size", per_axis("size", size, view.frame.dims, [1] * view.box.ndim, _fixed(request, view)), 1
+        )
+        _check_footprint(sizes)
+        keywords = {"passes": ("median",), "size": _own(request, view, sizes), "is_ball": False}
+        return _filter(request, _ranked, keywords, view, target, [n // 2 for n in sizes], boundary=boundary, cval=cval)
+
+
+def morphology(
+    source: Source,
+    target: Destination,
+    *,
+    operation: Morphology,
+    radius: PerAxis[int] = 1,
+    footprint: Literal["box", "ball"] = "box",
+    **options: Unpack[Options],
+) -> Plan:
+    """Erode, dilate, open or close booleans or grey values, as `scipy.ndimage.grey_erosion` and its kin do.
+
+    Args:
+        radius: in elements. A box is twice that and 1 long, and a ball is the ellipsoid that fits in it.
+    """
+    with Request(morphology, options, target, source) as request:
+        view = _real(request, source)
+        for name, value, choices in (
+            ("operation", operation, list(_PASSES)),
+            ("footprint", footprint, ["box", "ball"]),
+        ):
+            if value not in choices:
+                raise ConfigError(f"{name}={value!r} is not known; {suggest(value, choices)}")
+        given = per_axis("radius", radius, view.frame.dims, [0] * view.box.ndim, _fixed(request, view))
+        radii, passes = whole_numbers("radius", given, 0), _PASSES[operation]
+        sizes = tuple(2 * n + 1 for n in radii)
+        if footprint == "ball":
+            _check_footprint(sizes)
+        keywords = {"passes": passes, "size": _own(request, view, sizes), "is_ball": footprint == "ball"}
+        return _filter(request, _ranked, keywords, view, target, [len(passes) * n for n in radii])
+
+
+def distance(
+    source: Source,
+    target: Destination,
+    *,
+    max_distance: float,
+    threshold: float | None = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """The Euclidean distance from each element to the nearest zero, as float32 in the units of the voxel size.
+
+    It equals `scipy.ndimage.distance_transform_edt` up to `max_distance`, and is `max_distance` beyond.
+
+    Args:
+        threshold: the distance is to the nearest value below this, in place of zero.
+        options: `voxel_size` replaces the source's.
+    """
+    with Request(distance, options, target, source) as request:
+        view, (most,) = _real(request, source), real_numbers("max_distance", [max_distance])
+        if not 0 < most < 1e30:
+            raise ConfigError(
+                f"max_distance={max_distance} must be above 0; give about the radius of the largest object"
+            )
+        given = {name: options[name] for name in ("voxel_size", "units") if options.get(name) is not None}  # type: ignore[literal-required]
+        frame = derive_spec(view.spec, {**given, "format": "zarr3"}).frame if given else view.frame
+        axes = [axis for axis in range(view.box.ndim) if axis not in _fixed(request, view)]
+        if len({frame.units[axis] for axis in axes} - {None}) > 1:
+            raise ConfigError(f"the axes have the units {frame.units}; give voxel_size= and units= in one unit")
+        sizes = tuple(abs(size) if axis in axes else 0 for axis, size in enumerate(frame.voxel_size))
+        halo = [min(math.ceil(most / size), n) if size else 0 for size, n in zip(sizes, view.box.shape, strict=True)]
+        keywords = {"sizes": _own(request, view, sizes), "most": most, "threshold": checked_threshold(threshold)}
+        # A repeated edge brings no zero nearer.
+        return _filter(request, _distance, keywords, view, target, halo, np.dtype(np.float32), boundary="nearest")
+
+
+def _real(request: Request, source: Source) -> View:
+    view = request.source(source)
+    if view.dtype.kind not in "biuf" or view.box.ndim == len(request.per(view.frame.dims)):
+        raise ConfigError(
+            f"{request.name} needs real numbers along one axis or more, not {view.dtype} {view.box.shape}"
+        )
+    return view
+
+
+def _fixed(request: Request, view: View) -> Index:
+    per = request.per(view.frame.dims)
+    return tuple(axis for axis in range(view.box.ndim) if axis in per or view.frame.role(axis) != "space")
+
+
+def _own(request: Request, view: View, values: Sequence[Any]) -> tuple[Any, ...]:
+    """For the axes of the blocks that the function gets."""
+    return tuple(value for axis, value in enumerate(values) if axis not in request.per(view.frame.dims))
+
+
+def _check_footprint(sizes: Index) -> None:
+    if math.prod(sizes) > _MOST_FOOTPRINT:
+        raise ConfigError(
+            f"a footprint of {sizes} is over the limit of {_MOST_FOOTPRINT:,} elements; filter a coarser level, or for "
+            "a large ball threshold af.plan.distance"
+        )
+
+
+def _filter(
+    request: Request,
+    function: Callable[..., Values],
+    keywords: dict[str, Any],
+    view: View,
+    target: Destination,
+    halo: list[int],
+    dtype: np.dtype[Any] | None = None,
+    **edges: Any,
+) -> Plan:
+    inherits = {} if dtype is None else {"dtype": dtype, "fill_value": dtype.type(0), "kind": "image"}
+    call, working = (
+        Call.of(function, 1, keywords, None, 1),
+        18 if function is _distance else 3 * view.dtype.itemsize + 6,
+    )
+    return mapping_plan(
+        request, MapBlocks, call, (view,), target, halo=halo, inherits=inherits, working=working, **edges
+    )
+
+
+def _gaussian(block: Values, sigma: tuple[float, ...], dtype: str, whole: bool) -> Values:
+    import scipy.ndimage
+
+    values = block.astype(dtype, copy=False)
+    smooth: Values = scipy.ndimage.gaussian_filter(values, sigma, truncate=_SIGMAS, output=values)
+    return np.rint(smooth, out=smooth) if whole else smooth
+
+
+def _ranked(block: Values, passes: tuple[str, ...], size: Index, is_ball: bool) -> Values:
+    import scipy.ndimage
+
+    shape: dict[str, Any] = {"size": size}
+    if is_ball:
+        offsets = np.ix_(*(np.arange(n) - n // 2 for n in size))
+        shape = {"footprint": sum((each / (len(each.flat) // 2 or 1)) ** 2 for each in offsets) <= 1 + 1e-9}
+    values, ranks, unknown = block.astype(np.float32) if block.dtype == np.float16 else block, None, None
+    if block.dtype.kind == "f" and np.isnan(block).any():  # What SciPy makes of NaN depends on where a line starts.
+        unknown, values = np.isnan(block), np.where(np.isnan(block), 0, values)
+    elif block.dtype.kind != "f" and block.itemsize == 8 and max(int(block.max()), -int(block.min())) > 2**53:
+        ranks, values = np.unique(block, return_inverse=True)  # SciPy compares doubles.
+    for name in passes:
+        values = getattr(scipy.ndimage, f"{name}_filter")(
+            values.view("u1") if values.dtype == bool else values, **shape
+        )
+        unknown = None if unknown is None else scipy.ndimage.maximum_filter(unknown, **shape)
+    if unknown is not None:
+        values[unknown] = np.nan
+    return cast(values if ranks is None else ranks[values], block.dtype, "the filter")
+
+
+def _distance(block: Values, sizes: tuple[float, ...], most: float, threshold: float | None) -> Values:
+    from arrayflow.kernels.distance import distances
+
+    return distances(block != 0 if threshold is None else block >= threshold, sizes, most)

@@ -1,0 +1,82 @@
+"""From merged rows to the columns of the table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.errors import ConfigError
+from arrayflow.formats.parquet import encode_table
+from arrayflow.geometry import Box, Frame, Index
+
+if TYPE_CHECKING:
+    from arrayflow.kernels.objects import Rows
+
+VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    frame: Frame
+    per: Index
+    region: Box
+    labels: np.dtype[Any]
+    values: np.dtype[Any] | None
+
+    def __post_init__(self) -> None:
+        taken = {"label", "size", "physical_size", "mean", "min", "max", "std"}
+        if clash := taken & {self.frame.dims[axis] for axis in self.per}:
+            raise ConfigError(f"the axis {clash.pop()!r} has the name of a column; rename it with dims=")
+
+    @property
+    def axes(self) -> Index:
+        return tuple(axis for axis in range(self.region.ndim) if axis not in self.per)
+
+    def index(self, box: Box) -> int:
+        """Of a box that has one index along each axis of `per`."""
+        index = 0
+        for axis in sorted(self.per):
+            index = index * self.region.shape[axis] + box.start[axis] - self.region.start[axis]
+        return index
+
+    def encode(self, rows: Rows) -> bytes:
+        units = {self._name(axis): self.frame.units[axis] for axis in self.axes}
+        return encode_table(self._columns(rows), {"version": VERSION, "units": units})
+
+    def _columns(self, rows: Rows) -> dict[str, NDArray[Any]]:
+        from arrayflow.kernels import objects, totals
+
+        (integers, floats), columns = (each.T for each in rows), {}
+        index, size = integers[objects.INDEX], integers[objects.SIZE]
+        for axis in sorted(self.per, reverse=True):
+            index, own = np.divmod(index, self.region.shape[axis])
+            columns = {self.frame.dims[axis] or f"axis_{axis}": own + self.region.start[axis], **columns}
+        labels = integers[objects.LABEL].astype(f"u{self.labels.itemsize}")
+        columns |= {"label": labels if self.labels.kind == "b" else labels.view(self.labels), "size": size}
+
+        def total(method: str, first: int) -> NDArray[Any]:
+            return totals.finish(method, np.vstack([size, floats[first : first + 4]]), np.dtype(float))
+
+        starts, stops = np.split(integers[objects.START :], 2)
+        centroids = [total("mean", objects.COORDINATES + 2 * n) for n in range(len(self.axes))]
+        placed = {"start": starts, "stop": stops, "centroid": centroids}
+        for kind, values in placed.items():
+            columns |= {f"{kind}_{self._name(axis)}": each for axis, each in zip(self.axes, values, strict=True)}
+        columns["physical_size"] = size * abs(np.prod([self.frame.voxel_size[axis] for axis in self.axes]))
+        for kind, values in placed.items():
+            for axis, each in zip(self.axes, values, strict=True):
+                centres = each if kind == "centroid" else each - 0.5  # A box ends at the faces of its elements.
+                position = self.frame.translation[axis] + centres * self.frame.voxel_size[axis]
+                columns[f"physical_{kind}_{self._name(axis)}"] = position
+        if self.values is not None:
+            dtype = np.dtype(np.float32) if self.values == np.float16 else self.values
+            least, greatest = (floats[row].astype(dtype) for row in (objects.LEAST, objects.GREATEST))
+            mean, std = total("mean", objects.SUM), total("std", objects.SUM)
+            columns |= {"mean": mean, "min": least, "max": greatest, "std": std}
+        return {name: np.ascontiguousarray(column) for name, column in columns.items()}
+
+    def _name(self, axis: int) -> str:
+        return self.frame.dims[axis] or str(axis)

@@ -1,0 +1,143 @@
+"""Labels under an OME-Zarr image's `labels/`, with its levels, where viewers look for them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, Unpack
+
+from arrayflow.array.handle import Array, view_of
+from arrayflow.array.levels import level_paths, open_level
+from arrayflow.array.view import View
+from arrayflow.errors import ConfigError, PlanError
+from arrayflow.formats import ome
+from arrayflow.formats.nodes import read_node
+from arrayflow.formats.spec import ZARR_FORMATS, Spec
+from arrayflow.geometry import Index
+from arrayflow.plan.pyramid import Pyramid, pyramid, pyramid_of
+from arrayflow.plan.request import Options, Request, Source
+from arrayflow.runtime.plan import Plan, only_step
+from arrayflow.stores import Location, Store
+
+P = ParamSpec("P")
+
+_SHARED = ("memory", "overwrite", "durable", "storage_options")
+
+
+class Levels(NamedTuple):
+    store: Store
+    specs: list[Spec]
+
+    @classmethod
+    def of(cls, store: Store | None) -> Levels | None:
+        node = store and read_node(store, *ZARR_FORMATS)
+        if not (store and node and node.is_group and (paths := level_paths(store, node))):
+            return None
+        return cls(store, [open_level(store, node, path).spec for path in paths])
+
+    def axes_of(self, view: View) -> Index:
+        """The image's axis for each of the labels': by name, or else the last ones."""
+        dims, ndim = self.specs[0].frame.dims, view.box.ndim
+        if ndim > len(dims):
+            raise ConfigError(f"labels of shape {view.box.shape} have more axes than {self.store.url}; index them")
+        if all(dim is not None and dim in dims for dim in view.frame.dims):
+            return tuple(map(dims.index, view.frame.dims))
+        return tuple(range(len(dims) - ndim, len(dims)))
+
+    def keywords(self, view: View, axes: Index) -> dict[str, Any]:
+        """Those of `af.create` that lay the labels on the image. Labels of another shape keep their own coordinates."""
+        base = self.specs[0].take(axes)
+        own = {"dims": base.frame.dims, "format": base.format, "kind": "labels"}
+        if all(n in (1, size) for n, size in zip(view.box.shape, base.shape, strict=True)):
+            own |= {name: getattr(base.frame, name) for name in ("voxel_size", "units", "translation")}
+            own["origin"] = base.origin
+        return own
+
+    def steps(self, axes: Index) -> dict[str, Any]:
+        """The keywords of `pyramid` that give the image's levels."""
+        factors = []
+        for fine, coarse in zip(self.specs, self.specs[1:], strict=False):
+            ratios = [coarse.frame.voxel_size[axis] / fine.frame.voxel_size[axis] for axis in axes]
+            if any(ratio < 0.9 or abs(ratio / round(ratio) - 1) > 0.1 for ratio in ratios):
+                raise ConfigError(
+                    f"the levels of {self.store.url} shrink by {ratios}, which are no whole numbers; write the labels "
+                    "with pyramid, and give it factors="
+                )
+            factors.append([round(ratio) for ratio in ratios])
+        return {"levels": len(self.specs), "factors": factors or None}
+
+
+def overlay(labels: Source, image: Location | Plan, *, name: str = "labels", **options: Unpack[Options]) -> Plan:
+    """Write labels to `image/labels/name`, as a mode pyramid with the image's levels, so that viewers overlay them.
+
+    Args:
+        image: an OME-Zarr image, or the `pyramid` plan that makes it.
+    """
+    with Request(overlay, options, image, labels) as request:
+        view = request.source(labels)
+        if not isinstance(name, str) or name[:1] in ("", ".", "_") or set(name) & set("/\\\0") or name == "zarr.json":
+            raise ConfigError(f"name={name!r} cannot name a group; use letters, digits, '-' and '_'")
+        levels, after = None, None
+        if isinstance(image, Plan):
+            if isinstance(made := only_step(image), Pyramid) and made.image.specs[0].format in ZARR_FORMATS:
+                levels = Levels(made.image.store, [spec.take(made.image.axes) for spec in made.image.specs])
+                after = made.output
+        elif isinstance(image, str | os.PathLike):
+            levels = Levels.of(request.store(image))
+        if levels is None:
+            raise ConfigError(
+                "image is the path of an OME-Zarr image, or a pyramid plan that writes one; this is neither"
+            )
+        return overlay_on(request, view, levels, name, after)
+
+
+def overlay_on(request: Request, view: View, image: Levels, name: str, after: View | None, **given: Any) -> Plan:
+    """`given` has keywords of `pyramid`."""
+    if view.dtype.kind not in "iu":
+        raise ConfigError(f"an overlay has integer labels, but these are {view.dtype}; convert them with astype()")
+    axes, every = image.axes_of(view), tuple(range(len(image.specs[0].shape)))
+    missing = [axis for axis in every if axis not in axes]
+    view = view_of(Array(view)[(*[None] * len(missing), ...)].transpose(*map([*missing, *axes].index, every)))
+    options = {key: value for key, value in request.options.items() if value is not None and key != "dims"}
+    request.options = image.keywords(view, every) | options
+    if given.get("factors") is None and given.get("levels") in (None, len(image.specs)):
+        given |= image.steps(every)
+    group = image.store.child(f"{ome.LABELS}/{name}", durable=options.get("durable", True))
+    return pyramid_of(request, request.source(Array(view)), group, after=after, **given)
+
+
+def overlaid(builder: Callable[P, Plan]) -> Callable[P, Plan]:
+    """Lets a builder of labels take `image/labels/name` as its target. It writes level 0, and the others follow."""
+
+    @functools.wraps(builder)
+    def build(*args: P.args, **keywords: P.kwargs) -> Plan:
+        call = inspect.signature(builder).bind(*args, **keywords)
+        target, options = call.arguments["target"], call.arguments.setdefault("options", {})
+        if not (levels := image_above(target, builder, options)):
+            return builder(*args, **keywords)
+        call.arguments["target"] = f"{os.fspath(target).rstrip('/')}/0"
+        view = view_of(builder(*call.args, **call.kwargs).output)
+        try:
+            axes = levels.axes_of(view)
+            steps = levels.steps(axes)
+        except ConfigError as error:
+            raise PlanError(*error.args) from None
+        if not steps["factors"]:
+            raise PlanError(f"{levels.store.url} has one level; write the labels elsewhere, and use af.plan.overlay")
+        if not view.producer.in_place:
+            call.arguments["options"] = levels.keywords(view, axes) | options
+        shared = {name: options[name] for name in _SHARED if name in options}
+        return pyramid(builder(*call.args, **call.kwargs), method="mode", **steps, **shared)
+
+    return build
+
+
+def image_above(target: object, builder: Callable[..., Plan], options: Any) -> Levels | None:
+    """The image, if the target is a place for its labels."""
+    if not isinstance(target, str | os.PathLike) or os.fspath(target).rstrip("/").split("/")[-2:-1] != [ome.LABELS]:
+        return None
+    with Request(builder, options, target) as request:
+        folder = request.store(target).parent()
+        return Levels.of(folder and folder.parent())

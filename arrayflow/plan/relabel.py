@@ -1,0 +1,190 @@
+"""New ids for labels, from a mapping."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.casting import cast
+from arrayflow.array.digest import checksum, digest
+from arrayflow.errors import ConfigError, ConflictError, suggest
+from arrayflow.formats.parquet import read_table
+from arrayflow.plan.calling import Call
+from arrayflow.plan.map_blocks import MapBlocks, mapping_plan
+from arrayflow.plan.overlay import overlaid
+from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.runtime.plan import Plan, only_step
+from arrayflow.stores import Store, open_store
+
+Ids = NDArray[Any]
+
+_CHOICES = ("keep", "zero", "error")
+_WAYS = "a dict, a pair of arrays, an array whose index is the old id, or a table with two columns"
+
+
+@overlaid
+def relabel(
+    source: Source,
+    target: Destination,
+    *,
+    mapping: Any,
+    columns: Sequence[str] | None = None,
+    missing: Literal["keep", "zero", "error"] = "keep",
+    **options: Unpack[Options],
+) -> Plan:
+    """Replace each label by what `mapping` has for it. The target may be the source, and then changes exactly once.
+
+    Args:
+        mapping: a dict, a pair of arrays (old, new), an array whose index is the old id, a DataFrame or pyarrow Table,
+            or the path of a Parquet table. A path does not travel with the plan: each worker process reads it once.
+        columns: the names of a table's old and new ids, if it has more than two columns.
+        missing: what becomes of a label that the mapping lacks. 0 stays 0 unless it is mapped.
+    """
+    path = mapping if isinstance(mapping, str | os.PathLike) else None
+    with Request(relabel, options, target, source, path) as request:
+        view = request.source(source)
+        if view.dtype.kind not in "iu":
+            raise ConfigError(f"relabel needs integer labels, but these are {view.dtype}; convert them with astype()")
+        if missing not in _CHOICES:
+            raise ConfigError(f"missing={missing!r} is not known; {suggest(missing, _CHOICES)}")
+        given = mapping if path is None else open_store(path, options=request.options_for(path))
+        lookup = _Lookup(given, columns, view.dtype)
+        dtype = lookup.dtype
+        call = Call.of(_relabelled, 1, {"missing": missing}, lookup, lookup.version)
+        inherits = {"dtype": dtype, "fill_value": dtype.type(view.fill_value), "kind": "labels"}
+        plan = mapping_plan(request, Relabel, call, (view,), target, inherits=inherits, working=24)
+        operation = only_step(plan)
+        assert isinstance(operation, Relabel)
+        operation.check()
+        return plan
+
+
+@dataclass(eq=False, kw_only=True)
+class Relabel(MapBlocks):
+    @property
+    def _lookup(self) -> _Lookup:
+        lookup = self.call.setup and self.call.setup.load()
+        assert isinstance(lookup, _Lookup)
+        return lookup
+
+    def check(self) -> None:
+        if self.main.dtype.kind not in "iu":
+            raise ConfigError(f"labels are integers, but the target is {self.main.dtype}; use {self._lookup.dtype}")
+        cast(self._lookup.extremes, self.main.dtype, self.main.volume.url)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self._lookup.refresh()
+        self.check()
+        if self.call.version != self._lookup.version:
+            self.call.version = self._lookup.version
+            vars(self).pop("fingerprint", None)
+        yield
+
+
+class _Lookup:
+    """Called, it gives the old ids as `kernels.lookup` takes them, and the new ones."""
+
+    def __init__(self, given: Any, columns: Sequence[str] | None, source: np.dtype[Any]) -> None:
+        self._columns, self._source, self._seen = columns, source, ""
+        self._store = given if isinstance(given, Store) else None
+        self._held = None if self._store else self._sorted(given)
+        self._note(self._held) if self._held else self.refresh()
+
+    def refresh(self) -> None:
+        if self._store and (seen := digest(sorted(self._store.walk()))) != self._seen:
+            self._note(self._read(self._store))
+            self._seen = seen
+
+    def __call__(self) -> tuple[Ids, Ids]:
+        if self._held:
+            return self._held
+        assert self._store is not None
+        if _version(pairs := self._read(self._store)) != self.version:
+            raise ConflictError(f"the mapping {self._store.url} changed during the run; run the plan again")
+        return pairs
+
+    def _note(self, pairs: tuple[Ids, Ids]) -> None:
+        new = pairs[1]
+        self.version, self.dtype = _version(pairs), new.dtype
+        self.extremes = np.array([new.min(), new.max()])
+
+    def _read(self, store: Store) -> tuple[Ids, Ids]:
+        return self._sorted(read_table(store, self._chosen))
+
+    def _chosen(self, names: list[str]) -> Sequence[str]:
+        names = [name for name in names if not str(name).startswith("__index_level_")]
+        chosen = names if self._columns is None else list(self._columns)
+        if len(set(chosen)) != 2 or len(chosen) != 2 or set(chosen) - set(names):
+            raise ConfigError(f"the mapping has the columns {names}; name the old and the new ids with columns=")
+        return chosen
+
+    def _sorted(self, given: Any) -> tuple[Ids, Ids]:
+        old, new = map(_integers, self._pair(given))
+        if old.ndim != 1 or old.shape != new.shape:
+            raise ConfigError(f"the mapping has old ids of shape {old.shape} and new ones of {new.shape}; give {_WAYS}")
+        order = np.argsort(old)
+        old, new = old[order], new[order]
+        if len(twice := old[1:][old[1:] == old[:-1]]):
+            raise ConfigError(f"the mapping has duplicate keys, such as {twice[0]}; list each old id once")
+        limits = np.iinfo(self._source)
+        occurs = (old >= limits.min) & (old <= limits.max)
+        old, new = old[occurs].astype(self._source).view(f"u{self._source.itemsize}").astype(np.uint64), new[occurs]
+        fits = limits.min <= new.min(initial=0) and new.max(initial=0) <= limits.max
+        new = cast(new, self._source if fits else np.dtype(f"{self._source.kind}8"), "the labels")
+        order = np.argsort(old, kind="stable")
+        return old[order], np.insert(new[order], 0, 0)
+
+    def _pair(self, given: Any) -> tuple[Any, Any]:
+        if hasattr(given, "columns"):
+            old, new = self._chosen(list(getattr(given, "column_names", given.columns)))
+            return given[old], given[new]
+        if self._columns is not None:
+            raise ConfigError("columns= is for a table, but the mapping is none; leave it out")
+        if isinstance(given, Mapping):
+            return list(given), list(given.values())
+        if hasattr(given, "iloc"):  # a pandas Series
+            return given.index, given
+        if isinstance(given, np.ndarray) and given.ndim == 1:
+            return np.arange(len(given)), given
+        if isinstance(given, np.ndarray) and given.ndim == 2 and given.shape.count(2) == 1:
+            return tuple(given.T if given.shape[1] == 2 else given)
+        if isinstance(given, tuple | list) and len(given) == 2 and all(hasattr(each, "__len__") for each in given):
+            return given[0], given[1]
+        raise ConfigError(f"mapping= is {_WAYS}, not this {type(given).__name__}")
+
+
+def _integers(ids: Any) -> Ids:
+    try:
+        if isinstance(ids, list | tuple):  # NumPy would take a mix of small and huge ones for floats.
+            whole = list(map(operator.index, ids))
+            return np.array(whole, np.int64 if min(whole, default=0) < 0 else np.uint64)
+        if (found := np.asarray(ids)).dtype.kind in "iu":
+            return found
+        problem = f"they are {found.dtype}, or some are missing"
+    except (TypeError, OverflowError) as error:
+        problem = str(error)
+    raise ConfigError(f"the mapping's ids must be integers of up to 64 bits ({problem}); convert them first")
+
+
+def _version(pairs: tuple[Ids, Ids]) -> str:
+    return digest([checksum(each.data) for each in pairs])
+
+
+def _relabelled(block: Ids, missing: str, state: tuple[Ids, Ids]) -> Ids:
+    from arrayflow.kernels.lookup import places
+
+    found = places(block, state[0])
+    new: Ids = np.asarray(state[1][found])
+    if missing == "keep":
+        np.copyto(new, block, where=found == 0)
+    elif missing == "error" and len(lacking := block[(found == 0) & (block != 0)]):
+        raise ConfigError(f"the mapping lacks the label {lacking[0]}; add it, or pass missing='keep' or 'zero'")
+    return new

@@ -1,0 +1,177 @@
+"""What all labellings share: the region is one domain, which is worked on in parts and then written in blocks."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.array.view import View
+from arrayflow.geometry import Box, Grid, Index
+from arrayflow.geometry.grid import round_up
+from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
+from arrayflow.plan.mask import Mask, masked
+from arrayflow.plan.segment.merging import SCRATCH_FORMAT, scratch_name
+from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
+
+_MOST_ELEMENTS = 2**30  # The kernels count a block's runs in 32 bits.
+
+Paint = Callable[[Index, Box, TaskIO], NDArray[Any]]
+"""Gets a part's position and a box of it, which counts from its corner, and gives the labels there."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Parted(Operation):
+    inputs: tuple[View, ...]
+    joined: tuple[bool, ...]
+    mask: Mask | None
+    halo: Index
+    dropped: Index = ()  # the axes of the first input that the target lacks
+    uncut: Index = ()  # the axes that a part holds whole
+
+    @abstractmethod
+    def _part_memory(self, part: Index) -> int:
+        """The peak of working on one part, for the worst data."""
+
+    def _merge_memory(self, part: Index) -> int:
+        return 0
+
+    def tile(self, given: Index | None) -> None:
+        """A block holds whole stored objects. Where that is too much to label at once, it is labelled in parts."""
+        sizing, chunk = self._sizing(), self._widened(self.main.chunks).cell
+        if given is None and sizing.peak(sizing.unit.cell) <= self.budget:
+            block = part = keep_or_choose(self, sizing, None)
+        else:
+            block = part = self._sizing(chunk).choose(self.budget, given or sizing.unit.cell)
+        chunk = tuple(block[axis] if axis in self.uncut else n for axis, n in enumerate(chunk))
+        while part != chunk and (
+            math.prod(sizing.cut(part)) > _MOST_ELEMENTS or self._sizing(part).peak(block) > self.budget
+        ):
+            axis = max(range(len(part)), key=lambda a: part[a] // chunk[a])
+            chunks = part[axis] // chunk[axis]
+            fewer = next(n for n in range(chunks // 2, 0, -1) if chunks % n == 0)
+            part = (*part[:axis], fewer * chunk[axis], *part[axis + 1 :])
+        self.tiling = {"block": block, "part": part}
+
+    def needs(self, region: Box) -> list[Part]:
+        """Any id may depend on any element."""
+        return self._reads(self.region)
+
+    @property
+    def parts(self) -> Grid:
+        blocks = self._sizing().grid(self.tiling["block"])
+        first = Box.of(blocks.cell, blocks.anchor).shift(map(int.__mul__, blocks.cells.start, blocks.cell)).start
+        return Grid(self.region, self.tiling["part"], first)
+
+    def _around(self, box: Box) -> Box:
+        return box.grow(self.halo).intersect(self.region)
+
+    def _under(self, box: Box) -> Box:
+        """The same elements of the first input."""
+        under = self.inputs[0].box
+        for axis, start, stop in zip(self._kept, box.start, box.stop, strict=True):
+            under = under.with_axis(axis, start, stop)
+        return under
+
+    @property
+    def _kept(self) -> list[int]:
+        return [axis for axis in range(self.inputs[0].box.ndim) if axis not in self.dropped]
+
+    def _reads(self, box: Box) -> list[Part]:
+        around = self._around(box)
+        others = [(view, around) for view in self.inputs[1:]]
+        return [(self.inputs[0], self._under(around)), *others, *([self.mask.needs(around)] if self.mask else [])]
+
+    def _over_parts(
+        self, name: str, work: Callable[[Index, TaskIO], None], kinds: Sequence[str], reads: bool, scratch: int
+    ) -> Stage:
+        """The stage that saves those kinds of scratch for each part."""
+        parts = self.parts
+
+        def task(index: int) -> Task:
+            box, saves = parts[index], tuple(scratch_name(kind, 0, parts[index]) for kind in kinds)
+            return Task(box, partial(work, parts.position(index)), saves=saves, detail=self._detail(box))
+
+        cost = Cost(parts.cell, self._peak, scratch=scratch, requests=len(kinds) * parts.count)
+        return Stage(name, parts.count, task, self._reading(parts, cost) if reads else cost)
+
+    def _writing(self, region: Box, paint: Paint, reads: bool = False) -> Stage:
+        parts, blocks = self.parts, self._sizing().grid(self.tiling["block"])
+        requests = self.main.objects.restrict(region).count + 3 * parts.restrict(region).count
+        cost = Cost(blocks.cell, self._peak, written=region.size * self.main.dtype.itemsize, requests=requests)
+        cost = self._reading(parts.restrict(region), cost) if reads else cost
+        return replace(grid_stage("write", blocks, region, partial(self._write, paint), cost), is_light=True)
+
+    def _write(self, paint: Paint, box: Box) -> Task:
+        parts = self.parts
+        wholes = {parts.box(position): position for position in parts.restrict(box).positions()}
+
+        def values(part: Box, io: TaskIO) -> NDArray[Any]:
+            wanted, fill = part.intersect(box), self.main.volume.spec.fill_value
+            painted = paint(wholes[part], wanted.shift(-start for start in part.start), io)
+            if not (self.mask and fill):
+                return painted
+            keep = self.mask.keep(wanted, io.trace)
+            return masked(painted, np.zeros((), bool) if keep is None else keep, fill)
+
+        def run(io: TaskIO) -> None:
+            if len(wholes) == 1:
+                return io.write(self.main, box, values(next(iter(wholes)), io))
+            out = np.empty(box.shape, self.main.dtype)
+            for part in wholes:
+                out[part.intersect(box).within(box)] = values(part, io)
+            return io.write(self.main, box, out)
+
+        return Task(box, run, writes=((self.main, box),), detail=list(map(self._detail, wholes)))
+
+    def _reading(self, grid: Grid, cost: Cost) -> Cost:
+        source, chunks = self.inputs[0], self._source_chunks
+        touched = chunks.touched_by(grid, self.halo) * source.chunks.restrict(self._under(self.region)).count
+        touched //= max(chunks.count, 1)
+        requests = touched if self.dropped else source.requests(grid, self.halo)
+        return replace(cost, read=touched * source.volume.spec.chunk_bytes, requests=cost.requests + requests)
+
+    def _detail(self, part: Box) -> object:
+        """A domain that grows along its first axis keeps its flat indices, so only its last parts change."""
+        beyond = min(self.region.stop[0] - part.stop[0], self.halo[0] + 1)
+        whole = self.inputs[0].box.take(self.dropped)
+        return SCRATCH_FORMAT, part, self.region.start, self.region.shape[1:], self.tiling, beyond, whole
+
+    @property
+    def _peak(self) -> int:
+        return self._sizing(self.tiling["part"]).peak(self.tiling["block"])
+
+    @property
+    def _source_chunks(self) -> Grid:
+        chunks, kept = self.inputs[0].chunks, self._kept
+        return Grid(self.region, tuple(chunks.cell[a] for a in kept), tuple(chunks.anchor[a] for a in kept))
+
+    def _widened(self, grid: Grid) -> Grid:
+        whole = round_up(tuple(map(int.__sub__, self.region.stop, grid.anchor)), grid.cell)
+        return replace(grid, cell=tuple(whole[a] if a in self.uncut else n for a, n in enumerate(grid.cell)))
+
+    def _sizing(self, part: Index | None = None) -> Sizing:
+        """For blocks that are labelled in parts of that shape, or else whole."""
+        return Sizing(
+            self._widened(self.main.objects.restrict(self.region)),
+            self._source_chunks,
+            max(self.inputs[0].dtype.itemsize, self.main.dtype.itemsize),
+            lambda shape: self._memory(shape, tuple(map(min, shape, part or shape))),
+            self.halo,
+            self.inputs[0].has_chunk_versions,
+        )
+
+    def _memory(self, block: Index, part: Index) -> int:
+        around = tuple(map(min, Box.of(part).grow(self.halo).shape, self.region.shape))
+        counts = [self._under(Box.of(around)).size, *[math.prod(around)] * (len(self.inputs) - 1)]
+        held = sum(n * (view.dtype.itemsize + view.cast_bytes) for n, view in zip(counts, self.inputs, strict=True))
+        working = held + self._part_memory(part) + (self.mask.memory(around) if self.mask else 0)
+        working += max(view.volume.read_overhead for view in self.inputs)
+        painting = math.prod(block) * self.main.dtype.itemsize + max(working, self.targets[0].volume.write_overhead)
+        return max(painting, self._merge_memory(part))

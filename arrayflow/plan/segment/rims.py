@@ -1,0 +1,24 @@
+"""The outer layers of a part's values, which are stored apart so that its neighbours need not fetch all of it."""
+
+from __future__ import annotations
+
+from arrayflow.geometry import Box, Index
+from arrayflow.plan.segment.tables import Column, Table
+
+
+def rims(values: Column, box: Box, depth: Index) -> dict[str, Column]:
+    """Of the values in `box`."""
+    sides = [(axis, side) for axis, n in enumerate(depth) if n for side in (-1, 1)]
+    return {f"rim {axis} {side}": values[_rim(box, depth, axis, side).within(box)] for axis, side in sides}
+
+
+def from_rims(table: Table, box: Box, depth: Index, wanted: Box) -> Column:
+    """The values in `wanted`, which lies in one of the rims."""
+    sides = [(axis, side) for axis, n in enumerate(depth) if n for side in (-1, 1)]
+    axis, side = next(each for each in sides if _rim(box, depth, *each).contains(wanted))
+    return table[f"rim {axis} {side}"][wanted.within(_rim(box, depth, axis, side))]
+
+
+def _rim(box: Box, depth: Index, axis: int, side: int) -> Box:
+    start = box.start[axis] if side < 0 else box.stop[axis] - depth[axis]
+    return box.with_axis(axis, start, start + depth[axis]).intersect(box)

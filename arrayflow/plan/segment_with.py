@@ -1,0 +1,206 @@
+"""Any instance segmenter, block by block, with the objects that agree in the overlap made one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+import numpy as np
+
+from arrayflow.errors import ConfigError
+from arrayflow.geometry import Box, Index
+from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, real_numbers, whole_numbers
+from arrayflow.plan.calling import Call, Calling, checked_resources, each_index, listed_files
+from arrayflow.plan.mask import masked
+from arrayflow.plan.overlay import overlaid
+from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.plan.segment import building, faces
+from arrayflow.plan.segment.merging import Merging, scratch_name
+from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered
+from arrayflow.plan.segment.rims import from_rims, rims
+from arrayflow.plan.segment.tables import Column, Numbering
+from arrayflow.runtime.operation import Stage, TaskIO
+from arrayflow.runtime.plan import Plan
+from arrayflow.stores import Location
+
+if TYPE_CHECKING:
+    from arrayflow.kernels.components import Painted
+
+_ELEMENT_BYTES = 32  # of the function's labels, and their copies while they are renumbered or matched
+
+
+@overlaid
+def segment_with(
+    fn: Callable[..., Any],
+    source: Source,
+    target: Destination,
+    *,
+    halo: PerAxis[int],
+    min_overlap: float = 0.5,
+    min_size: int = 0,
+    ids: Literal["sequential", "stable"] = "sequential",
+    drop_axes: Axes | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    setup: Callable[[], Any] | None = None,
+    depends_on: Location | Sequence[Location] | None = None,
+    resources: Mapping[str, Any] | None = None,
+    version: str | int | None = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """Label each block with `fn`, and give each object one id over the whole array.
+
+    Args:
+        fn: gets a block with its halo, which ends at the array's edge, and returns integer labels of that shape,
+            with 0 for no object. Each element keeps what the block that owns it said.
+        halo: about the size of an object. Blocks are not cut along an axis that has none.
+        min_overlap: two objects become one if their intersection over union, where both blocks saw them, is at least
+            this. An object that falls into pieces there may match piece by piece.
+        min_size, ids: as for `segment`.
+        drop_axes: the axes that `fn` gets whole and its labels lack, such as a channel.
+        kwargs, setup, depends_on, resources, version: as for `map_blocks`.
+    """
+    files = listed_files(depends_on)
+    with Request(segment_with, options, target, source, *files) as request:
+        view = request.source(source, rename=drop_axes is None)
+        dropped = find_axes("drop_axes", drop_axes, view.frame.dims)
+        natural = building.without(view.spec, dropped)
+        dims, call = natural.frame.dims, Call.of(fn, 1, kwargs or {}, setup, version)
+        joined = building.joined_axes(request, dims)
+        halos = whole_numbers("halo", per_axis("halo", halo, dims, [0] * len(dims), request.per(dims)), 0)
+        if not any(halos) or any(n and not free for n, free in zip(halos, joined, strict=True)):
+            raise ConfigError(
+                f"halo={halo!r} does not fit: objects are matched in the halo, so give one of about their size, "
+                "and none on the axes of per="
+            )
+        if not 0 < real_numbers("min_overlap", [min_overlap])[0] <= 1:
+            raise ConfigError(f"min_overlap={min_overlap} is a share of the union; give one above 0, and at most 1")
+        settings = {
+            "joined": joined,
+            "halo": halos,
+            "dropped": dropped,
+            "min_overlap": float(min_overlap),
+            **building.numbering_settings(min_size, ids),
+        }
+        stores = request.files(files)
+        return building.labelling(
+            request,
+            SegmentWith,
+            (view,),
+            natural,
+            building.numbered_target(request, target, natural),
+            settings,
+            (call.keywords, [file.url for file in stores]),
+            connectivity=sum(joined),
+            uncut=tuple(axis for axis, free in enumerate(joined) if free and not halos[axis]),
+            call=call,
+            files=stores,
+            resources=checked_resources(resources),
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class SegmentWith(Calling, Numbered):
+    """A part's pieces are the function's objects that reach into it. They are stored, so it is called only once."""
+
+    min_overlap: float
+
+    def stages(self, region: Box) -> list[Stage]:
+        return self._labelling(region, (True, False), 4 * self.region.size)
+
+    @property
+    def _kinds(self) -> tuple[str, ...]:
+        return ("pieces",)
+
+    def _merging(self, numbering: Numbering, prefix: str = "") -> Merging:
+        most = self.budget // (16 * math.prod(Box.of(self.parts.cell).grow(self.halo).shape))
+        merging = super()._merging(numbering, prefix)
+        return replace(merging, held=max(min(merging.held, most), 2))  # These tables are thick.
+
+    def _find(self, position: Index, io: TaskIO) -> Found:
+        from arrayflow.kernels.components import Painted
+
+        part = self.parts.box(position)
+        around = self._around(part)
+        labels, first, sizes = self._objects(part, io)
+        pieces = Painted(np.ascontiguousarray(labels[part.within(around)]), first, sizes)
+        io.save(scratch_name("pieces", 0, part), {"labels": pieces.labels, "first": first, "sizes": sizes})
+        return Found(pieces, faces.Border.of(len(first), rims(labels, around, self._depth)))
+
+    def _find_again(self, position: Index, io: TaskIO) -> Painted:
+        from arrayflow.kernels.components import Painted
+
+        return Painted(**io.load(scratch_name("pieces", 0, self.parts.box(position))))
+
+    @property
+    def _depth(self) -> Index:
+        return tuple(2 * n for n in self.halo)
+
+    def _objects(self, part: Box, io: TaskIO) -> tuple[Column, Column, Column]:
+        """The labels around the part, from 1 in the order of their first elements in it, and those and their sizes."""
+        from arrayflow.kernels.lookup import number_from
+
+        around = self._around(part)
+        labels = np.zeros(around.shape, np.uint64)
+        keep = self.mask.keep(around, io.trace) if self.mask else np.broadcast_to(True, around.shape)
+        if keep is not None and keep[part.within(around)].any():
+            block = masked(self.inputs[0].read(self._under(around), io.trace), np.expand_dims(keep, self.dropped), 0)
+            per = tuple(axis for axis, free in enumerate(self.joined) if not free)
+            count = 0
+            for box in each_index(around, per):
+                place, under = box.within(around), self._under(box)
+                if keep[place].any():
+                    values = block[under.within(self._under(around))].squeeze(tuple(self._kept[a] for a in per))
+                    found = masked(self._called(values, under, box, io), keep[place], 0)
+                    numbered, first, _ = number_from(found, box, box.intersect(part))
+                    labels[place] = np.where(numbered, numbered + count, 0)  # Each index has ids of its own.
+                    count += len(first)
+        return number_from(labels, around, part)
+
+    def _called(self, values: Column, under: Box, box: Box, io: TaskIO) -> Column:
+        shape = tuple(n for n, free in zip(box.shape, self.joined, strict=True) if free)
+        result = self.call.invoke([values], under, io)
+        if isinstance(result, tuple):
+            raise ConfigError("the function returned a tuple; return the labels alone, as in model.eval(block)[0]")
+        labels = np.asarray(result)
+        if labels.shape != shape:
+            raise ConfigError(
+                f"the function returned shape {labels.shape} for a block of shape {values.shape}, but labels of shape "
+                f"{shape} were expected; keep the halo, and name a channel axis in drop_axes="
+            )
+        if labels.dtype.kind not in "iu" or labels.min(initial=0) < 0:
+            found = "negative" if labels.dtype.kind == "i" else labels.dtype
+            raise ConfigError(f"the function returned {found} labels; give each object an integer above 0")
+        return labels.reshape(box.shape)
+
+    def _pairs(self, own: faces.Side, other: faces.Side, direction: Index, offsets: list[Index]) -> faces.Pairs:
+        from arrayflow.kernels.components import label
+
+        shared = self._around(own.box).intersect(self._around(other.box))
+        seen = [from_rims(side.table, self._around(side.box), self._depth, shared) for side in (own, other)]
+        a, b = _agreeing(seen[0], seen[1], self.min_overlap)
+        # One block may see as a whole what the other sees as two, because they meet only beyond its halo.
+        split = [label(each, self.joined, 1) for each in seen]
+        painted = [each.paint(np.arange(1, len(each.first) + 1, dtype=np.uint32)) for each in split]
+        mine, theirs = _agreeing(painted[0], painted[1], self.min_overlap)
+        a = np.concatenate([a + 1, seen[0].flat[split[0].first[mine]]])
+        b = np.concatenate([b + 1, seen[1].flat[split[1].first[theirs]]])
+        return faces.unpaired(np.unique(a << 32 | b))
+
+    def _part_memory(self, part: Index) -> int:
+        """An object is taken to have four elements or more, on average."""
+        around = math.prod(map(min, Box.of(part).grow(self.halo).shape, self.region.shape))
+        return around * _ELEMENT_BYTES + math.prod(part) * OBJECT_BYTES // 4
+
+
+def _agreeing(a: Column, b: Column, least: float) -> faces.Pairs:
+    """The labels, less 1, whose intersection over union is at least that."""
+    a, b = a.reshape(-1), b.reshape(-1)
+    starts = np.flatnonzero(np.concatenate([[True], (a[1:] != a[:-1]) | (b[1:] != b[:-1])]))
+    lengths, a, b = np.diff(starts, append=len(a)), a[starts], b[starts]
+    both = (a > 0) & (b > 0)
+    packed, runs = np.unique(a[both].astype(np.int64) << 32 | b[both], return_inverse=True)
+    (mine, theirs), shared = faces.unpaired(packed), np.bincount(runs, lengths[both], len(packed))
+    union = np.bincount(a, lengths)[mine + 1] + np.bincount(b, lengths)[theirs + 1] - shared
+    return mine[shared / union >= least], theirs[shared / union >= least]
