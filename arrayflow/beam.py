@@ -19,6 +19,7 @@ from apache_beam.io.restriction_trackers import OffsetRange
 
 from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
+from arrayflow.array.digest import checksum
 from arrayflow.array.halo import read_padded
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.opening import open
@@ -136,8 +137,8 @@ class WriteBlocks(beam.PTransform):  # type: ignore[misc]
     """Writes `(box, values)` pairs of any shape and alignment into an array, and yields the boxes that it stored.
 
     The pieces of each stored object are brought together and committed once, so a bundle that is retried does no
-    harm. Only pieces of objects that a box cuts are shuffled. Boxes should not overlap: pieces that do, with other
-    values, are an error where they meet in the shuffle.
+    harm. Only pieces of objects that a box cuts are shuffled. Boxes should not overlap: those that do, with other
+    values, are an error.
     """
 
     def __init__(self, array: Array | Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -149,7 +150,7 @@ class WriteBlocks(beam.PTransform):  # type: ignore[misc]
         routed = pairs | "Split" >> beam.FlatMap(_split, self._view).with_outputs("pieces", main="written")
         routed.written.element_type, routed.pieces.element_type = (
             Box,
-            beam.typehints.Tuple[str, beam.typehints.Tuple[Box, np.ndarray]],
+            beam.typehints.Tuple[str, beam.typehints.Tuple[Box, beam.typehints.Any]],
         )
         merged = (
             routed.pieces
@@ -186,6 +187,10 @@ def _split(pair: Any, view: View) -> Iterator[Any]:
         inner = functools.reduce(Box.hull, whole)
         view.write(inner, values[inner.within(box)], Trace(threads=1))
         yield inner
+    for cell in whole:  # Only a checksum, by which a rival for the object is found.
+        own = values[cell.within(box)]
+        digest = checksum(repr(own.tolist()).encode() if own.dtype.hasobject else own.tobytes())
+        yield beam.pvalue.TaggedOutput("pieces", (next(iter(view.keys(cell))), (cell, digest)))
     for cell in cells - whole:
         piece = cell.intersect(box)
         yield beam.pvalue.TaggedOutput(
@@ -195,22 +200,39 @@ def _split(pair: Any, view: View) -> Iterator[Any]:
 
 def _commit(group: Any, view: View) -> Iterator[Any]:
     cells: dict[Box, tuple[Any, Any]] = {}  # Only a hashed shard has several.
+    written: dict[str, Box] = {}
     for box, values in group[1]:
+        if isinstance(values, str):
+            if written.setdefault(values, box) and len(written) > 1:
+                raise _overlapping(view, box)
+            continue
         cell = view.objects.box(view.objects.restrict(box).cells.start)
         if cell not in cells:
             cells[cell] = np.zeros(cell.shape, values.dtype), np.zeros(cell.shape, bool)
         held, known = (each[box.within(cell)] for each in cells[cell])
-        if np.any(known & (held != values) & ((held == held) | (values == values))):
-            raise ConfigError(f"two blocks for {view.volume.url} overlap in {box} with other values; trim their halos")
+        if _differ(held, values, known):
+            raise _overlapping(view, box)
         held[...], known[...] = values, True
         yield box
     edits = []
     for cell, (values, known) in cells.items():
+        if written and _differ(view.read(cell, Trace(threads=1)), values, known):
+            raise _overlapping(view, cell)
         patch = Patch.of(values) if known.all() else Patch(functools.partial(tuple, (values, known)), False)
         if len(cells) == 1 and patch.is_dense:
-            return view.write(cell, values, Trace(threads=1))
-        edits += [edit for _, edit in view.remap(view.map.crop(cell)).edits(patch)]
-    return writable(view.volume).apply(edits, Trace(threads=1))
+            view.write(cell, values, Trace(threads=1))
+        else:
+            edits += [edit for _, edit in view.remap(view.map.crop(cell)).edits(patch)]
+    if edits:
+        writable(view.volume).apply(edits, Trace(threads=1))
+
+
+def _differ(held: Any, values: Any, known: Any) -> bool:
+    return bool(np.any(known & (held != values) & ((held == held) | (values == values))))
+
+
+def _overlapping(view: View, box: Box) -> ConfigError:
+    return ConfigError(f"two blocks for {view.volume.url} overlap in {box} with other values; trim their halos")
 
 
 def _checked(pair: Any, view: View) -> tuple[Box, Any]:

@@ -18,11 +18,12 @@ from arrayflow.array.digest import digest
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.opening import open
 from arrayflow.array.stored import StoredVolume
-from arrayflow.array.view import View
+from arrayflow.array.view import Part, View
 from arrayflow.errors import ConfigError, GroupError, NotFoundError, require
 from arrayflow.geometry import Grid, Index
 from arrayflow.geometry.axes import Region, find_region
-from arrayflow.stores import Location
+from arrayflow.runtime.ordering import overlap
+from arrayflow.stores import Location, open_store
 
 da = require("dask.array", "dask", "arrayflow.dask")
 dask = require("dask", "dask", "arrayflow.dask")
@@ -51,6 +52,10 @@ def store(
         raise ConfigError(f"store takes a dask array, not {type(x).__name__}; of an xarray object, give its .data")
     if any(map(math.isnan, x.shape)):
         raise ConfigError("the dask array's chunk sizes are unknown; call its compute_chunk_sizes() first")
+    sources = _sources(x)
+    if options.get("overwrite") and isinstance(target, str | os.PathLike):
+        folder = open_store(target, options=options.get("storage_options"))
+        _check_apart([view for view, _ in sources if view.volume.lies_in(folder)])
     array = _opened(target, x, region, options)
     view_of(array).volume.check_writable()
     place = array[find_region(region, array.box, view_of(array).frame.dims)]
@@ -59,6 +64,8 @@ def store(
             f"the dask array has shape {x.shape}, but its place in {array.url} has {place.shape}; "
             "give a region= of that shape"
         )
+    written_parts = view_of(place).reach(view_of(place).box)
+    _check_apart([part[0] for part in sources if any(overlap(part, each) for each in written_parts)])
     aligned = x.rechunk(_aligned(x.chunks, view_of(place).objects, x.dtype.itemsize)) if x.size else x
     # A random name: with equal ones, Dask would take a second write for the first.
     name, none = f"write_{_stem(array)}-{uuid.uuid4().hex}", tuple((1,) * count for count in aligned.numblocks)
@@ -89,10 +96,10 @@ def as_dask_array(array: Array, chunks: Any) -> Any:
 
 class _Reader:
     def __init__(self, array: Array) -> None:
-        self._array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, array.ndim
+        self.array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, array.ndim
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
-        return self._array[key].read()
+        return self.array[key].read()
 
 
 class _Writer:
@@ -112,6 +119,21 @@ class _Writer:
 
     def __dask_tokenize__(self) -> str:
         return uuid.uuid4().hex
+
+
+def _sources(x: Any) -> list[Part]:
+    """What `x` reads through `Array.to_dask`. Dask keeps such an object in a layer of its own."""
+    layers = (layer for name, layer in x.dask.layers.items() if str(name).startswith("original-"))
+    views = [view_of(each.array) for layer in layers for each in layer.values() if isinstance(each, _Reader)]
+    return [part for view in views for part in view.reach(view.box)]
+
+
+def _check_apart(shared: list[View]) -> None:
+    for view in shared:
+        raise ConfigError(
+            f"the dask array reads {view.volume.url}, which this would overwrite under it; write elsewhere, take "
+            "to_dask() of a part that is not written, or work in place with af.plan.map_blocks"
+        )
 
 
 def _opened(target: Array | Location, x: Any, region: Region | None, options: dict[str, Any]) -> Array:

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 LEVELS = 4
 THRESHOLD = 150
 VARIABLES = ("day", "night")
+INTENSITY = "-intensity"
+"""Added to the path of labels, it gives their image."""
 SERIES = {"time": -1, "latitude": 8}
 """The chunks that the dataset gets. It starts with one for each time."""
 

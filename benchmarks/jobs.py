@@ -22,6 +22,7 @@ class Job:
     first_level: int = 0
     format: str = "zarr3"
     compression: str | None = "zstd:1"
+    shape: tuple[int, ...] | None = None  # the most of the volume to take, where a peer is too slow for all of it
     most_memory: int | None = None
     tolerances: dict[str, str] = field(default_factory=dict)  # the peers whose answer is rightly another, and why
 
@@ -69,6 +70,8 @@ JOBS = [
     _SEGMENT,
     replace(_RECHUNK, tools=_RECHUNK.tools | {"Dask": "dask:rechunk", "Cubed": "zarr:cubed_rechunk"}),
     _HALO,
+    Job("watershed", _tools("watershed", **{"scikit-image": "scipy:watershed"}), {"": 10}, shape=(256, 512, 512)),
+    Job("measure", _tools("measure", SciPy="scipy:measure"), {"": 3}, "uint32", shape=(256, 512, 512)),
     *(
         replace(job, name=f"{job.name}, {label}", goals={"": 1}, most_memory=None, **storage)  # type: ignore[arg-type]
         for label, storage in (("sharded", {"shards": (256, 256, 256)}), ("32^3", {"chunks": (32, 32, 32)}))

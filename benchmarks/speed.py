@@ -10,6 +10,7 @@ import shutil
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -80,14 +81,14 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                 has_goal = name == OURS or any(map(name.startswith, job.goals))
                 if repeat and not has_goal and row.ratio(name) > _FAR_BEHIND:
                     continue
-                check = None if repeat else job.tolerances.get(name, "exact")
+                check = None if repeat else job.tolerances.get(name, "close" if job.name in _SUMMARIES else "exact")
                 seconds, peak, answer = processes[name].submit(_measure, tool, case, check).result()
-                answer = _stored_answer(case) if check and answer is None else answer
+                answer = _SUMMARIES.get(job.name, _stored_answer)(case) if check and answer is None else answer
                 row.tools[name].seconds.append(seconds)
                 row.tools[name].peak = max(row.tools[name].peak, peak)
                 if check and name == OURS:
                     expected = answer
-                    if not tool.endswith("kernel") and job.format == "zarr3":
+                    if not tool.endswith(("kernel", "measure")) and job.format == "zarr3":
                         row.floor = floor([] if tool.endswith("write") else _arrays(source), _outputs(case))
                 elif check and not _agree(answer, expected, check, source):
                     raise SystemExit(f"{job.name}: {name} and arrayflow give different values")
@@ -117,6 +118,8 @@ def _agree(answer: list[str] | Values | None, expected: list[str] | Values | Non
         return answer == expected
     assert isinstance(answer, np.ndarray)
     assert isinstance(expected, np.ndarray)
+    if check == "close":
+        return answer.shape == expected.shape and np.allclose(answer, expected, rtol=1e-9, atol=1e-9)
     if check == "rounding":
         return bool(np.abs(answer.astype(np.int16) - expected).max() <= 1)
     # Where two labels differ, they must be equally frequent in their window.
@@ -146,10 +149,27 @@ def _stored_answer(case: Case) -> list[str]:
     return [_digest(loaded(path)) for path in _outputs(case)]
 
 
+def _basin_count(case: Case) -> Values:
+    """Each tool has its own rule for plateaus, but one basin for each minimum."""
+    from benchmarks.tools.tensorstore import loaded
+
+    return np.array(loaded(case.target).max())
+
+
+def _table(case: Case) -> Values:
+    from pyarrow.parquet import read_table
+
+    table = read_table(case.target)
+    return np.array([table[name] for name in sorted(table.column_names) if not name.startswith("physical")], float)
+
+
+_SUMMARIES: dict[str, Callable[[Case], list[str] | Values]] = {"watershed": _basin_count, "measure": _table}
+
+
 def _digest(values: Values) -> str:
     return f"{values.shape} {values.dtype} {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(values).data)}"
 
 
 def _empty(case: Case) -> None:
     for path in glob.glob(f"{glob.escape(case.target)}*"):
-        shutil.rmtree(path)
+        shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)

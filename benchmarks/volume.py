@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import arrayflow as af
-from benchmarks.case import VARIABLES
+from benchmarks.case import INTENSITY, VARIABLES
 from benchmarks.jobs import Job
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -57,8 +58,9 @@ class Volumes:
 
     def path(self, job: Job, small: bool = False) -> str:
         shape = tuple(min(n, 128) for n in self._shape) if small else self._shape
+        shape = tuple(map(min, shape, job.shape or shape))
         chunks, shards = ((1, *shape[1:]), None) if job.volume == "slices" else (job.chunks, job.shards)
-        path = f"{self._folder}/{job.volume}-{shape[1]}-{chunks[0]}-{bool(shards)}-{small}"
+        path = f"{self._folder}/{job.volume}-{shape[0]}-{shape[1]}-{bool(job.shape)}-{chunks[0]}-{bool(shards)}-{small}"
         path += "" if job.format == "zarr3" else f"-{job.format}-{job.compression}"
         if job.volume == "dataset" and not os.path.exists(path):
             af.plan.copy(
@@ -67,7 +69,9 @@ class Volumes:
         if not os.path.exists(path):
             if job.volume.startswith("uint"):
                 # Fewer slices, so that the labels take twice the bytes of the image.
-                depth = shape[0] if small else max(shape[0] * 2 // np.dtype(job.volume).itemsize // 8 * 8, 8)
+                depth = (
+                    shape[0] if small or job.shape else max(shape[0] * 2 // np.dtype(job.volume).itemsize // 8 * 8, 8)
+                )
                 values = load(self._labels, (depth, *shape[1:])).astype(job.volume)
             else:
                 values = load(self._image, shape)
@@ -78,4 +82,6 @@ class Volumes:
                     options | {"dims": "xyz", "format": job.format, "compression": job.compression},
                 )
             af.create(path, values.shape, durable=False, **options)[...] = values
+        if job.name == "measure" and not os.path.exists(path + INTENSITY):
+            os.symlink(self.path(replace(job, name="", volume="image"), small), path + INTENSITY)
         return path

@@ -16,33 +16,42 @@ steps:
     levels: 4
 
   smooth:
-    op: map_blocks
-    function: "scipy.ndimage:gaussian_filter"
-    kwargs: {sigma: 1}
-    halo: 4 # The filter reaches four sigmas.
+    op: gaussian
+    sigma: 2
     source: "step:raw"
     target: out/demo/smooth.zarr
 
-  # Nuclei touch, so a threshold alone would join them. Shrink them apart, label the cores, and grow them back.
-  shrunk:
-    op: map_blocks
-    function: "scipy.ndimage:minimum_filter"
-    kwargs: {size: [3, 19, 19]}
-    halo: [1, 9, 9]
-    source: "step:smooth"
-    target: out/demo/shrunk.zarr
-
-  cores:
+  clumps:
     op: segment
-    threshold: 7500
-    min_size: 100
-    source: "step:shrunk"
-    target: out/demo/cores.zarr
+    threshold: 8500
+    min_size: 500
+    source: "step:smooth"
+    target: out/demo/clumps.zarr
+
+  # Nuclei that touch are one clump. Each has a middle that is far from the background, with a neck between them.
+  depth:
+    op: distance
+    max_distance: 24
+    source: "step:clumps"
+    target: out/demo/depth.zarr
 
   nuclei:
-    op: map_blocks
-    function: "scipy.ndimage:maximum_filter"
-    kwargs: {size: [3, 19, 19]}
-    halo: [1, 9, 9]
-    source: "step:cores"
+    op: watershed
+    invert: true # from the peaks
+    min_depth: 2 # A peak that is less than this above its neck is no nucleus of its own.
+    min_size: 500
+    source: "step:depth"
+    mask: "step:clumps"
     target: out/demo/labels.zarr
+
+  overlay:
+    op: overlay
+    source: "step:nuclei"
+    image: "step:scales"
+    name: nuclei
+
+  table:
+    op: measure
+    source: "step:nuclei"
+    intensity: "step:raw"
+    target: out/demo/nuclei.parquet

@@ -58,7 +58,9 @@ def main() -> None:
     levels = " > ".join("x".join(map(str, af.open(OUT / "raw.ome.zarr", level=n).shape)) for n in range(4))
     print(f"engine   {engine}: {str(report).splitlines()[0]}")
     print(f"pyramid  {OUT / 'raw.ome.zarr'}: {levels}")
-    print(f"labels   {OUT / 'labels.zarr'}: {report.result['objects']} objects")
+    clumps, nuclei = (report.results[step]["objects"] for step in ("clumps", "nuclei"))
+    print(f"labels   {OUT / 'labels.zarr'}: {nuclei} objects, split from {clumps} clumps")
+    print(f"table    {OUT / 'nuclei.parquet'}: their sizes, places and brightness")
     print(f"picture  {OUT / 'nuclei.png'}: slice {z} (image: Allen Institute for Cell Science)")
 
 

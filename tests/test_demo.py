@@ -9,6 +9,7 @@ import venv
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.ndimage as ndi
 import tifffile
@@ -16,7 +17,7 @@ from PIL import Image
 
 import arrayflow as af
 from arrayflow.stores import ABSENT, open_store
-from tests.support import CHECKOUT, assert_same, downsampled, python, read_by_all
+from tests.support import CHECKOUT, assert_same, canonical, downsampled, python, read_by_all
 
 
 def sample_path(name):
@@ -30,11 +31,17 @@ def sample(name):
 
 def check_demo(summary):
     raw = sample("nuclei.tif")
-    cores, _ = ndi.label(ndi.minimum_filter(ndi.gaussian_filter(raw, 1), (3, 19, 19)) >= 7500)
-    cores, count = ndi.label((np.bincount(cores.reshape(-1)) >= 100)[cores] & (cores > 0))
-    labels = read_by_all("out/demo/labels.zarr")
-    assert_same(labels, ndi.maximum_filter(cores, (3, 19, 19)).astype("uint32"))
+    clumps, _ = ndi.label(ndi.gaussian_filter(raw.astype("float32"), 2) >= 8500)
+    clumps = canonical(clumps * (np.bincount(clumps.reshape(-1)) >= 500)[clumps])
+    assert_same(read_by_all("out/demo/clumps.zarr"), clumps)
+    depth = np.minimum(ndi.distance_transform_edt(clumps), 24).astype("float32")
+    assert_same(read_by_all("out/demo/depth.zarr"), depth)
+    labels, table = read_by_all("out/demo/labels.zarr"), pd.read_parquet("out/demo/nuclei.parquet")
+    count = labels.max()
     assert f"{count} objects" in summary
+    assert not labels[clumps == 0].any()
+    assert_same(af.open("out/demo/raw.ome.zarr/labels/nuclei").read(), labels)
+    np.testing.assert_allclose(table["mean"], ndi.mean(raw, labels, np.arange(1, count + 1)))
     for level in range(4):
         assert_same(read_by_all(f"out/demo/raw.ome.zarr/{level}"), raw)
         raw = downsampled(raw, (2, 2, 2), "mean")[0]
@@ -42,7 +49,7 @@ def check_demo(summary):
     published = sample("nuclei_label.tif").astype(np.int64)
     shared = np.bincount((labels * 21 + published).reshape(-1), minlength=(count + 1) * 21).reshape(-1, 21)
     overlap = shared / (shared.sum(0) + shared.sum(1)[:, None] - shared)
-    assert (overlap[1:, 1:] > 0.5).sum() == 17  # The figure in the README.
+    assert ((overlap[1:, 1:] > 0.5).sum(), count) == (20, 23)  # The figures in the README.
 
 
 @pytest.mark.parametrize("name", ["local", *(pytest.param(n, marks=pytest.mark.long) for n in ("dask", "beam"))])

@@ -154,3 +154,10 @@ def test_a_plans_map_has_the_state_of_each_block():
     huge = af.plan.pyramid(af.create("h.zarr", (5000, 350_000, 500_000), dtype="u1", chunks=(16, 128, 128)), "p.zarr")
     assert "a sample of" in huge._repr_html_()
     assert len(huge._repr_html_()) < 200_000
+
+
+def test_a_preview_never_replaces_its_source():
+    Image.fromarray(counting(4, 4, dtype="u1")).save("scan.png")
+    with pytest.raises(af.ConfigError, match="save it elsewhere"):
+        af.preview("scan.png", path="./scan.png")
+    assert af.open("scan.png").shape == (4, 4)

@@ -31,7 +31,8 @@ def _spread(squares: NDArray[Any], size: float) -> NDArray[Any]:
         for at in range(length):
             for x in range(squares.shape[2]):
                 best, step = squares[plane, at, x], 1
-                while step < length and (own := (step * size) ** 2) < best:
+                while step < length and (step * size) ** 2 < best:
+                    own = (step * size) ** 2
                     if at >= step:
                         best = min(best, squares[plane, at - step, x] + own)
                     if at + step < length:

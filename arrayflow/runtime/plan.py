@@ -59,8 +59,8 @@ class Plan:
     def output(self) -> Any:
         """The target as an Array, or level 0 of a pyramid. A plan that reads it, or a view of it, runs this one first.
 
-        For a dataset it is a lazy xarray Dataset; to chain those, give the plan itself as the source. For a table it is a
-        pyarrow Table, which is read at once.
+        For a dataset it is a lazy xarray Dataset; to chain those, give the plan itself as the source.
+        For a table it is a pyarrow Table, which is read at once.
         """
         step = only_step(self)
         if isinstance(step, Bundle):

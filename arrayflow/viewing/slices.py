@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from arrayflow.array.handle import Array, view_of
 from arrayflow.errors import ConfigError, require
 from arrayflow.geometry.axes import PerAxis, per_axis, whole_numbers
-from arrayflow.stores import Location
+from arrayflow.stores import Location, open_store
 from arrayflow.viewing.layers import Layer, contrast, open_layers
 
 MOST_READ = 2**30
@@ -47,6 +47,13 @@ def preview(
         raise ConfigError(f"size={size} is out of range; give {_SIZES.start} to {_SIZES.stop - 1} pixels")
     layers = open_layers(sources, storage_options)
     first, base = layers[0], layers[0].base
+    if isinstance(path, str | os.PathLike):
+        place = open_store(os.path.realpath(path))
+        for volume in (view.volume for layer in layers for view in view_of(layer.base).bases):
+            if volume.lies_in(place) or (volume.store and volume.store.holds(place)):
+                raise ConfigError(
+                    f"the picture {path} would overwrite or join the source {volume.url}; save it elsewhere"
+                )
     if sum(not layer.is_labels for layer in layers) > 1 or len({len(layer.space) for layer in layers}) > 1:
         raise ConfigError("a preview has one image, and labels on the same axes; mark labels with kind='labels'")
     dims, point = view_of(base).frame.dims, _point(first, at)

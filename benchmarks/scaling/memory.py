@@ -30,6 +30,8 @@ OPERATIONS: dict[str, Callable[..., af.Plan]] = {
     "downsample": lambda at, to, **more: af.plan.downsample(f"{at}/cubes", to, factors=2, **more),
     "pyramid": lambda at, to, **more: af.plan.pyramid(f"{at}/cubes", to, levels=4, **more),
     "segment": lambda at, to, **more: af.plan.segment(f"{at}/cubes", to, threshold=THRESHOLD, **more),
+    "watershed": lambda at, to, **more: af.plan.watershed(f"{at}/cubes", to, **more),
+    "measure": lambda at, to, **more: af.plan.measure(f"{at}/cubes", to, intensity=f"{at}/cubes", **more),
 }
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import arrayflow as af
 from arrayflow import compiled
-from benchmarks.case import LEVELS, SERIES, THRESHOLD, Case, Work, edges
+from benchmarks.case import INTENSITY, LEVELS, SERIES, THRESHOLD, Case, Work, edges
 
 os.environ.setdefault(compiled.SETTING, "1")
 
@@ -55,6 +55,15 @@ def kernel(case: Case) -> Work:
 
 def segment(case: Case) -> Work:
     return lambda: _run(af.plan.segment(case.source, case.target, threshold=THRESHOLD, **_storage(case)), {})
+
+
+def watershed(case: Case) -> Work:
+    return lambda: _run(af.plan.watershed(case.source, case.target, **_storage(case)), {})
+
+
+def measure(case: Case) -> Work:
+    options: dict[str, Any] = {"intensity": case.source + INTENSITY, "durable": case.synced}
+    return lambda: _run(af.plan.measure(case.source, case.target, **options), {})
 
 
 def rechunk(case: Case) -> Work:

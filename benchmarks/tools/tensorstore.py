@@ -1,4 +1,4 @@
-"""TensorStore, which also reads and writes for cc3d and tinybrain."""
+"""TensorStore, which also reads and writes for the peers that work in memory."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def read(case: Case) -> Work:
 
 def write(case: Case) -> Work:
     data = loaded(case.source, case.order)
-    return lambda: _write(case, "", data).result()
+    return lambda: start_writing(case, "", data).result()
 
 
 def pyramid_in_memory(case: Case) -> Work:
@@ -41,7 +41,7 @@ def pyramid_in_memory(case: Case) -> Work:
         for level in range(case.first_level, LEVELS):
             view = ts.downsample(data, [2, 2, 2], case.method) if level else data
             data = ts.array(view.read().result(), copy=False)
-            writes.append(_write(case, f"/{level}", data))
+            writes.append(start_writing(case, f"/{level}", data))
         for pending in writes:
             pending.result()
 
@@ -54,18 +54,18 @@ def pyramid_streamed(case: Case) -> Work:
     def work() -> None:
         data = opened(case.source)
         for level in range(case.first_level, LEVELS):
-            _write(case, f"/{level}", ts.downsample(data, [2, 2, 2], case.method) if level else data).result()
+            start_writing(case, f"/{level}", ts.downsample(data, [2, 2, 2], case.method) if level else data).result()
             data = opened(f"{case.target}/{level}")
 
     return work
 
 
 def rechunk_in_memory(case: Case) -> Work:
-    return lambda: _write(case, "", loaded(case.source)).result()
+    return lambda: start_writing(case, "", loaded(case.source)).result()
 
 
 def rechunk_streamed(case: Case) -> Work:
-    return lambda: _write(case, "", opened(case.source)).result()
+    return lambda: start_writing(case, "", opened(case.source)).result()
 
 
 def cc3d(case: Case) -> Work:
@@ -75,7 +75,7 @@ def cc3d(case: Case) -> Work:
         labels = connected_components(
             loaded(case.source) >= THRESHOLD, connectivity=6, out_dtype=np.uint32, binary_image=True
         )
-        _write(case, "", labels).result()
+        start_writing(case, "", labels).result()
 
     return work
 
@@ -89,7 +89,7 @@ def tinybrain(case: Case) -> Work:
     return lambda: reduce(data, (2, 2, 2))[0].T
 
 
-def _write(case: Case, path: str, data: Any) -> Any:
+def start_writing(case: Case, path: str, data: Any) -> Any:
     codecs: list[Any] = _CODECS
     if case.shards:
         codecs = [{"name": "sharding_indexed", "configuration": {"chunk_shape": case.chunks, "codecs": codecs}}]

@@ -1,4 +1,4 @@
-"""Runs a chain, a pyramid, a segmentation and an in-place +1 through faults, and compares every array at the end."""
+"""Runs each of the pipelines through faults, and compares every array at the end."""
 
 import argparse
 import itertools

@@ -7,9 +7,10 @@ import scipy.ndimage as ndi
 
 import arrayflow as af
 
-NAMES = ("chain", "pyramid", "segment", "formats", "in-place")
+NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "objects")
 OUTPUTS = {"chain": ["smooth", "slices", "half"], "pyramid": ["image/0", "image/1", "image/2"], "segment": ["labels"]}
 OUTPUTS["formats"] = ["blocks.n5", "hashed", "scales", "scales/2_2_2"]
+OUTPUTS["objects"] = ["blended", "basins", "grown"]
 
 
 def values():
@@ -44,6 +45,11 @@ class Pipeline:
                 blocks.output[[7, 5, 0, 2]], at("hashed"), chunks=(4, 8, 8), sharding=hashing, **common
             )
             return af.plan.pyramid(hashed, at("scales"), levels=2, shards=None, **common)
+        if self.name == "objects":
+            blended = af.plan.blend(np.sqrt, source, at("blended"), patch=(8, 10, 14), overlap=4, block=16, **common)
+            basins = af.plan.watershed(blended, at("basins"), min_size=40, block=16, **common)
+            grown = af.plan.watershed(source, at("grown"), seeds=basins, block=16, **common)
+            return af.plan.measure(grown, at("table"), block=16, **common)
         if self.name == "in-place":
             return af.plan.map_blocks(_plus_one, source, source, block=8, **common)
         smooth = af.plan.map_blocks(

@@ -214,3 +214,13 @@ def test_a_folder_of_other_files_is_not_taken():
     Path("t.zarr/notes.txt").write_text("mine")
     with pytest.raises(af.PlanError, match=r"notes\.txt"):
         append(weather())
+
+
+@pytest.mark.parametrize("other", [{"lat": ("y", [20.0, 10.0])}, {"depth": 500}])
+def test_a_step_from_another_grid_or_level_is_refused(other):
+    first = xr.Dataset({"v": (("time", "y"), [[1.0, 2.0]])}, {"time": [0], "lat": ("y", [10.0, 20.0]), "depth": 5})
+    af.plan.append(first, "a.zarr", dim="time").run()
+    with pytest.raises(af.PlanError, match=f"other values of {next(iter(other))}"):
+        af.plan.append(first.assign_coords(time=[1], **other), "a.zarr", dim="time")
+    af.plan.append(first.assign_coords(time=[1]), "a.zarr", dim="time").run()
+    assert read("a.zarr").sizes["time"] == 2

@@ -254,3 +254,11 @@ def test_netcdf_files_read_as_the_c_library_reads_them(format, records):
     Path("cut.nc").write_bytes(Path("a.nc").read_bytes()[:-8])
     with pytest.raises(af.CorruptDataError, match=r"cut\.nc"):
         af.plan.copy("cut.nc", "b.zarr")
+
+
+def test_a_group_attribute_that_the_source_loses_leaves_the_copy_and_the_users_own_stays():
+    source = xr.Dataset({"v": ("x", [1, 2])})
+    af.plan.copy(source.assign_attrs(title="old"), "b.zarr").run()
+    zarr.open_group("b.zarr").attrs["mine"] = 1
+    af.plan.copy(source, "b.zarr").run()
+    assert read("b.zarr").attrs == {"mine": 1}

@@ -196,3 +196,12 @@ def test_a_plan_over_a_petabyte_is_small_and_no_task_merges_much():
 def test_wrong_keywords_are_refused(keywords, message):
     with pytest.raises(af.PlanError, match=message):
         af.plan.reduce(weather(), "b.zarr", **keywords)
+
+
+def test_results_have_no_attribute_that_would_mask_them():
+    flags, heat = [[True, False], [True, False]], np.full((2, 2), 280.0)
+    source = xr.Dataset({"b": (("t", "x"), flags), "k": (("t", "x"), heat, {"units": "K", "valid_min": 200})})
+    for method in ("max", "count"):
+        af.plan.reduce(source, f"{method}.zarr", dim="t", method=method).run()
+    assert read("max.zarr").b.values.tolist() == [True, False]
+    assert (read("max.zarr").k.attrs, read("count.zarr").k.attrs) == (source.k.attrs, {})

@@ -123,6 +123,8 @@ def test_the_source_of_a_petabyte_is_small_and_splits():
         ([(af.Box((3,), (5,)), np.ones(2))], "not inside"),
         ([(af.Box((0,), (1,)), np.full(1, 0.5))], "0.5 would change"),
         ([(af.Box((0,), (2,)), np.ones(2)), (af.Box((1,), (3,)), np.zeros(2))], "overlap"),
+        ([(af.Box((0,), (4,)), np.ones(4)), (af.Box((1,), (3,)), np.zeros(2))], "overlap"),
+        ([(af.Box((0,), (4,)), np.ones(4)), (af.Box((0,), (4,)), np.zeros(4))], "overlap"),
         ([np.ones(2)], "[Tt]ype"),
     ],
 )

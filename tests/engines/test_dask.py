@@ -136,3 +136,12 @@ def test_workers_may_join_and_leave_during_a_run():
         plan.run("dask", client=client)
         thread.join()
     assert_same(read_by_all("c.zarr"), counting(64) + 1)
+
+
+def test_store_never_overwrites_what_its_array_reads():
+    source = stored(counting(8), 2, "a.zarr")
+    for target, options in ((source, {}), ("a.zarr", {"overwrite": True, "chunks": 3})):
+        with pytest.raises(af.ConfigError, match="overwrite under it"):
+            store(source.to_dask()[::-1] + 1, target, **options)
+    store(source[:4].to_dask(), source, region=slice(4, 8))
+    assert read_by_all("a.zarr").tolist() == [1, 2, 3, 4] * 2

@@ -62,8 +62,8 @@ def by_the_rule(heights, connectivity=1, inside=None):
 
     flats = [(at, to) for at in level for to in level[at] if to in level]
     plateaus, exits = components(flats), {}
-    for at, to in ((at, to) for at in level for to in level[at] if to not in level):
-        exits.setdefault(plateaus[index[at]], (at, to))
+    for pair in ((at, to) for at in level for to in level[at] if to not in level):
+        exits.setdefault(plateaus[index[pair[0]]], pair)
     labels = np.zeros(heights.shape, int)
     labels[inside] = components([*lowest.items(), *flats, *exits.values()]) + 1
     return canonical(labels)

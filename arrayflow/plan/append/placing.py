@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.datasets.coding import PACKING
-from arrayflow.datasets.dataset import Dataset, Variable
+from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.datasets.labelled import in_memory
 from arrayflow.datasets.times import encode_times, holds_times
 from arrayflow.errors import ConfigError
@@ -33,8 +33,13 @@ def check_alike(old: Dataset, new: Dataset, dim: str) -> None:
         if stored.is_time != given.is_time or (not stored.is_time and all(units) and units[0] != units[1]):
             raise ConfigError(f"{name} is in {units[0]!r} in {old.url}, but in {units[1]!r} in the source; convert it")
     for name in (old.coordinates & new.coordinates) - ours:
-        if old.variables[name].dims == (name,) and not _is_same(_values(old, name), _like(old, new, name)):
-            raise ConfigError(f"the source has other values of {name} than {old.url}; reindex it to those")
+        stored, given = old.variables[name], new.variables[name]
+        if stored.sizes == given.sizes and stored.view.box.size > MOST_HELD:
+            continue
+        if stored.sizes != given.sizes or not _is_same(_values(old, name), _like(old, new, name)):
+            raise ConfigError(
+                f"the source has other values of {name} than {old.url}; reindex it to those, or drop that coordinate"
+            )
 
 
 def position(old: Dataset, new: Dataset, dim: str) -> int:

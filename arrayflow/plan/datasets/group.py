@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from arrayflow.array import consolidation
+from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import create_groups, erase, is_file
 from arrayflow.errors import CorruptDataError
 from arrayflow.formats.documents import Document
+from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, read_node
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.target import MARK, Target, refuse
@@ -35,8 +37,14 @@ class Group(Bundle):
         create_groups(self.store, self.format)
 
     def finish(self) -> None:
+        def note(mark: Document) -> None:
+            mark["version"], carried = 1, mark.setdefault("groups", {})
+            carried |= {path: sorted({*carried.get(path, ()), *names}) for path, names in self.attributes.items()}
+
+        # A group has no room for records, so its first array notes which attributes plans have given it.
+        carried = edit_document(self.arrays[min(self.arrays)].store, f"{PRIVATE}/groups.json", note)["groups"]
         for path, attributes in self.attributes.items():
-            edit = functools.partial(_describe, attributes)
+            edit = functools.partial(_describe, attributes, carried[path])
             consolidation.publish(self.store.child(path), self.format, self._inside(path), edit)
         consolidation.refresh(self.store, self.format, self._inside(""))
 
@@ -65,7 +73,7 @@ class Group(Bundle):
         return f"{', '.join(others[:5])}, which this plan does not write" if others else None
 
 
-def _describe(attributes: Mapping[str, Any], stored: Document) -> None:
-    if "coordinates" not in attributes:
-        stored.pop("coordinates", None)
+def _describe(attributes: Mapping[str, Any], carried: list[str], stored: Document) -> None:
+    for name in {"coordinates", *carried} - set(attributes):
+        stored.pop(name, None)
     stored.update(attributes)

@@ -133,6 +133,8 @@ class Member(Request):
             with suppress(ConfigError):
                 return replace(spec, fill_value=cast(np.ravel(attrs[FILL])[:1], spec.dtype, FILL)[0])
             del attrs[FILL]
+        if spec.dtype.kind == "b" and FILL in attrs and np.any(attrs[FILL] != attrs[FILL]):
+            del attrs[FILL]  # A reader would take NaN for True.
         source = self._variable.view.volume.spec
         if spec.format != "zarr2" or (source.format == "zarr2" and source.declares_fill and source.fill_value == 0):
             return spec

@@ -61,7 +61,9 @@ def reduce_dataset(request: Request, source: Dataset, target: object, dim: Any, 
 
 def _meaningless(variable: Variable, method: str) -> Sequence[str]:
     """The attributes that would make a reader take the result for something else."""
-    return ("units", "calendar", "dtype") if variable.is_time and method in ("count", "std") else ()
+    ranges = ("valid_range", "valid_min", "valid_max", "actual_range") if method in ("count", "std", "sum") else ()
+    is_number = method == "count" or (variable.is_time and method == "std")
+    return (*ranges, "units", "calendar", "dtype") if is_number else ranges
 
 
 def _labels(source: Dataset, by: Any, dims: list[str] | None) -> tuple[str, str, NDArray[Any]]:

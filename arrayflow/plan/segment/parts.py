@@ -21,6 +21,7 @@ from arrayflow.plan.segment.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
 
 _MOST_ELEMENTS = 2**30  # The kernels count a block's runs in 32 bits.
+_SHORT_SIDE = 64
 
 Paint = Callable[[Index, Box, TaskIO], NDArray[Any]]
 """Gets a part's position and a box of it, which counts from its corner, and gives the labels there."""
@@ -45,6 +46,11 @@ class Parted(Operation):
     def tile(self, given: Index | None) -> None:
         """A block holds whole stored objects. Where that is too much to label at once, it is labelled in parts."""
         sizing, chunk = self._sizing(), self._widened(self.main.chunks).cell
+        if (
+            self._sizing(chunk).peak(sizing.unit.cell if given is None else round_up(given, sizing.unit.cell))
+            > self.budget
+        ):
+            chunk = tuple(n if axis in self.uncut else _halved(n) for axis, n in enumerate(chunk))
         if given is None and sizing.peak(sizing.unit.cell) <= self.budget:
             block = part = keep_or_choose(self, sizing, None)
         else:
@@ -175,3 +181,8 @@ class Parted(Operation):
         working += max(view.volume.read_overhead for view in self.inputs)
         painting = math.prod(block) * self.main.dtype.itemsize + max(working, self.targets[0].volume.write_overhead)
         return max(painting, self._merge_memory(part))
+
+
+def _halved(size: int) -> int:
+    """The side of a part of a chunk that is too large for the budget."""
+    return _halved(size // 2) if size > _SHORT_SIDE and size % 2 == 0 else size
