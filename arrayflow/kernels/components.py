@@ -60,7 +60,11 @@ class Painted:
     def paint(self, ids: Ints, box: Box | None = None) -> Ints:
         labels = self.labels if box is None else self.labels[box.within(Box.of(self.labels.shape))]
         out, bits = np.empty(labels.shape, ids.dtype), f"u{ids.dtype.itemsize}"
-        _take(np.insert(ids, 0, 0).view(bits), np.require(labels, None, "CW").reshape(-1), out.reshape(-1).view(bits))
+        _take(
+            np.insert(ids, 0, 0).view(bits),
+            np.require(labels, None, ["C", "W"]).reshape(-1),
+            out.reshape(-1).view(bits),
+        )
         return out
 
     @property

@@ -32,7 +32,7 @@ def spanning(
     count = len(parents)
     numbers, costs, found = np.empty(count, np.int64), np.empty(count), 0
     best, cheapest = np.empty(count, np.int64), np.empty(count)
-    active, remaining = np.flatnonzero(pieces).astype(np.uint32), np.count_nonzero(pieces)
+    active, remaining = np.flatnonzero(pieces).astype(np.uint32), int(np.count_nonzero(pieces))
     while remaining:
         for piece in range(count):
             parents[piece] = parents[parents[piece]]

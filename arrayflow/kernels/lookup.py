@@ -18,7 +18,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 def bits_of(labels: Values) -> Values:
     """Flat and unsigned, so that a kernel compiles for few types."""
-    return np.require(labels, None, "CW").reshape(-1).view(f"u{labels.itemsize}")
+    return np.require(labels, None, ["C", "W"]).reshape(-1).view(f"u{labels.itemsize}")
 
 
 def distinct(labels: Values) -> Values:

@@ -57,7 +57,7 @@ class Rows(NamedTuple):
 def measured(places: Values, keys: Values, index: int, box: Box, values: Values | None) -> Rows:
     """The rows of `keys`, where `places` is what `lookup.places` gives for them in `box`."""
     width, shape = box.shape[-1], np.array(box.shape[:-1], np.int64)
-    flat = np.zeros((0, 0), np.float32) if values is None else np.require(values, None, "CW").reshape(-1, width)
+    flat = np.zeros((0, 0), np.float32) if values is None else np.require(values, None, ["C", "W"]).reshape(-1, width)
     rows = Rows(*_measured(places.reshape(-1, width), flat, len(keys), shape, np.array(box.start, np.int64)))
     rows.integers[:, INDEX], rows.integers[:, LABEL] = index, keys.view(np.int64)
     return rows

@@ -137,7 +137,7 @@ def distance(
             raise ConfigError(
                 f"max_distance={max_distance} must be above 0; give about the radius of the largest object"
             )
-        given = {name: options[name] for name in ("voxel_size", "units") if options.get(name) is not None}  # type: ignore[literal-required]
+        given = {name: options.get(name) for name in ("voxel_size", "units") if options.get(name) is not None}
         frame = derive_spec(view.spec, {**given, "format": "zarr3"}).frame if given else view.frame
         axes = [axis for axis in range(view.box.ndim) if axis not in _fixed(request, view)]
         if len({frame.units[axis] for axis in axes} - {None}) > 1:
@@ -211,7 +211,8 @@ def _ranked(block: Values, passes: tuple[str, ...], size: Index, is_ball: bool) 
     if is_ball:
         offsets = np.ix_(*(np.arange(n) - n // 2 for n in size))
         shape = {"footprint": sum((each / (len(each.flat) // 2 or 1)) ** 2 for each in offsets) <= 1 + 1e-9}
-    values, ranks, unknown = block.astype(np.float32) if block.dtype == np.float16 else block, None, None
+    values: Values = block.astype(np.float32) if block.dtype == np.float16 else block
+    ranks, unknown = None, None
     if block.dtype.kind == "f" and np.isnan(block).any():  # What SciPy makes of NaN depends on where a line starts.
         unknown, values = np.isnan(block), np.where(np.isnan(block), 0, values)
     elif block.dtype.kind != "f" and block.itemsize == 8 and max(int(block.max()), -int(block.min())) > 2**53:

@@ -49,7 +49,7 @@ class Levels(NamedTuple):
     def keywords(self, view: View, axes: Index) -> dict[str, Any]:
         """Those of `af.create` that lay the labels on the image. Labels of another shape keep their own coordinates."""
         base = self.specs[0].take(axes)
-        own = {"dims": base.frame.dims, "format": base.format, "kind": "labels"}
+        own: dict[str, Any] = {"dims": base.frame.dims, "format": base.format, "kind": "labels"}
         if all(n in (1, size) for n, size in zip(view.box.shape, base.shape, strict=True)):
             own |= {name: getattr(base.frame, name) for name in ("voxel_size", "units", "translation")}
             own["origin"] = base.origin

@@ -49,7 +49,8 @@ class Columns:
     def _columns(self, rows: Rows) -> dict[str, NDArray[Any]]:
         from arrayflow.kernels import objects, totals
 
-        (integers, floats), columns = (each.T for each in rows), {}
+        integers, floats = rows.integers.T, rows.floats.T
+        columns: dict[str, NDArray[Any]] = {}
         index, size = integers[objects.INDEX], integers[objects.SIZE]
         for axis in sorted(self.per, reverse=True):
             index, own = np.divmod(index, self.region.shape[axis])
@@ -62,7 +63,7 @@ class Columns:
 
         starts, stops = np.split(integers[objects.START :], 2)
         centroids = [total("mean", objects.COORDINATES + 2 * n) for n in range(len(self.axes))]
-        placed = {"start": starts, "stop": stops, "centroid": centroids}
+        placed: dict[str, Any] = {"start": starts, "stop": stops, "centroid": centroids}
         for kind, values in placed.items():
             columns |= {f"{kind}_{self._name(axis)}": each for axis, each in zip(self.axes, values, strict=True)}
         columns["physical_size"] = size * abs(np.prod([self.frame.voxel_size[axis] for axis in self.axes]))

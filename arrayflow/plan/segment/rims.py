@@ -16,7 +16,8 @@ def from_rims(table: Table, box: Box, depth: Index, wanted: Box) -> Column:
     """The values in `wanted`, which lies in one of the rims."""
     sides = [(axis, side) for axis, n in enumerate(depth) if n for side in (-1, 1)]
     axis, side = next(each for each in sides if _rim(box, depth, *each).contains(wanted))
-    return table[f"rim {axis} {side}"][wanted.within(_rim(box, depth, axis, side))]
+    values: Column = table[f"rim {axis} {side}"][wanted.within(_rim(box, depth, axis, side))]
+    return values
 
 
 def _rim(box: Box, depth: Index, axis: int, side: int) -> Box:

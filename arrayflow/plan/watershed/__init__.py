@@ -53,7 +53,7 @@ def watershed(
         view = request.source(source, rename=not affinities)
         if view.dtype.kind not in "biuf":
             raise ConfigError(f"watershed needs real numbers, but the source is {view.dtype}; convert it with astype()")
-        dropped = (_channel(view),) if affinities else ()
+        dropped: tuple[int, ...] = (_channel(view),) if affinities else ()
         natural = building.without(view.spec, dropped)
         joined = building.joined_axes(request, natural.frame.dims, _MOST_JOINED_AXES)
         rank = building.checked_rank(connectivity, sum(joined))

@@ -62,7 +62,7 @@ class Flooded(Descending):
     def _lakes(self, part: Box, io: TaskIO) -> Column:
         """The heights around a part that the stage "fill" has stored."""
         box = part.grow(self.halo)
-        heights = np.full(box.shape, np.nan, self._floats)
+        heights: Column = np.full(box.shape, np.nan, self._floats)
         heights[part.within(box)] = io.load(scratch_name("lakes", 0, part))["heights"]
         for position in self.parts.restrict(box).positions():
             if (other := self.parts.box(position)) != part:
@@ -76,7 +76,7 @@ class Flooded(Descending):
 
         none, no_weights = np.zeros(0, np.int64), np.zeros(0)
         if terrain is None:
-            edges = none, none, no_weights, none, none.astype(np.uint64)
+            edges: list[Column] = [none, none, no_weights, none, none.astype(np.uint64)]
             return Painted(np.zeros(part.shape, np.uint8), none, none), graph_of(
                 edges, (none, none, no_weights, none, none.astype(bool))
             )

@@ -28,7 +28,8 @@ class Terrain(NamedTuple):
     steps: Column
 
     def of(self, values: Column, part: Box) -> Column:
-        return values.reshape(self.box.shape)[part.within(self.box)]
+        own: Column = values.reshape(self.box.shape)[part.within(self.box)]
+        return own
 
 
 @dataclass(eq=False, kw_only=True)
