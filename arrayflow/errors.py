@@ -39,6 +39,10 @@ class ConflictError(ArrayflowError):
     """Another writer changed an object first."""
 
 
+class MissingRankError(ArrayflowError, TimeoutError):
+    """A host did not do its part of a checkpoint in time. Callers catch it as either parent."""
+
+
 class CorruptDataError(ArrayflowError):
     """Stored bytes do not decode."""
 

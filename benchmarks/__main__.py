@@ -23,7 +23,11 @@ def main() -> None:
     parser.add_argument("--plot", metavar="FILE", help="draw the ratios")
     arguments = parser.parse_args()
     jobs = [job for job in JOBS if re.search(arguments.jobs, job.name)]
-    for name in {"labels" if job.volume.startswith("uint") else "volume" for job in jobs if job.volume != "dataset"}:
+    for name in {
+        "labels" if job.volume.startswith("uint") else "volume"
+        for job in jobs
+        if job.volume not in ("dataset", "model")
+    }:
         if not os.path.exists(getattr(arguments, name)):
             parser.error(f"{getattr(arguments, name)} does not exist; pass --{name}")
     if not jobs or arguments.repeats < 1 or any(n < 8 or n % 8 for n in arguments.shape):

@@ -38,9 +38,12 @@ class Case:
         return "C" if self.format == "zarr3" else "F"
 
 
-Work = Callable[[], Values | None]
+Work = Callable[[], Any]
 Tool = Callable[[Case], Work]
-"""Gets ready, and gives the part that is timed. That gives its result, or else leaves it at the target."""
+"""Gets ready, and gives the part that is timed. That gives its result, or else leaves it at the target.
+
+If it gives a function, the rest of the work is that, and is not timed.
+"""
 
 
 def edges(block: Values) -> Values:

@@ -14,7 +14,7 @@ class Job:
     name: str
     tools: dict[str, str]  # each is "module:function" in benchmarks.tools, and ours is the first
     goals: dict[str, float]  # by how a peer's name starts: how many times as long its fastest way should take
-    volume: str = "image"  # or "slices", "dataset", "uint32" or "uint64"
+    volume: str = "image"  # or "slices", "dataset", "model", "uint32" or "uint64"
     chunks: tuple[int, ...] = (64, 64, 64)
     shards: tuple[int, ...] | None = None
     synced: bool = False
@@ -95,5 +95,15 @@ JOBS = [
         },
         {"xarray": 2},
         "dataset",
+    ),
+    *(
+        Job(f"checkpoint {job}", {OURS: f"checkpoints:{job}", "Orbax": f"checkpoints:orbax_{job}"}, {"": 1.2}, "model")
+        for job in ("save", "restore")
+    ),
+    Job(
+        "checkpoint, training blocked",
+        {OURS: "checkpoints:begin", "one copy": "checkpoints:copy", "Orbax": "checkpoints:orbax_begin"},
+        {"one copy": 0.67},
+        "model",
     ),
 ]

@@ -62,6 +62,8 @@ class Volumes:
         chunks, shards = ((1, *shape[1:]), None) if job.volume == "slices" else (job.chunks, job.shards)
         path = f"{self._folder}/{job.volume}-{shape[0]}-{shape[1]}-{bool(job.shape)}-{chunks[0]}-{bool(shards)}-{small}"
         path += "" if job.format == "zarr3" else f"-{job.format}-{job.compression}"
+        if job.volume == "model":  # Each tool makes it in memory.
+            return path
         if job.volume == "dataset" and not os.path.exists(path):
             af.plan.copy(
                 sea_temperatures(shape[0] // 2, small), path, chunks={"time": 1, "latitude": -1, "longitude": -1}

@@ -13,11 +13,16 @@ from typing import Any
 
 import arrayflow as af
 import arrayflow.beam
+import arrayflow.checkpoint
 import arrayflow.dask
 import arrayflow.xarray
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-MODULES = {"af": af, "af.plan": af.plan, **{each.__name__: each for each in (af.xarray, af.dask, af.beam)}}
+MODULES = {
+    "af": af,
+    "af.plan": af.plan,
+    **{each.__name__: each for each in (af.xarray, af.dask, af.beam, af.checkpoint)},
+}
 HEAD = """# API reference
 
 `make docs` writes this page from the docstrings. `**options` of a builder are the keywords that

@@ -124,3 +124,14 @@ def test_every_kind_of_work_has_a_job_that_runs_and_fits_the_schema():
     for wrong in ({"op": "segment", "treshold": 1}, {"op": "copy", "chunks": "many"}, {"op": "append"}, {"op": "sum"}):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate({"steps": {"s": {"source": "a", "target": "b", **wrong}}}, schema)
+
+
+@pytest.mark.long
+def test_training_resumes_on_another_number_of_hosts():
+    python(CHECKOUT / "pipelines" / "train.py", "run", "--hosts=4", "--steps=15")
+    assert (
+        python(CHECKOUT / "pipelines" / "train.py", "run", "--hosts=3", "--steps=40").stdout.count("from step 15") == 3
+    )
+    assert af.checkpoint.steps("run") == [20, 30, 40]
+    wanted = np.random.default_rng(0).normal(size=(1000, 256))
+    np.testing.assert_allclose(af.checkpoint.restore("run")["weights"], wanted * (1 - 0.95**40), atol=1e-5)

@@ -147,6 +147,9 @@ class StoredVolume(Volume):
             keys = list(map(self.layout.key, cells))
             versions, contents = zip(*store.get_each(keys, spec.chunk_bytes + FRAMING), strict=True)
             found = [data if version else None for version, data in zip(versions, contents, strict=True)]
+            if trace.inspect:
+                for key, data in zip(keys, found, strict=True):
+                    trace.inspect(key, data)
             if trace.relay:
                 trace.relay.offer(self.identity, cells, found)
             chunks.decode(strip, list(zip(found, map(store.locate, keys), strict=True)), out)

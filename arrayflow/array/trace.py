@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from arrayflow.array.patches import Edit
 from arrayflow.array.relay import Relay
 from arrayflow.geometry import Index
-from arrayflow.stores import Version
+from arrayflow.stores import Buffer, Version
 from arrayflow.stores.lanes import cores
 
 CHANGED: Version = "changed while it was read"
@@ -40,6 +40,7 @@ class Trace:
         self.stored: defaultdict[str, dict[str, Stamp]] = defaultdict(dict)
         self.pinned: dict[str, dict[str, Stamp]] = {}  # A write to one of these fails if it has moved on.
         self.relay: Relay | None = None
+        self.inspect: Callable[[str, Buffer | None], None] | None = None  # sees each chunk's key and bytes, or raises
         self.held: list[Edit] | None = None  # Writes to shards that are no boxes wait here, to be committed together.
         self.needs_latest = False  # whether a cache has to check its chunks, whatever staleness it allows
         self.shapes: dict[object, Index] = {}  # of the arrays that have been confirmed

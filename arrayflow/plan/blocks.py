@@ -17,6 +17,7 @@ from arrayflow.runtime.operation import Cost, Operation, Stage, Task
 BLOCK_BYTES = 32 * 2**20
 FEWEST_TASKS = 64
 MOST_CHUNKS = 4096
+_SHORT_SIDE = 64
 _RECORD_BYTES = 400  # what a task keeps for each object, for its receipt
 _FEW_RECORDS = 1024  # These take less than the thread that runs the task, which no budget counts either.
 
@@ -108,3 +109,8 @@ def grid_stage(name: str, blocks: Grid, region: Box, task: Callable[[Box], Task]
         return task(box) if box == whole else replace(task(box), whole=partial(task, whole))
 
     return Stage(name, cut.count, task_at, cost, blocks=cut)
+
+
+def halved(size: int) -> int:
+    """The side of a part of a chunk that is too large for the budget."""
+    return halved(size // 2) if size > _SHORT_SIDE and size % 2 == 0 else size

@@ -58,8 +58,7 @@ def gaussian(
         if min(sigmas, default=0) < 0:
             raise ConfigError(f"sigma={sigma!r} is negative; give 0 or more")
         dtype = np.result_type(view.dtype, np.float32)
-        stored = target.dtype if isinstance(target, Array) else checked_dtype(options.get("dtype") or dtype)
-        keywords = {"sigma": _own(request, view, sigmas), "dtype": dtype.str, "whole": stored.kind != "f"}
+        keywords = {"sigma": _own(request, view, sigmas), "dtype": dtype.str, "whole": _is_whole(request, target)}
         halo = [int(_SIGMAS * each + 0.5) for each in sigmas]
         return _filter(request, _gaussian, keywords, view, target, halo, dtype, boundary=boundary, cval=cval)
 
@@ -145,6 +144,7 @@ def distance(
         sizes = tuple(abs(size) if axis in axes else 0 for axis, size in enumerate(frame.voxel_size))
         halo = [min(math.ceil(most / size), n) if size else 0 for size, n in zip(sizes, view.box.shape, strict=True)]
         keywords = {"sizes": _own(request, view, sizes), "most": most, "threshold": checked_threshold(threshold)}
+        keywords["whole"] = _is_whole(request, target)
         # A repeated edge brings no zero nearer.
         return _filter(request, _distance, keywords, view, target, halo, np.dtype(np.float32), boundary="nearest")
 
@@ -156,6 +156,13 @@ def _real(request: Request, source: Source) -> View:
             f"{request.name} needs real numbers along one axis or more, not {view.dtype} {view.box.shape}"
         )
     return view
+
+
+def _is_whole(request: Request, target: Destination) -> bool:
+    """Whether results are stored as integers, and so are rounded to the nearest."""
+    return (
+        checked_dtype(target.dtype if isinstance(target, Array) else request.options.get("dtype") or float).kind != "f"
+    )
 
 
 def _fixed(request: Request, view: View) -> Index:
@@ -227,7 +234,8 @@ def _ranked(block: Values, passes: tuple[str, ...], size: Index, is_ball: bool) 
     return cast(values if ranks is None else ranks[values], block.dtype, "the filter")
 
 
-def _distance(block: Values, sizes: tuple[float, ...], most: float, threshold: float | None) -> Values:
+def _distance(block: Values, sizes: tuple[float, ...], most: float, threshold: float | None, whole: bool) -> Values:
     from arrayflow.kernels.distance import distances
 
-    return distances(block != 0 if threshold is None else block >= threshold, sizes, most)
+    found = distances(block != 0 if threshold is None else block >= threshold, sizes, most)
+    return np.rint(found, out=found) if whole else found

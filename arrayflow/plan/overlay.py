@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, Unpack
 
 from arrayflow.array.handle import Array, view_of
@@ -15,7 +16,7 @@ from arrayflow.errors import ConfigError, PlanError
 from arrayflow.formats import ome
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
-from arrayflow.geometry import Index
+from arrayflow.geometry import Frame, Index
 from arrayflow.plan.pyramid import Pyramid, pyramid, pyramid_of
 from arrayflow.plan.request import Options, Request, Source
 from arrayflow.runtime.plan import Plan, only_step
@@ -46,11 +47,12 @@ class Levels(NamedTuple):
             return tuple(map(dims.index, view.frame.dims))
         return tuple(range(len(dims) - ndim, len(dims)))
 
-    def keywords(self, view: View, axes: Index) -> dict[str, Any]:
-        """Those of `af.create` that lay the labels on the image. Labels of another shape keep their own coordinates."""
+    def keywords(self, view: View, axes: Index, added: Sequence[int] = ()) -> dict[str, Any]:
+        """Those of `af.create` that lay the labels on the image. Those with coordinates of their own keep them."""
         base = self.specs[0].take(axes)
         own: dict[str, Any] = {"dims": base.frame.dims, "format": base.format, "kind": "labels"}
-        if all(n in (1, size) for n, size in zip(view.box.shape, base.shape, strict=True)):
+        is_plain = replace(view.frame, dims=(None,) * len(axes)) == Frame.plain(len(axes)) and not any(view.box.start)
+        if is_plain and all(n == base.shape[a] or a in added for a, n in enumerate(view.box.shape)):
             own |= {name: getattr(base.frame, name) for name in ("voxel_size", "units", "translation")}
             own["origin"] = base.origin
         return own
@@ -101,7 +103,7 @@ def overlay_on(request: Request, view: View, image: Levels, name: str, after: Vi
     missing = [axis for axis in every if axis not in axes]
     view = view_of(Array(view)[(*[None] * len(missing), ...)].transpose(*map([*missing, *axes].index, every)))
     options = {key: value for key, value in request.options.items() if value is not None and key != "dims"}
-    request.options = image.keywords(view, every) | options
+    request.options = image.keywords(view, every, missing) | options
     if given.get("factors") is None and given.get("levels") in (None, len(image.specs)):
         given |= image.steps(every)
     group = image.store.child(f"{ome.LABELS}/{name}", durable=options.get("durable", True))
@@ -139,5 +141,13 @@ def image_above(target: object, builder: Callable[..., Plan], options: Any) -> L
     if not isinstance(target, str | os.PathLike) or os.fspath(target).rstrip("/").split("/")[-2:-1] != [ome.LABELS]:
         return None
     with Request(builder, options, target) as request:
-        folder = request.store(target).parent()
-        return Levels.of(folder and folder.parent())
+        store = request.store(target)
+        if (node := read_node(store)) and not node.is_group:
+            return None  # A plain array was written there before there was an image.
+        image = (folder := store.parent()) and folder.parent()
+        if (levels := Levels.of(image)) is None and image and image.name.lower().endswith(".ome.zarr"):
+            raise ConfigError(
+                f"{image.url} is no image yet, so its levels are not known; write it first, or write the labels "
+                "elsewhere and give overlay the image's plan"
+            )
+        return levels

@@ -37,6 +37,7 @@ def relabel(
     mapping: Any,
     columns: Sequence[str] | None = None,
     missing: Literal["keep", "zero", "error"] = "keep",
+    version: str | int | None = None,
     **options: Unpack[Options],
 ) -> Plan:
     """Replace each label by what `mapping` has for it. The target may be the source, and then changes exactly once.
@@ -44,8 +45,9 @@ def relabel(
     Args:
         mapping: a dict, a pair of arrays (old, new), an array whose index is the old id, a DataFrame or pyarrow Table,
             or the path of a Parquet table. A path does not travel with the plan: each worker process reads it once.
-        columns: the names of a table's old and new ids, if it has more than two columns.
+        columns: the names of a table's old and new ids, unless they are "old" and "new", or its only two in that order.
         missing: what becomes of a label that the mapping lacks. 0 stays 0 unless it is mapped.
+        version: stands in for the mapping and `missing`, so that a mended plan can finish one that stopped in place.
     """
     path = mapping if isinstance(mapping, str | os.PathLike) else None
     with Request(relabel, options, target, source, path) as request:
@@ -55,19 +57,24 @@ def relabel(
         if missing not in _CHOICES:
             raise ConfigError(f"missing={missing!r} is not known; {suggest(missing, _CHOICES)}")
         given = mapping if path is None else open_store(path, options=request.options_for(path))
-        lookup = _Lookup(given, columns, view.dtype)
+        lookup = _Lookup(given, columns, view.dtype, missing)
         dtype = lookup.dtype
-        call = Call.of(_relabelled, 1, {"missing": missing}, lookup, lookup.version)
+        call = Call.of(_relabelled, 1, {}, lookup, lookup.version if version is None else version)
         inherits = {"dtype": dtype, "fill_value": dtype.type(view.fill_value), "kind": "labels"}
         plan = mapping_plan(request, Relabel, call, (view,), target, inherits=inherits, working=24)
         operation = only_step(plan)
         assert isinstance(operation, Relabel)
+        if operation.in_place and operation.mask:
+            raise ConfigError("in place, mask= would erase every label outside it; use region=, or another target")
+        operation.is_versioned = version is not None
         operation.check()
         return plan
 
 
 @dataclass(eq=False, kw_only=True)
 class Relabel(MapBlocks):
+    is_versioned: bool = False  # by the user
+
     @property
     def _lookup(self) -> _Lookup:
         lookup = self.call.setup and self.call.setup.load()
@@ -83,17 +90,17 @@ class Relabel(MapBlocks):
     def current(self) -> Iterator[None]:
         self._lookup.refresh()
         self.check()
-        if self.call.version != self._lookup.version:
+        if not self.is_versioned and self.call.version != self._lookup.version:
             self.call.version = self._lookup.version
             vars(self).pop("fingerprint", None)
         yield
 
 
 class _Lookup:
-    """Called, it gives the old ids as `kernels.lookup` takes them, and the new ones."""
+    """Called, it gives the old ids as `kernels.lookup` takes them, the new ones, and what to do with the others."""
 
-    def __init__(self, given: Any, columns: Sequence[str] | None, source: np.dtype[Any]) -> None:
-        self._columns, self._source, self._seen = columns, source, ""
+    def __init__(self, given: Any, columns: Sequence[str] | None, source: np.dtype[Any], missing: str) -> None:
+        self._columns, self._source, self._missing, self._seen = columns, source, missing, ""
         self._store = given if isinstance(given, Store) else None
         self._held = None if self._store else self._sorted(given)
         self._note(self._held) if self._held else self.refresh()
@@ -103,17 +110,20 @@ class _Lookup:
             self._note(self._read(self._store))
             self._seen = seen
 
-    def __call__(self) -> tuple[Ids, Ids]:
+    def __call__(self) -> tuple[Ids, Ids, str]:
         if self._held:
-            return self._held
+            return *self._held, self._missing
         assert self._store is not None
-        if _version(pairs := self._read(self._store)) != self.version:
+        if self._version(pairs := self._read(self._store)) != self.version:
             raise ConflictError(f"the mapping {self._store.url} changed during the run; run the plan again")
-        return pairs
+        return *pairs, self._missing
+
+    def _version(self, pairs: tuple[Ids, Ids]) -> str:
+        return digest([checksum(each.data) for each in pairs], self._missing)
 
     def _note(self, pairs: tuple[Ids, Ids]) -> None:
         new = pairs[1]
-        self.version, self.dtype = _version(pairs), new.dtype
+        self.version, self.dtype = self._version(pairs), new.dtype
         self.extremes = np.array([new.min(), new.max()])
 
     def _read(self, store: Store) -> tuple[Ids, Ids]:
@@ -121,7 +131,8 @@ class _Lookup:
 
     def _chosen(self, names: list[str]) -> Sequence[str]:
         names = [name for name in names if not str(name).startswith("__index_level_")]
-        chosen = names if self._columns is None else list(self._columns)
+        usual = ["old", "new"] if {"old", "new"} <= set(names) else names
+        chosen = usual if self._columns is None else list(self._columns)
         if len(set(chosen)) != 2 or len(chosen) != 2 or set(chosen) - set(names):
             raise ConfigError(f"the mapping has the columns {names}; name the old and the new ids with columns=")
         return chosen
@@ -156,6 +167,8 @@ class _Lookup:
             return np.arange(len(given)), given
         if isinstance(given, np.ndarray) and given.ndim == 2 and given.shape.count(2) == 1:
             return tuple(given.T if given.shape[1] == 2 else given)
+        if isinstance(given, list) and all(isinstance(each, tuple) and len(each) == 2 for each in given):
+            return [old for old, _ in given], [new for _, new in given]  # as from dict.items()
         if isinstance(given, tuple | list) and len(given) == 2 and all(hasattr(each, "__len__") for each in given):
             return given[0], given[1]
         raise ConfigError(f"mapping= is {_WAYS}, not this {type(given).__name__}")
@@ -174,14 +187,10 @@ def _integers(ids: Any) -> Ids:
     raise ConfigError(f"the mapping's ids must be integers of up to 64 bits ({problem}); convert them first")
 
 
-def _version(pairs: tuple[Ids, Ids]) -> str:
-    return digest([checksum(each.data) for each in pairs])
-
-
-def _relabelled(block: Ids, missing: str, state: tuple[Ids, Ids]) -> Ids:
+def _relabelled(block: Ids, state: tuple[Ids, Ids, str]) -> Ids:
     from arrayflow.kernels.lookup import places
 
-    found = places(block, state[0])
+    found, missing = places(block, state[0]), state[2]
     new: Ids = np.asarray(state[1][found])
     if missing == "keep":
         np.copyto(new, block, where=found == 0)

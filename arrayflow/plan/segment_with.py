@@ -126,7 +126,17 @@ class SegmentWith(Calling, Numbered):
         labels, first, sizes = self._objects(part, io)
         pieces = Painted(np.ascontiguousarray(labels[part.within(around)]), first, sizes)
         io.save(scratch_name("pieces", 0, part), {"labels": pieces.labels, "first": first, "sizes": sizes})
-        return Found(pieces, faces.Border.of(len(first), rims(labels, around, self._depth)))
+        border = faces.Border.of(len(first), rims(labels, around, self._depth))
+        border.arrays.update(rims(self._bodies(labels, len(first)), around, self._depth, "body"))
+        return Found(pieces, border)
+
+    def _bodies(self, labels: Column, count: int) -> Column:
+        """Where the largest connected part of each object is. The others are specks, which prove no link."""
+        from arrayflow.kernels.components import label
+
+        split, largest = label(labels, self.joined, self.connectivity), np.zeros(count + 1, np.int64)
+        np.maximum.at(largest, owners := labels.flat[split.first], split.sizes)
+        return split.paint(split.sizes == largest[owners])
 
     def _find_again(self, position: Index, io: TaskIO) -> Painted:
         from arrayflow.kernels.components import Painted
@@ -181,7 +191,8 @@ class SegmentWith(Calling, Numbered):
         seen = [from_rims(side.table, self._around(side.box), self._depth, shared) for side in (own, other)]
         a, b = _agreeing(seen[0], seen[1], self.min_overlap)
         # One block may see as a whole what the other sees as two, because they meet only beyond its halo.
-        split = [label(each, self.joined, 1) for each in seen]
+        bodies = [from_rims(side.table, self._around(side.box), self._depth, shared, "body") for side in (own, other)]
+        split = [label(each * body, self.joined, 1) for each, body in zip(seen, bodies, strict=True)]
         painted = [each.paint(np.arange(1, len(each.first) + 1, dtype=np.uint32)) for each in split]
         mine, theirs = _agreeing(painted[0], painted[1], self.min_overlap)
         a = np.concatenate([a + 1, seen[0].flat[split[0].first[mine]]])

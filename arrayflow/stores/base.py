@@ -127,6 +127,9 @@ class Store(ABC):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {key: self.head(key).version for key in keys}
 
+    def drop_folder(self, folder: str) -> None:  # noqa: B027
+        """Remove a folder if it is empty, where the store has such things."""
+
     def sweep(self) -> int:
         """Remove what killed writers left behind, and say how many files that was. Live writers lose nothing."""
         return 0

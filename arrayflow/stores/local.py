@@ -141,6 +141,10 @@ class LocalStore(Store):
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                     raise disk.failure("remove", path, error) from error
 
+    def drop_folder(self, folder: str) -> None:
+        with suppress(OSError):
+            os.rmdir(self.locate(folder))
+
     def sweep(self) -> int:
         removed = 0
         for folder, folders, names in os.walk(self.url):

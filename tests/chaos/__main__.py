@@ -21,7 +21,7 @@ def main():
     import dask
     import distributed
 
-    from tests.chaos import trials
+    from tests.chaos import checkpoints, trials
     from tests.chaos.pipelines import NAMES, Pipeline
 
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
@@ -47,8 +47,10 @@ def main():
             url = f"{store}://{BUCKET}/{number}" if server else f"{folder}/{number}"
             pipeline, rng = Pipeline(name, url, server and server.options), random.Random(f"{arguments.seed} {number}")
             print(f"trial {number}: {name} on {store}, {faults.__name__}", file=sys.stderr)
+            if name == "checkpoints":
+                return checkpoints.with_kills(url, server, rng, counts)
             with trials.trial(pipeline, server, rng, counts):
-                faults(pipeline, server, rng, counts, *more)
+                return faults(pipeline, server, rng, counts, *more)
 
         names = [NAMES[-1 - n % len(NAMES)] for n in range(arguments.engine_trials)]
         with (
@@ -65,7 +67,7 @@ def main():
         for number, name in enumerate(names):
             attempt(trials.on_beam, name, "gs" if number < len(NAMES) else "local", 3)
         while True:
-            for store, name in itertools.product(arguments.stores, NAMES):
+            for store, name in itertools.product(arguments.stores, (*NAMES, "checkpoints")):
                 attempt(trials.with_kills, name, store)
             if counts[trials.KILL] >= arguments.kills and counts.total() - counts["trials"] >= arguments.faults:
                 break

@@ -18,14 +18,13 @@ KILL, WORKER, BUNDLE = "kill -9", "Dask worker killed", "Beam bundle failed"
 REQUEST_FAULTS = (429, 503, "slow", "cut", "drop", "reset")
 REQUESTS_A_TASK = 16  # about; on disk a task makes twice as many calls
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([victim.__name__])
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload([victim.__name__])
 
 
 @contextmanager
-def trial(pipeline, server, rng, counts):
-    """Meanwhile one request in 25 fails. Afterwards the arrays must be those of a run with no fault."""
-    pipeline.start(pipelines.values())
+def failing_requests(server, rng, counts):
+    """Meanwhile one request in 25 fails."""
     if server:
         server.reset()
         server.choose = lambda _: rng.choice(REQUEST_FAULTS) if rng.random() < 0.04 else None
@@ -34,6 +33,14 @@ def trial(pipeline, server, rng, counts):
         counts.update(f"request: {fault}" for fault in server.faults if fault in REQUEST_FAULTS)
         server.settle()
         server.reset()
+
+
+@contextmanager
+def trial(pipeline, server, rng, counts):
+    """Afterwards the arrays must be those of a run with no fault."""
+    pipeline.start(pipelines.values())
+    with failing_requests(server, rng, counts):
+        yield
     for found, expected in zip(pipeline.results(), victim.FAULT_FREE[pipeline.name], strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
     plan = pipeline.plan()
@@ -57,15 +64,15 @@ def with_kills(pipeline, server, rng, counts):
 
 
 def _run(pipeline, server, rng, counts, kill_points):
-    errors = _forks.RawArray("i", len(victim.DISK_ERRORS))
+    errors = forks.RawArray("i", len(victim.DISK_ERRORS))
     runs = [
-        _forks.Process(target=victim.run, args=(pipeline, rng.random(), point, 0.01 if point else 0, errors))
+        forks.Process(target=victim.run, args=(pipeline, rng.random(), point, 0.01 if point else 0, errors))
         for point in kill_points
     ]
     for run in runs:
         run.start()
-    deaths = {point: _killing(run.kill, rng) for run, point in zip(runs, kill_points, strict=True)}
-    with _at_requests(server, deaths):
+    deaths = {point: killing(run.kill, rng) for run, point in zip(runs, kill_points, strict=True)}
+    with at_requests(server, deaths):
         for run in runs:
             run.join()
     assert {run.exitcode for run in runs} <= {0, -signal.SIGKILL}, "a run failed for a cause that was not injected"
@@ -89,7 +96,7 @@ def on_dask(pipeline, server, rng, counts, client, kills):
 
     dead, plan = [], pipeline.plan()
     length = REQUESTS_A_TASK * plan.task_count
-    with _at_requests(server, {point: _killing(kill, rng) for point in rng.sample(range(10, length), kills)}):
+    with at_requests(server, {point: killing(kill, rng) for point in rng.sample(range(10, length), kills)}):
         plan.run("dask", client=client)
 
 
@@ -122,7 +129,7 @@ def on_beam(pipeline, server, rng, counts, failures):
     plan.run("beam", options=["--runner=FnApiRunner", "--direct_runner_bundle_repeat=1"])
 
 
-def _killing(kill, rng):
+def killing(kill, rng):
     """A fault that kills either before the request is done or before it is answered."""
     lands = rng.random() < 0.6
 
@@ -135,7 +142,7 @@ def _killing(kill, rng):
 
 
 @contextmanager
-def _at_requests(server, faults):
+def at_requests(server, faults):
     """Give those faults to the requests with their numbers, counted from now."""
     if server is None:
         yield

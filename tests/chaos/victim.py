@@ -8,6 +8,7 @@ import signal
 import sys
 
 import arrayflow as af
+import arrayflow.checkpoint
 import arrayflow.stores.gcs
 import arrayflow.stores.s3
 from tests.chaos import pipelines

@@ -54,6 +54,8 @@ def test_time_and_channel_are_left_alone():
     assert_same(filtered(af.plan.median, source, size={"t": 3}), ndi.median_filter(values, (3, 1, 1, 1)))
     distances = filtered(af.plan.distance, source, max_distance=9, threshold=40)
     np.testing.assert_allclose(distances[1, 1], ndi.distance_transform_edt(values[1, 1] >= 40), rtol=1e-6)
+    rounded = filtered(af.plan.distance, source, max_distance=9, threshold=40, dtype="uint8")
+    assert_same(rounded, np.rint(distances).astype("uint8"))
 
 
 def test_nan_spreads_and_huge_labels_stay_exact():

@@ -121,3 +121,11 @@ def test_other_data_is_safe_and_wrong_input_is_refused():
     assert files() == before
     af.plan.measure(labels, "t.parquet", overwrite=True).run()
     assert len(pd.read_parquet("t.parquet")) == 4
+
+
+def test_large_chunks_fit_the_default_budget_and_a_refusal_names_one_that_works():
+    labels = af.create("a.zarr", (2048, 4096, 4096), dtype="uint32", chunks=256)
+    assert af.plan.measure(labels, "t", intensity=labels).task_count
+    with pytest.raises(af.PlanError) as refusal:
+        af.plan.measure(labels, "t", memory="64MiB")
+    assert af.plan.measure(labels, "t", memory=str(refusal.value).split("'")[1]).task_count

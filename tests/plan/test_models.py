@@ -78,6 +78,15 @@ def test_neighbours_that_touch_at_a_border_stay_apart_and_per_keeps_channels():
     assert_same(labels, canonical(values[:, 1] * np.array([1, 2])[:, None, None]))
 
 
+def test_a_speck_that_two_blocks_give_to_different_objects_joins_nothing():
+    def speckled(block, box):
+        labels = np.zeros((12, 32), int)
+        labels[:5, 4:20], labels[6:10, 12:28], labels[11, 15] = 1, 2, 2 if box.start[1] else 1
+        return labels[:, box.start[1] : box.stop[1]]
+
+    assert result(af.plan.segment_with, speckled, np.ones((12, 32)), halo=(0, 4), chunks=(12, 16)).max() == 2
+
+
 @pytest.mark.parametrize(("min_overlap", "count"), [(0.5, 1), (0.51, 2)])
 def test_objects_join_where_they_agree_enough(min_overlap, count):
     def disagreeing(block, box):
@@ -170,6 +179,7 @@ def test_batches_channels_and_per():
     axes = {"per": "t", "drop_axes": "c", "new_axes": {"class": 2}}
     source = stored(values, (1, 1, 4, 4), dims="tcyx")
     assert_same(result(af.plan.blend, model, source, patch=(6, 5), batch=4, dtype="uint8", **axes), values[:, ::2])
+    assert_same(result(af.plan.blend, lambda patch: patch[::-1], source[0], patch=2, dtype="uint8"), values[0, ::-1])
 
 
 def test_blend_follows_its_source_and_its_weights_and_resumes():

@@ -56,3 +56,20 @@ def test_what_cannot_be_overlaid_is_refused():
     ]:
         with pytest.raises(af.PlanError, match=message):
             af.plan.overlay(labels, around, name=name)
+    with pytest.raises(af.PlanError, match="no image yet"):
+        af.plan.segment(LABELS, "i.ome.zarr/labels/early")
+
+
+@pytest.mark.parametrize("key", [np.s_[5:6], np.s_[::-1]])
+def test_labels_of_a_part_or_a_mirror_image_keep_their_place(key):
+    image(VALUES[0]).run()
+    part = af.open("i.ome.zarr")[key]
+    af.plan.segment(part, "i.ome.zarr/labels/one").run()
+    af.plan.overlay(af.plan.segment(part, "l.zarr"), "i.ome.zarr", name="two").run()
+    for name in ("one", "two"):
+        labels = af.open(f"i.ome.zarr/labels/{name}")
+        assert (labels.origin, labels.voxel_size, labels.translation) == (
+            part.origin,
+            part.voxel_size,
+            part.translation,
+        )

@@ -88,3 +88,16 @@ def test_a_wrong_mapping_is_refused_and_changes_nothing(mapping, message):
     with pytest.raises(af.PlanError, match="integer labels"):
         af.plan.relabel(labels.astype(float), "b.zarr", mapping={})
     assert files() == before
+
+
+def test_an_in_place_plan_that_stopped_is_finished_by_a_mended_one():
+    labels, swap = stored(np.repeat([1, 2, 3, 4], 2), 2), [(1, 2), (2, 1)]
+    with pytest.raises(af.TaskError, match="lacks the label"):
+        af.plan.relabel(labels, labels, mapping=swap, missing="error").run()
+    with pytest.raises(af.PlanError, match="version=") as refusal:
+        af.plan.relabel(labels, labels, mapping=swap).run()
+    version = str(refusal.value).split("version='")[1].split("'")[0]
+    af.plan.relabel(labels, labels, mapping=pd.DataFrame({"new": [2, 1, 7], "old": [1, 2, 3]}), version=version).run()
+    assert labels.read()[::2].tolist() == [2, 1, 7, 4]
+    with pytest.raises(af.PlanError, match="would erase"):
+        af.plan.relabel(labels, labels, mapping=swap, mask=np.arange(8) < 3)

@@ -42,7 +42,7 @@ def blend(
 
     Args:
         fn: gets exactly `patch`, and returns that shape, with `new_axes` in front and without `drop_axes`.
-        patch: -1, or an axis that a dict leaves out, is the whole axis.
+        patch: -1, or an axis that a dict leaves out, is the whole axis. A single number leaves a channel whole.
         overlap: of neighbouring patches, over which the weights fade. By default, a quarter of the patch.
         batch: `fn` gets and returns this many patches along a first axis. The last batch is filled up with repeats.
         boundary, cval: what pads an axis that is shorter than the patch.
@@ -55,7 +55,8 @@ def blend(
         shape, dims = views[0].box.shape, views[0].frame.dims
         per, dropped = request.per(dims), find_axes("drop_axes", drop_axes, dims)
         fixed, whole = (*per, *dropped), tuple(1 if axis in per else max(n, 1) for axis, n in enumerate(shape))
-        sizes = cell_shape("patch", patch, dims, shape, whole, fixed)
+        channels = [axis for axis in range(len(dims)) if views[0].frame.role(axis) == "channel"]
+        sizes = cell_shape("patch", patch, dims, shape, whole, (*fixed, *channels))
         if any(sizes[axis] != whole[axis] for axis in fixed):
             raise ConfigError(f"patch={patch!r} cuts an axis of per= or drop_axes=; leave that axis out of it")
         shared = whole_numbers("overlap", per_axis("overlap", overlap, dims, [n // 4 for n in sizes], fixed), 0)

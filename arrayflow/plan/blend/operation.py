@@ -159,4 +159,6 @@ class Blend(MapBlocks):
         core, one = self._core(Box.of(shape)), self._over(Box.of(self.patch)).size
         patches, batch = math.prod(self._windows.most(core.shape)), self.batch or 1
         taken = sum(math.prod(self.patch) * view.dtype.itemsize for view in self.inputs)
-        return 24 * math.prod(shape) + (2 * patches + 2 * batch + 4) * one * self._floats.itemsize + batch * taken
+        piece = math.prod(map(min, shape, self._over(Box.of(self.patch)).shape))
+        results = patches * (one + 2 * piece) + (2 * batch + 1) * one + 6 * piece
+        return 24 * math.prod(shape) + results * self._floats.itemsize + batch * taken

@@ -171,6 +171,7 @@ class RelabelStep(Step):
     mapping: str | dict[Whole, Whole]
     columns: list[str] | None = None
     missing: Literal["keep", "zero", "error"] = "keep"
+    version: str | Number | None = None
 
 
 class MeasureStep(Step):

@@ -66,7 +66,8 @@ class Columns:
         placed: dict[str, Any] = {"start": starts, "stop": stops, "centroid": centroids}
         for kind, values in placed.items():
             columns |= {f"{kind}_{self._name(axis)}": each for axis, each in zip(self.axes, values, strict=True)}
-        columns["physical_size"] = size * abs(np.prod([self.frame.voxel_size[axis] for axis in self.axes]))
+        space = [self.frame.voxel_size[axis] for axis in self.axes if self.frame.role(axis) == "space"]
+        columns["physical_size"] = size * abs(np.prod(space))
         for kind, values in placed.items():
             for axis, each in zip(self.axes, values, strict=True):
                 centres = each if kind == "centroid" else each - 0.5  # A box ends at the faces of its elements.

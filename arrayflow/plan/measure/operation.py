@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ import numpy as np
 from arrayflow.array.casting import cast
 from arrayflow.array.view import View
 from arrayflow.geometry import Box, Grid, Index
-from arrayflow.plan.blocks import Sizing, keep_or_choose
+from arrayflow.plan.blocks import Sizing, halved, keep_or_choose
 from arrayflow.plan.calling import each_index
 from arrayflow.plan.mask import Mask, masked
 from arrayflow.plan.measure.columns import Columns
@@ -142,10 +142,13 @@ class Measure(Operation):
         each += 16 * (len(self.inputs) - 1)
 
         def memory(shape: Index) -> int:
-            rows = 4 * _PASS_PAGES * self._page * self._row_bytes
-            overhead = max(view.volume.read_overhead for view in self.inputs)
-            return math.prod(shape) * each + rows + overhead + (self.mask.memory(shape) if self.mask else 0)
+            held = math.prod(shape) * each + max(view.volume.read_overhead for view in self.inputs)
+            held += self.mask.memory(shape) if self.mask else 0
+            # The rows take a quarter of any budget, and so also of the one that a refusal names.
+            return held + max(4 * _PASS_PAGES * self._page * self._row_bytes, -(-held // 3))
 
         chunks = source.chunks.restrict(self.region)
+        if memory(tuple(map(min, chunks.cell, self.region.shape))) > self.budget:
+            chunks = replace(chunks, cell=tuple(map(halved, chunks.cell)))
         coarsest = max((view.chunks.restrict(self.region) for view in self.inputs), key=lambda grid: -grid.count)
         return Sizing(chunks, coarsest, source.dtype.itemsize, memory, versioned=source.has_chunk_versions)

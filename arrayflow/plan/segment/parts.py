@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 from arrayflow.array.view import View
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.grid import round_up
-from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
+from arrayflow.plan.blocks import Sizing, grid_stage, halved, keep_or_choose
 from arrayflow.plan.mask import Mask, masked
 from arrayflow.plan.segment.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
 
 _MOST_ELEMENTS = 2**30  # The kernels count a block's runs in 32 bits.
-_SHORT_SIDE = 64
 
 Paint = Callable[[Index, Box, TaskIO], NDArray[Any]]
 """Gets a part's position and a box of it, which counts from its corner, and gives the labels there."""
@@ -50,7 +49,7 @@ class Parted(Operation):
             self._sizing(chunk).peak(sizing.unit.cell if given is None else round_up(given, sizing.unit.cell))
             > self.budget
         ):
-            chunk = tuple(n if axis in self.uncut else _halved(n) for axis, n in enumerate(chunk))
+            chunk = tuple(n if axis in self.uncut else halved(n) for axis, n in enumerate(chunk))
         if given is None and sizing.peak(sizing.unit.cell) <= self.budget:
             block = part = keep_or_choose(self, sizing, None)
         else:
@@ -181,8 +180,3 @@ class Parted(Operation):
         working += max(view.volume.read_overhead for view in self.inputs)
         painting = math.prod(block) * self.main.dtype.itemsize + max(working, self.targets[0].volume.write_overhead)
         return max(painting, self._merge_memory(part))
-
-
-def _halved(size: int) -> int:
-    """The side of a part of a chunk that is too large for the budget."""
-    return _halved(size // 2) if size > _SHORT_SIDE and size % 2 == 0 else size

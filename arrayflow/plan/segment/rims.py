@@ -6,17 +6,17 @@ from arrayflow.geometry import Box, Index
 from arrayflow.plan.segment.tables import Column, Table
 
 
-def rims(values: Column, box: Box, depth: Index) -> dict[str, Column]:
+def rims(values: Column, box: Box, depth: Index, name: str = "rim") -> dict[str, Column]:
     """Of the values in `box`."""
     sides = [(axis, side) for axis, n in enumerate(depth) if n for side in (-1, 1)]
-    return {f"rim {axis} {side}": values[_rim(box, depth, axis, side).within(box)] for axis, side in sides}
+    return {f"{name} {axis} {side}": values[_rim(box, depth, axis, side).within(box)] for axis, side in sides}
 
 
-def from_rims(table: Table, box: Box, depth: Index, wanted: Box) -> Column:
+def from_rims(table: Table, box: Box, depth: Index, wanted: Box, name: str = "rim") -> Column:
     """The values in `wanted`, which lies in one of the rims."""
     sides = [(axis, side) for axis, n in enumerate(depth) if n for side in (-1, 1)]
     axis, side = next(each for each in sides if _rim(box, depth, *each).contains(wanted))
-    values: Column = table[f"rim {axis} {side}"][wanted.within(_rim(box, depth, axis, side))]
+    values: Column = table[f"{name} {axis} {side}"][wanted.within(_rim(box, depth, axis, side))]
     return values
 
 

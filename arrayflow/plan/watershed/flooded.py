@@ -68,7 +68,7 @@ class Flooded(Descending):
             if (other := self.parts.box(position)) != part:
                 table, wanted = io.load(scratch_name("shores", 0, other)), other.intersect(box)
                 heights[wanted.within(box)] = from_rims(table, other, self.halo, wanted)
-        return heights
+        return np.asarray(heights)
 
     def _graph(self, terrain: Terrain | None, part: Box) -> tuple[Painted, Graph]:
         from arrayflow.kernels import descent, forests
@@ -77,9 +77,8 @@ class Flooded(Descending):
         none, no_weights = np.zeros(0, np.int64), np.zeros(0)
         if terrain is None:
             edges: list[Column] = [none, none, no_weights, none, none.astype(np.uint64)]
-            return Painted(np.zeros(part.shape, np.uint8), none, none), graph_of(
-                edges, (none, none, no_weights, none, none.astype(bool))
-            )
+            graph = graph_of(edges, (none, none, no_weights, none, none.astype(bool)))
+            return Painted(np.zeros(part.shape, np.uint8), none, none), graph
         numbering, seeds, steps = Numbering(self.region, 0, True), terrain.seeds, terrain.steps
         pieces = descent.components(terrain.of(terrain.links, part), self._offsets, descent.INSIDE)
         placed = np.zeros(terrain.box.size, np.uint32)

@@ -1,0 +1,64 @@
+"""Saves in the background, whose failures always reach someone."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+_last: dict[object, Pending] = {}
+
+
+class Pending:
+    """A save that is under way. The process does not exit before it has ended."""
+
+    def __init__(self, what: str, work: Callable[[], None]) -> None:
+        self._what, self._is_seen = what, False
+        self._error: BaseException | None = None
+        self._ended = threading.Event()
+        threading.Thread(target=self._run, args=(work,), name="arrayflow-checkpoint", daemon=False).start()
+
+    def done(self) -> bool:
+        """Whether it has ended, well or not."""
+        return self._ended.is_set()
+
+    def result(self, timeout: float | None = None) -> None:
+        """Wait until the step is published, or raise why it was not. After `timeout` seconds it is a TimeoutError."""
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"{self._what} is still being saved")
+        self._is_seen = True
+        if self._error is not None:
+            raise self._error
+
+    def __repr__(self) -> str:
+        return f"<Pending {self._what}: {'failed' if self._error else 'saved' if self.done() else 'saving'}>"
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            error.add_note(f"while saving {self._what} in the background")
+            self._error = error
+        finally:
+            self._ended.set()
+
+
+def start(key: object, what: str, prepare: Callable[[], None], work: Callable[[], None]) -> Pending:
+    """One at a time for each key, so that a host never holds two snapshots."""
+    if (last := _last.get(key)) and not last._is_seen:
+        last.result()
+    prepare()
+    pending = _last[key] = Pending(what, work)
+    return pending
+
+
+@atexit.register
+def _report_unseen() -> None:
+    for pending in _last.values():
+        if pending._error is not None and not pending._is_seen:
+            print(f"arrayflow: saving {pending._what} failed: {pending._error}", file=sys.stderr)
+
+
+os.register_at_fork(after_in_child=_last.clear)  # A child has none of their threads.

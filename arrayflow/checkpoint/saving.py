@@ -1,0 +1,269 @@
+"""How ranks that share nothing but the store make one save.
+
+Rank 0 names the save in the step's record, at random. Each rank leaves an offer in that save's folder, gets an
+order that says what to write, and reports that it is done. So the ranks of a save were all alive after it began, and
+nothing that an earlier one left is ever looked at.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from arrayflow.array.commit import commit
+from arrayflow.array.digest import checksum
+from arrayflow.array.trace import Stamp, Trace
+from arrayflow.checkpoint import trees
+from arrayflow.checkpoint.folder import INDEX, SAVING, VERSION, WHOLE, Folder, Record, encoded
+from arrayflow.checkpoint.leaves import bits_type
+from arrayflow.checkpoint.parameters import Parameter, compression_entry
+from arrayflow.checkpoint.partition import Partition
+from arrayflow.checkpoint.snapshots import Snapshot
+from arrayflow.errors import ArrayflowError, ConfigError, ConflictError, ExistsError, MissingRankError
+from arrayflow.formats.compression import Compression
+from arrayflow.formats.documents import Document, read_document
+from arrayflow.geometry import Box
+from arrayflow.stores import ABSENT, Store
+from arrayflow.stores.lanes import cores, each_result, for_each
+
+T = TypeVar("T")
+
+_RANKS = "_ranks"
+_FAILED = f"{_RANKS}/failed.json"
+_KINDS = {kind.__name__: kind for kind in (ConfigError, MissingRankError)}
+
+
+@dataclass
+class Host:
+    folder: Folder
+    step: int
+    snapshot: Snapshot
+    rank: int
+    world: int
+    timeout: float
+    attempt: str | None
+    compression: Compression | None
+    keep: int | None
+    _save: str = ""  # the one that this host is part of
+    _shunned: set[str] = field(default_factory=set)
+    _nonce: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def run(self) -> None:
+        try:
+            self._run()
+        except Exception as error:
+            if self._save and self.world > 1:
+                with suppress(ArrayflowError):
+                    self._fail(self._save, error)
+            raise
+        finally:
+            self.snapshot.pieces.clear()
+
+    def _run(self) -> None:
+        self._write(self._wait(self._order, "offer"))
+        self._wait(self._is_published, "done")
+
+    def _order(self) -> Document | None:
+        """The record may still name a save whose ranks are dead, so this host follows it until it has an order."""
+        record = self._unpublished()
+        if record.state != SAVING or record.save in self._shunned or record.facts.get("attempt") != self.attempt:
+            return None
+        if record.save != self._save:
+            self._save = ""
+            if not self._join(record):
+                self._shunned.add(record.save)
+                return None
+        self._check_others()
+        return read_document(self._home, self._key("order", self.rank))
+
+    def _join(self, record: Record) -> bool:
+        home = self.folder.home(self.step, record.save)
+        if home.head(_FAILED).version:
+            return False
+        try:
+            if record.facts.get("world") != self.world:
+                raise ConfigError(
+                    f"world={self.world} here, but {record.facts.get('world')} on rank 0; make them equal"
+                )
+            self._put(home, self._key("offer", self.rank), {"nonce": self._nonce, "tree": self.snapshot.tree})
+        except ConflictError:
+            self._fail(record.save, ConflictError("two processes have this rank; end those of an earlier start"))
+        except ConfigError as error:
+            self._fail(record.save, error)
+        else:
+            self._save = record.save
+        return bool(self._save)
+
+    def _write(self, order: Document) -> None:
+        sums: dict[str, dict[str, str]] = {piece["array"]["path"]: {} for piece in order["pieces"]}
+
+        def write(piece: Document) -> None:
+            parameter, box = Parameter(self._home, piece["array"]), Box(*piece["box"])
+            if not any(box.start):
+                parameter.describe()
+            if box.size:
+                sums[piece["array"]["path"]].update(
+                    parameter.write(box, self.snapshot.values(tuple(piece["leaf"]), box))
+                )
+
+        for_each(write, order["pieces"], max(cores(), min(self.folder.store.write_lanes, 4)))
+        self.snapshot.pieces.clear()
+        self._put(self._home, self._key("done", self.rank), sums)
+
+    def _is_published(self) -> bool:
+        record = self.folder.record(self.step)
+        if record.save != self._save or record.state not in (SAVING, WHOLE):
+            raise self._overtaken()
+        if record.state == SAVING:
+            self._check_others()
+        return record.state == WHOLE
+
+    def _wait(self, look: Callable[[], T | None], kind: str) -> T:
+        """For something that takes a message of that kind from every rank."""
+        started = time.monotonic()
+        while not (found := look()):
+            if (waited := time.monotonic() - started) > self.timeout:
+                missing = (self._missing(kind) if self._save else []) or [0]
+                listed = ", ".join(map(str, missing[:20])) + f" and {len(missing) - 20} more" * (len(missing) > 20)
+                raise MissingRankError(
+                    f"step {self.step} of {self.folder.store.url} was not saved: "
+                    f"rank{'s' * (len(missing) > 1)} {listed} "
+                    f"did not {'begin' if kind == 'offer' else 'finish'} within {self.timeout:g} s; "
+                    "see that every rank saves this step, or raise timeout="
+                )
+            time.sleep(min(0.005 + waited / 10, 1))
+        return found
+
+    def _missing(self, kind: str) -> list[int]:
+        names = set(self._home.names(f"{_RANKS}/{kind}"))
+        return [rank for rank in range(self.world) if f"{rank}.json" not in names]
+
+    def _check_others(self) -> None:
+        if failure := read_document(self._home, _FAILED):
+            raise _KINDS.get(failure["kind"], ConflictError)(failure["message"])
+
+    def _fail(self, save: str, error: Exception) -> None:
+        """Spare the others their wait. The first failure stands."""
+        message = (
+            f"rank {self.rank} gave up the save: {error}" if not isinstance(error, MissingRankError) else str(error)
+        )
+        with suppress(ConflictError):
+            self._put(self.folder.home(self.step, save), _FAILED, {"kind": type(error).__name__, "message": message})
+
+    def _unpublished(self) -> Record:
+        if (record := self.folder.record(self.step)).state == WHOLE:
+            raise ExistsError(f"{self.folder.store.url} has step {self.step} already; save under another step")
+        return record
+
+    def _overtaken(self) -> ConflictError:
+        return ConflictError(
+            f"another save has taken over step {self.step} of {self.folder.store.url}, or pruned it; give each job a "
+            "folder of its own, and each of its processes a rank="
+        )
+
+    @property
+    def _home(self) -> Store:
+        return self.folder.home(self.step, self._save)
+
+    @staticmethod
+    def _key(kind: str, rank: int) -> str:
+        return f"{_RANKS}/{kind}/{rank}.json"
+
+    @staticmethod
+    def _put(home: Store, key: str, document: Document) -> None:
+        """Messages are not synced: after a power cut, nobody is waiting for them."""
+        commit(home.child("", durable=False), key, encoded(document), Trace(threads=1), pinned=Stamp(ABSENT))
+
+
+class Leader(Host):
+    """Rank 0, which also hands out the orders, publishes and prunes."""
+
+    def _run(self) -> None:
+        earlier, old = self.folder.saves(self.step), self._unpublished()
+        try:
+            record = self.folder.replace(old, SAVING, self._nonce, world=self.world, attempt=self.attempt)
+        except ConflictError:
+            raise self._overtaken() from None
+        self._save = self._nonce
+        # From the top, so that the folders down to the save's are synced too.
+        commit(self.folder.store, f"data/{self.step}/{self._save}/save.json", encoded(record.facts), Trace(threads=1))
+        self._put(self._home, self._key("offer", 0), {"nonce": self._nonce, "tree": self.snapshot.tree})
+        tree, orders = self._orders(dict(enumerate(offer["tree"] for offer in self._gather("offer"))))
+        self._each(lambda rank: self._put(self._home, self._key("order", rank), orders[rank]), range(1, self.world))
+        for save in earlier:
+            self.folder.home(self.step, save).clear()
+        self._write(orders[0])
+
+        index = encoded({"version": VERSION, "step": self.step, "tree": self._summed(tree, self._gather("done"))})
+        commit(self._home, INDEX, index, Trace(threads=1))
+        self._is_published()
+        try:
+            self.folder.replace(record, WHOLE, self._save, checksum=checksum(index))
+        except ConflictError:
+            raise self._overtaken() from None
+        home, self._save = self._home, ""
+        try:
+            home.clear(_RANKS)
+            if self.keep:
+                self.folder.prune(self.step, self.keep)
+        except ArrayflowError as error:
+            raise type(error)(f"step {self.step} is saved, but older files could not be removed: {error}") from error
+
+    def _gather(self, kind: str) -> list[Document]:
+        self._wait(lambda: self._is_published() or not self._missing(kind), kind)
+        messages = self._each(lambda rank: read_document(self._home, self._key(kind, rank)), range(self.world))
+        if None in messages:
+            raise self._overtaken()
+        return messages
+
+    def _orders(self, offers: dict[int, trees.Node]) -> tuple[trees.Node, list[Document]]:
+        orders: list[Document] = [{"pieces": []} for _ in range(self.world)]
+        loads, names = Counter[int](), set[str]()
+
+        def place(path: trees.Path, held: dict[int, Any]) -> Document:
+            first, facts = next(iter(held.items()))
+            for rank, other in held.items():
+                if (other["shape"], other["dtype"]) != (facts["shape"], facts["dtype"]):
+                    raise ConfigError(
+                        f"{trees.named(path)} is {facts['dtype']} {tuple(facts['shape'])} on rank {first}, but "
+                        f"{other['dtype']} {tuple(other['shape'])} on rank {rank}; "
+                        "give each part as a Shard of one array"
+                    )
+            shape, itemsize = tuple(facts["shape"]), bits_type(facts["dtype"]).itemsize
+            partition = Partition(path, shape, {r: [Box(*box) for box in each["boxes"]] for r, each in held.items()})
+            entry = {name: facts[name] for name in ("shape", "dtype", "scalar")} | {
+                "path": _folder_name(path, names),
+                "chunks": partition.chunks(itemsize),
+                "compression": compression_entry(self.compression),
+            }
+            for rank, box in partition.writers(itemsize, loads) or [(first, Box.of(shape))]:
+                orders[rank]["pieces"].append({"leaf": path, "array": entry, "box": (box.start, box.stop)})
+            return entry
+
+        return trees.merge(offers, place), orders
+
+    def _summed(self, tree: trees.Node, reports: list[Document]) -> trees.Node:
+        def add(entry: Document) -> None:
+            known = {key: value for report in reports for key, value in report.get(entry["path"], {}).items()}
+            entry["checksums"] = Parameter(self._home, entry).checksums(known)
+
+        self._each(add, [node["array"] for _, node in trees.leaves(tree) if "array" in node])
+        return tree
+
+    def _each(self, work: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
+        return list(each_result(work, list(items), self.folder.store.read_lanes))
+
+
+def _folder_name(path: trees.Path, taken: set[str]) -> str:
+    """The keys, as far as every file system can tell them apart."""
+    stem = name = re.sub(r"[^a-z0-9_.]+", "_", ".".join(map(str, path)).lower())[-120:].strip("_.") or "array"
+    if name in taken or name.endswith((".json", "__tmp", "__lock", "__tag")):
+        name = f"{stem}-{len(taken)}"
+    taken.add(name)
+    return name
