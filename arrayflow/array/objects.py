@@ -47,11 +47,15 @@ class Chunks:
         codec = self.layout.codec_at(strip.first.cell)
         if strip.length == 1:
             ((data, url),) = encoded
+            place = out[strip.first.places]
             if data is None:
-                out[strip.first.places] = self._fill(url)
+                place[...] = self._fill(url)
+            elif place.shape == self.spec.chunks and place.flags.c_contiguous and place.dtype == self.spec.dtype:
+                with decoding(url):
+                    codec.decode_into(data, place)
             else:
                 chunk = self._decode(strip.first.cell, data, url, strips.spare(self.spec.chunk_bytes))
-                assign(out[strip.first.places], chunk[as_slices(strip.first.ranges)])
+                assign(place, chunk[as_slices(strip.first.ranges)])
             return
         stack = strips.stack(self.spec, strip.length)
         done = codec.decode_stack([data for data, _ in encoded], stack)
@@ -93,7 +97,7 @@ class Chunks:
         if values.shape == spec.chunks:
             chunk = values
             if not values.flags.c_contiguous:
-                assign(chunk := np.empty(spec.chunks, spec.dtype), values)
+                assign(chunk := borrow(spec.chunks, spec.dtype), values)
         else:
             chunk = self._editable(piece.cell, old, url)
             chunk[as_slices(piece.ranges)] = values

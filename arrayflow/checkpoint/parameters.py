@@ -27,6 +27,7 @@ from arrayflow.geometry import Box, Frame, Grid, Index
 from arrayflow.stores import Buffer, Store
 
 _SUM_BYTES = 8
+_ALIGNMENT = 64  # JAX takes such memory over, in place of copying it.
 _SPARE = 2**26  # for the chunks of one parameter that are in flight
 
 
@@ -86,7 +87,10 @@ class Parameter:
 
         trace = Trace(spare=_SPARE)
         trace.inspect = inspect
-        return self._view.read(box, trace)
+        size = box.size * self._bits.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        return self._view.read(box, trace, aligned.view(self._bits).reshape(box.shape))
 
     @property
     def _bits(self) -> np.dtype[Any]:

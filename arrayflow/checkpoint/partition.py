@@ -57,8 +57,9 @@ class Partition:
         """
         is_cut = [len(own) > 2 for own in self._borders]
         longest = [max((b - a for a, b in itertools.pairwise(own)), default=1) for own in self._borders]
-        part = math.prod(longest) * itemsize
-        most = min(max(part // _CHUNKS_A_PART, _SMALL_BYTES), CHUNK_BYTES) if any(is_cut) else CHUNK_BYTES
+        if not any(is_cut):
+            return _in_rows(longest, CHUNK_BYTES // itemsize)
+        most = min(max(math.prod(longest) * itemsize // _CHUNKS_A_PART, _SMALL_BYTES), CHUNK_BYTES)
         common = [math.gcd(*own[:-1]) or n for own, n in zip(self._borders, longest, strict=True)]
         exact = _shrunk(common, is_cut, most // itemsize)
         size, count = math.prod(exact) * itemsize, Box.of(self._shape).coarsen(exact).size
@@ -72,6 +73,15 @@ class Partition:
             for own, start, stop in zip(self._borders, box.start, box.stop, strict=True)
         )
         return [Box((a for a, _ in cell), (b for _, b in cell)) for cell in itertools.product(*spans)]
+
+
+def _in_rows(shape: list[int], most: int) -> Index:
+    """For an array that is likely to be read whole too: each chunk lies together in memory, which spares a copy."""
+    chunks: list[int] = []
+    for size in reversed(shape):
+        count = -(-size // max(most // math.prod(chunks), 1))
+        chunks.insert(0, -(-size // count) if chunks == shape[len(shape) - len(chunks) :] else 1)
+    return tuple(chunks)
 
 
 def _shrunk(shape: list[int], must_divide: list[bool], most: int) -> Index:

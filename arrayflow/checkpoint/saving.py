@@ -103,17 +103,20 @@ class Host:
     def _write(self, order: Document) -> None:
         sums: dict[str, dict[str, str]] = {piece["array"]["path"]: {} for piece in order["pieces"]}
 
-        def write(piece: Document) -> None:
+        def write(item: tuple[Document, Any]) -> None:
+            piece, values = item
             parameter, box = Parameter(self._home, piece["array"]), Box(*piece["box"])
             if not any(box.start):
                 parameter.describe()
             if box.size:
-                sums[piece["array"]["path"]].update(
-                    parameter.write(box, self.snapshot.values(tuple(piece["leaf"]), box))
-                )
+                sums[piece["array"]["path"]].update(parameter.write(box, values))
 
-        for_each(write, order["pieces"], max(cores(), min(self.folder.store.write_lanes, 4)))
-        self.snapshot.pieces.clear()
+        waiting = [(each, self.snapshot.values(tuple(each["leaf"]), Box(*each["box"]))) for each in order["pieces"]]
+        self.snapshot.pieces.clear()  # So each array's memory is free once it is written.
+        waiting.sort(key=lambda item: item[1].nbytes)
+        for_each(
+            write, (waiting.pop() for _ in range(len(waiting))), max(cores(), min(self.folder.store.write_lanes, 4))
+        )
         self._put(self._home, self._key("done", self.rank), sums)
 
     def _is_published(self) -> bool:

@@ -41,6 +41,8 @@ class Snapshot:
         for_each(lambda pair: np.copyto(*pair), copies, min(cores(), 8))
 
     def values(self, path: Path, box: Box) -> NDArray[Any]:
+        if not box.size:
+            return np.empty(box.shape)
         held, values = next(piece for piece in self.pieces[path].items() if piece[0].contains(box))
         return np.asarray(values[box.within(held)])
 
