@@ -7,7 +7,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
 
-.PHONY: demo test test-long test-frameworks test-install lint bench bench-scale chaos minio docs notebooks wheel
+.PHONY: demo test test-long test-frameworks test-install lint bench bench-samples bench-scale chaos minio docs notebooks wheel
 
 # Starts afresh, so that the chosen engine does all the work.
 demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
@@ -56,6 +56,11 @@ wheel: | $(BIN)/pip
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With no dependencies, since litdata asks for torchvision, which may replace PyTorch and is not used here.
+bench-samples: .venv/has-bench .venv/has-frameworks
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-deps litdata lightning-utilities obstore
+	$(BIN)/python -m benchmarks.samples $(ARGS)
 
 bench-scale: .venv/has-dev
 	$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("plan", "beam", "checkpoint", "dask", "xarray"):
+        if name in ("plan", "beam", "checkpoint", "dask", "samples", "xarray"):
             return importlib.import_module(f"arrayflow.{name}")
         for home, names in _HOMES.items():
             if name in names:

@@ -20,6 +20,10 @@ class PlanError(ConfigError):
     """A plan cannot work as it was asked for."""
 
 
+class RowError(ConfigError, IndexError):
+    """A table has no such row. Callers catch it as either parent."""
+
+
 class NotFoundError(ArrayflowError):
     """An array, file or chunk is not there."""
 

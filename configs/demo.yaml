@@ -55,3 +55,10 @@ steps:
     source: "step:nuclei"
     intensity: "step:raw"
     target: out/demo/nuclei.parquet
+
+  crops:
+    op: crops
+    source: "step:nuclei"
+    image: "step:raw"
+    margin: 4
+    target: out/demo/crops

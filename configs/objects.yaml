@@ -48,3 +48,10 @@ steps:
     source: step:proofread
     intensity: ${SOURCE}
     target: ${OUT:-out}/objects.parquet
+
+  crops:
+    op: crops # a table of samples, to train on
+    source: step:proofread
+    image: ${SOURCE}
+    margin: 4
+    target: ${OUT:-out}/crops

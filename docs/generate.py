@@ -15,13 +15,14 @@ import arrayflow as af
 import arrayflow.beam
 import arrayflow.checkpoint
 import arrayflow.dask
+import arrayflow.samples
 import arrayflow.xarray
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 MODULES = {
     "af": af,
     "af.plan": af.plan,
-    **{each.__name__: each for each in (af.xarray, af.dask, af.beam, af.checkpoint)},
+    **{each.__name__: each for each in (af.xarray, af.dask, af.beam, af.checkpoint, af.samples)},
 }
 HEAD = """# API reference
 

@@ -61,6 +61,7 @@ def main() -> None:
     clumps, nuclei = (report.results[step]["objects"] for step in ("clumps", "nuclei"))
     print(f"labels   {OUT / 'labels.zarr'}: {nuclei} objects, split from {clumps} clumps")
     print(f"table    {OUT / 'nuclei.parquet'}: their sizes, places and brightness")
+    print(f"crops    {OUT / 'crops'}: {report.results['crops']['rows']} samples to train on")
     print(f"picture  {OUT / 'nuclei.png'}: slice {z} (image: Allen Institute for Cell Science)")
 
 

@@ -41,6 +41,7 @@ def check_demo(summary):
     assert f"{count} objects" in summary
     assert not labels[clumps == 0].any()
     assert_same(af.open("out/demo/raw.ome.zarr/labels/nuclei").read(), labels)
+    assert [row["mask"].sum() for row in af.samples.open("out/demo/crops")] == table["size"].tolist()
     np.testing.assert_allclose(table["mean"], ndi.mean(raw, labels, np.arange(1, count + 1)))
     for level in range(4):
         assert_same(read_by_all(f"out/demo/raw.ome.zarr/{level}"), raw)

@@ -46,7 +46,9 @@ class Folder:
         entry, url = self.store.get(_key(step), slice(LIMIT)), self.store.locate(_key(step))
         if not entry.version:
             return Record(step, entry.version)
-        facts = parse_document(entry.data, url)
+        facts: Document = {}
+        with suppress(CorruptDataError):
+            facts = parse_document(entry.data, url)
         if isinstance(facts.get("version"), int) and facts["version"] > VERSION:
             raise CorruptDataError(f"a newer arrayflow wrote {url}; upgrade arrayflow")
         if facts.get("state") not in (SAVING, WHOLE, REMOVED) or not _SAVE.fullmatch(str(facts.get("save"))):

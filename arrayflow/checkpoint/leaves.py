@@ -123,13 +123,15 @@ def on_host(value: Any) -> tuple[NDArray[Any], bool]:
 def as_numpy(bits: NDArray[Any], name: str) -> NDArray[Any]:
     if name not in EXTRA_TYPES:
         return bits
-    return bits.view(getattr(require("ml_dtypes", "checkpoint", f"A NumPy array of {name}"), name))
+    return np.asarray(bits.view(getattr(require("ml_dtypes", "checkpoint", f"A NumPy array of {name}"), name)))
 
 
 def as_given(bits: NDArray[Any], name: str, like: Any) -> Any:
-    """In the framework of `like`, and for PyTorch on its device."""
+    """In the framework of `like`, and on its device."""
     if not is_torch(like):
-        return sys.modules["jax"].numpy.asarray(as_numpy(bits, name)) if is_jax(like) else as_numpy(bits, name)
+        return (
+            sys.modules["jax"].device_put(as_numpy(bits, name), like.sharding) if is_jax(like) else as_numpy(bits, name)
+        )
     torch = sys.modules["torch"]
     tensor = torch.from_numpy(bits.view(np.int16) if name == "bfloat16" else bits).view(like.dtype)
     return tensor if like.is_meta else tensor.to(like.device)

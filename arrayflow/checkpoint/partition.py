@@ -13,7 +13,7 @@ from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
 
 CHUNK_BYTES = 2**22
-_SMALL_BYTES, _HUGE_BYTES = 2**16, 2**27
+_TINY_BYTES, _SMALL_BYTES, _HUGE_BYTES = 2**14, 2**16, 2**27
 _FEW_CHUNKS = 256  # So many may be tiny.
 _CHUNKS_A_PART = 8  # A host of another partition then reads little more than it needs.
 _MOST_CELLS = 2**20
@@ -63,7 +63,8 @@ class Partition:
         common = [math.gcd(*own[:-1]) or n for own, n in zip(self._borders, longest, strict=True)]
         exact = _shrunk(common, is_cut, most // itemsize)
         size, count = math.prod(exact) * itemsize, Box.of(self._shape).coarsen(exact).size
-        if size <= _HUGE_BYTES and (size >= _SMALL_BYTES // 4 or count <= max(_FEW_CHUNKS, 2 * len(self._holders))):
+        few = _FEW_CHUNKS * (4 if size >= _TINY_BYTES else 1)
+        if size <= _HUGE_BYTES and (size >= max(most // 16, _TINY_BYTES) or count <= max(few, 2 * len(self._holders))):
             return exact
         return _shrunk(longest, [False] * len(longest), most // itemsize)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
+import concurrent.futures.thread  # noqa: F401
 import os
 import sys
 import threading
@@ -54,11 +54,14 @@ def start(key: object, what: str, prepare: Callable[[], None], work: Callable[[]
     return pending
 
 
-@atexit.register
-def _report_unseen() -> None:
-    for pending in _last.values():
+def _finish_all() -> None:
+    for pending in list(_last.values()):
+        pending._ended.wait()
         if pending._error is not None and not pending._is_seen:
             print(f"arrayflow: saving {pending._what} failed: {pending._error}", file=sys.stderr)
 
 
+# Not atexit: that comes after the thread pools have closed, which name lookups need, and multiprocessing skips it.
+# These hooks run in reverse, so this one is before that of the pools, which are imported above.
+threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_last.clear)  # A child has none of their threads.

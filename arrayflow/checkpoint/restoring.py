@@ -45,7 +45,7 @@ class _Reading:
 
     def plan(self, node: Node, like: Any, path: Path) -> Later:
         kind, branch = trees.kind_of(node), trees.branch_of(like)
-        is_array = isinstance(like, leaves.Shard) or hasattr(like, "shape")
+        is_array = isinstance(like, leaves.Shard) or (hasattr(like, "shape") and not isinstance(like, type))
         is_branch = kind in trees.BRANCHES
         if like is not None and (is_branch != bool(branch) or (branch and (branch[0] == "dict") != (kind == "dict"))):
             raise ConfigError(
@@ -53,6 +53,10 @@ class _Reading:
             )
         if is_branch:
             return self._branch(node, like, path)
+        if not is_array and not isinstance(like, int | float | complex | str | bytes | None):
+            raise ConfigError(
+                f"{named(path)} is a {type(like).__name__} in like=; give an array, a Shard or a ShapeDtypeStruct"
+            )
         if kind == "array":
             return self._array(Parameter(self._home, node[kind]), like if is_array else None, path)
         if is_array and like.shape:
@@ -111,6 +115,11 @@ class _Reading:
         if leaves.is_torch(model):
             leaves.check_local(model, path)
 
+        if leaves.is_jax(model) and sys.modules["jax"].dtypes.canonicalize_dtype(model.dtype) != model.dtype:
+            raise ConfigError(
+                f"JAX would narrow {named(path)} from {name}; set jax_enable_x64, or restore it with NumPy"
+            )
+
         def want(index: Any) -> tuple[Path, Box]:
             self._wanted[key := (path, leaves.box_of(index, shape, path))] = parameter
             return key
@@ -125,10 +134,6 @@ class _Reading:
             return lambda: leaves.Shard(leaves.as_given(self._values[key], name, model), like.index, like.global_shape)
         if leaves.is_jax(like):
             jax = sys.modules["jax"]
-            if jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
-                raise ConfigError(
-                    f"JAX would narrow {named(path)} from {name}; set jax_enable_x64, or restore it with NumPy"
-                )
             if like.sharding is not None:
                 for index in like.sharding.addressable_devices_indices_map(shape).values():
                     want(index)

@@ -35,7 +35,7 @@ from arrayflow.stores.lanes import cores, each_result, for_each
 T = TypeVar("T")
 
 _RANKS = "_ranks"
-_FAILED = f"{_RANKS}/failed.json"
+_FAILED, _ENDED = f"{_RANKS}/failed.json", f"{_RANKS}/ended.json"
 _KINDS = {kind.__name__: kind for kind in (ConfigError, MissingRankError)}
 
 
@@ -51,6 +51,9 @@ class Host:
     compression: Compression | None
     keep: int | None
     _save: str = ""  # the one that this host is part of
+    _is_member: bool = False
+    _hint: str = ""
+    _told: Exception | None = None  # the failure that it heard of
     _shunned: set[str] = field(default_factory=set)
     _nonce: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -60,7 +63,7 @@ class Host:
         except Exception as error:
             if self._save and self.world > 1:
                 with suppress(ArrayflowError):
-                    self._fail(self._save, error)
+                    self._fail(error)
             raise
         finally:
             self.snapshot.pieces.clear()
@@ -72,33 +75,32 @@ class Host:
     def _order(self) -> Document | None:
         """The record may still name a save whose ranks are dead, so this host follows it until it has an order."""
         record = self._unpublished()
-        if record.state != SAVING or record.save in self._shunned or record.facts.get("attempt") != self.attempt:
+        if record.state != SAVING or record.save in self._shunned:
+            return None
+        if record.facts.get("attempt") != self.attempt:
+            self._hint = f"; the last that it began has attempt={record.facts.get('attempt')}, not {self.attempt}"
             return None
         if record.save != self._save:
-            self._save = ""
-            if not self._join(record):
+            if self.folder.home(self.step, record.save).head(_ENDED).version:
                 self._shunned.add(record.save)
                 return None
-        self._check_others()
-        return read_document(self._home, self._key("order", self.rank))
+            self._save, self._hint = record.save, ""
+            self._is_member = self._join(record)
+        self._check(_ENDED)  # Only rank 0's word shows that the save is no dead one.
+        return read_document(self._home, self._key("order", self.rank)) if self._is_member else None
 
     def _join(self, record: Record) -> bool:
-        home = self.folder.home(self.step, record.save)
-        if home.head(_FAILED).version:
-            return False
         try:
-            if record.facts.get("world") != self.world:
-                raise ConfigError(
-                    f"world={self.world} here, but {record.facts.get('world')} on rank 0; make them equal"
-                )
-            self._put(home, self._key("offer", self.rank), {"nonce": self._nonce, "tree": self.snapshot.tree})
+            if (world := record.facts.get("world")) != self.world:
+                raise ConfigError(f"world={self.world} here, but {world} on rank 0; make them equal")
+            self._put(self._home, self._key("offer", self.rank), {"nonce": self._nonce, "tree": self.snapshot.tree})
         except ConflictError:
-            self._fail(record.save, ConflictError("two processes have this rank; end those of an earlier start"))
+            self._fail(ConflictError("two processes have this rank; end those of an earlier start"))
         except ConfigError as error:
-            self._fail(record.save, error)
+            self._fail(error)
         else:
-            self._save = record.save
-        return bool(self._save)
+            return True
+        return False
 
     def _write(self, order: Document) -> None:
         sums: dict[str, dict[str, str]] = {piece["array"]["path"]: {} for piece in order["pieces"]}
@@ -124,7 +126,7 @@ class Host:
         if record.save != self._save or record.state not in (SAVING, WHOLE):
             raise self._overtaken()
         if record.state == SAVING:
-            self._check_others()
+            self._check(_ENDED if self.rank else _FAILED)
         return record.state == WHOLE
 
     def _wait(self, look: Callable[[], T | None], kind: str) -> T:
@@ -135,10 +137,10 @@ class Host:
                 missing = (self._missing(kind) if self._save else []) or [0]
                 listed = ", ".join(map(str, missing[:20])) + f" and {len(missing) - 20} more" * (len(missing) > 20)
                 raise MissingRankError(
-                    f"step {self.step} of {self.folder.store.url} was not saved: "
+                    f"step {self.step} of {self.folder.store.url} is not saved: "
                     f"rank{'s' * (len(missing) > 1)} {listed} "
                     f"did not {'begin' if kind == 'offer' else 'finish'} within {self.timeout:g} s; "
-                    "see that every rank saves this step, or raise timeout="
+                    f"see that every rank saves this step, or raise timeout={self._hint}"
                 )
             time.sleep(min(0.005 + waited / 10, 1))
         return found
@@ -147,17 +149,17 @@ class Host:
         names = set(self._home.names(f"{_RANKS}/{kind}"))
         return [rank for rank in range(self.world) if f"{rank}.json" not in names]
 
-    def _check_others(self) -> None:
-        if failure := read_document(self._home, _FAILED):
-            raise _KINDS.get(failure["kind"], ConflictError)(failure["message"])
+    def _check(self, key: str) -> None:
+        if failure := read_document(self._home, key):
+            self._told = _KINDS.get(failure["kind"], ConflictError)(failure["message"])
+            raise self._told
 
-    def _fail(self, save: str, error: Exception) -> None:
-        """Spare the others their wait. The first failure stands."""
-        message = (
-            f"rank {self.rank} gave up the save: {error}" if not isinstance(error, MissingRankError) else str(error)
-        )
+    def _fail(self, error: Exception) -> None:
+        """Spare the others their wait. A rank tells rank 0, which tells the rest. The first failure stands."""
+        is_known = error is self._told or isinstance(error, MissingRankError)
+        message = str(error) if is_known else f"rank {self.rank} gave up the save: {error}"
         with suppress(ConflictError):
-            self._put(self.folder.home(self.step, save), _FAILED, {"kind": type(error).__name__, "message": message})
+            self._put(self._home, _FAILED if self.rank else _ENDED, {"kind": type(error).__name__, "message": message})
 
     def _unpublished(self) -> Record:
         if (record := self.folder.record(self.step)).state == WHOLE:

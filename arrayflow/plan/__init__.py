@@ -5,6 +5,7 @@ from arrayflow.plan.blend import blend
 from arrayflow.plan.copy import copy
 from arrayflow.plan.downsample import downsample
 from arrayflow.plan.filters import distance, gaussian, median, morphology
+from arrayflow.plan.ingest.crops import crops
 from arrayflow.plan.jobs import job_schema, load
 from arrayflow.plan.map_blocks import map_blocks
 from arrayflow.plan.measure import measure
@@ -21,6 +22,7 @@ __all__ = [
     "append",
     "blend",
     "copy",
+    "crops",
     "distance",
     "downsample",
     "gaussian",

@@ -98,7 +98,7 @@ class Call:
             function = function.func
         return checked_fingerprint([function, self.setup and self.setup.load()])
 
-    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], io: TaskIO) -> Any:
+    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], io: TaskIO, may_be_none: bool = False) -> Any:
         io.trace.check()
         files = tuple(io.files().items())
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
@@ -108,7 +108,7 @@ class Call:
             result = self.function(*blocks, **keywords)
         except SystemExit as error:  # It would end the run with a status that says all is well.
             raise ConfigError(f"the function called sys.exit({error.code!r}); return values, or raise") from error
-        if result is None:
+        if result is None and not may_be_none:
             raise ConfigError("the function returned None; return the new values")
         return result
 

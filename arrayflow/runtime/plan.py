@@ -13,7 +13,6 @@ from typing import Any, Literal, TypeVar
 
 from arrayflow.array.handle import Array, xarray_support
 from arrayflow.errors import ConfigError, PlanError, require, suggest
-from arrayflow.formats.parquet import read_table
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.checking import StatusCheck, Verify
@@ -60,13 +59,13 @@ class Plan:
         """The target as an Array, or level 0 of a pyramid. A plan that reads it, or a view of it, runs this one first.
 
         For a dataset it is a lazy xarray Dataset; to chain those, give the plan itself as the source.
-        For a table it is a pyarrow Table, which is read at once.
+        For `measure` it is a pyarrow Table, and for samples a `samples.Table`; those need the plan to have run.
         """
         step = only_step(self)
         if isinstance(step, Bundle):
             return xarray_support().lazy_dataset(step.output)
         if isinstance(step.targets[0], TableTarget):
-            return read_table(step.targets[0].store)
+            return step.targets[0].read()
         return Array(step.output)
 
     @property

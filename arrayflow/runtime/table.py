@@ -16,6 +16,7 @@ from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError
 from arrayflow.formats.documents import read_document
 from arrayflow.formats.layout import PRIVATE
+from arrayflow.formats.parquet import read_table
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
 from arrayflow.runtime.target import MARK, Target
@@ -58,6 +59,9 @@ class TableTarget(Target):
     def description(self) -> str:
         return "a Parquet table"
 
+    def read(self) -> Any:
+        return read_table(self.store)
+
     def lost_metadata(self) -> str | None:
         return None
 
@@ -68,7 +72,7 @@ class TableTarget(Target):
         mark = read_document(self.store, MARK)
         if mark is None:
             return "data that no arrayflow plan created" if names else None
-        return None if mark.get("table") else "an array"
+        return None if mark.get("table") else "an array, or another kind of table"
 
     def prepare(self) -> None:
         if self.check():

@@ -19,7 +19,10 @@ LAYERS, WIDTH, WORDS = 10, 2048, 16384
 def model(source: str) -> dict[str, Any]:
     """Random float32 weights. The source only says whether this is the warm-up."""
     width, rng = WIDTH // (32 if source.endswith("True") else 1), np.random.default_rng(0)
-    layer = dict.fromkeys("qkvo", (width, width)) | {"up": (width, 4 * width), "down": (4 * width, width)}
+    layer: dict[str, tuple[int, ...]] = dict.fromkeys("qkvo", (width, width)) | {
+        "up": (width, 4 * width),
+        "down": (4 * width, width),
+    }
     layer |= dict.fromkeys(("norm_1", "norm_2", "bias_1", "bias_2"), (width,))
     shapes = {f"layer_{n}_{name}": shape for n in range(LAYERS) for name, shape in layer.items()}
     shapes["embedding"] = WORDS, width

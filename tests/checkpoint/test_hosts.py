@@ -15,10 +15,11 @@ from hypothesis import strategies as st
 import arrayflow as af
 from arrayflow import checkpoint
 from arrayflow.checkpoint import Shard
+from arrayflow.checkpoint.folder import Folder
 from arrayflow.checkpoint.parameters import Parameter
 from arrayflow.checkpoint.partition import Partition
 from arrayflow.geometry import Box
-from tests.support import assert_same, boxes, by_tensorstore, counting, fresh, noise, race, shapes
+from tests.support import assert_same, boxes, by_tensorstore, counting, fresh, noise, python, race, shapes
 
 
 def part(values, rank, world, axis=0):
@@ -98,7 +99,8 @@ def test_any_partition_is_restored_on_any_other(data, shape, world):
 
 
 @pytest.mark.parametrize(
-    ("shape", "world"), [((50257, 768), 8), ((4096, 11008), 4), ((1000, 10), 3), ((10, 7), 3), ((64, 2**22), 64)]
+    ("shape", "world"),
+    [((50257, 768), 8), ((128256, 4096), 7), ((4096, 11008), 4), ((1000, 10), 3), ((10, 7), 3), ((64, 2**22), 64)],
 )
 def test_chunks_are_few_and_of_a_good_size(shape, world):
     ends = [n * shape[0] // world for n in range(world + 1)]
@@ -200,3 +202,28 @@ def test_a_living_rank_of_an_earlier_start_is_kept_out():
 def test_trees_that_do_not_fit_together_fail_on_every_rank(trees, message):
     all_fail(begin("c", trees), af.ConfigError, message)
     assert checkpoint.steps("c") == []
+
+
+def test_ranks_that_start_before_rank_0_are_not_misled_by_a_dead_save():
+    dead = Folder(af.stores.open_store("c"))
+    dead.replace(dead.record(1), "saving", "0" * 32, world=3, attempt=None)
+    dead.home(1, "0" * 32).put("_ranks/offer/2.json", b"{}", expect="")
+    pendings = []
+    for rank in (1, 2, 0):
+        pendings += begin("c", {rank: part(counting(6), rank, 3)}, 3, timeout=30)
+        time.sleep(0.2)
+    finish(pendings)
+    assert_same(checkpoint.restore("c"), counting(6))
+
+
+def test_ranks_that_disagree_on_the_world_both_say_so():
+    all_fail(
+        begin("c", {0: 0}, 2, timeout=30) + begin("c", {1: 0}, 3, timeout=30), af.ConfigError, "world=3 here, but 2"
+    )
+
+
+@pytest.mark.on("gcs")
+def test_a_save_that_is_under_way_at_exit_can_still_look_up_names(place):
+    options = {**place.options, "endpoint_url": place.server.url.replace("127.0.0.1", "localhost")}
+    python("-c", f"import arrayflow as af; af.checkpoint.save({place.url!r}, [1], 2, storage_options={options!r})")
+    assert checkpoint.restore(place.url) == [1]

@@ -154,6 +154,7 @@ def test_like_gives_parts_and_containers():
         ({"w": Shard(None, slice(2), (8, 4))}, "'params/w' was saved"),
         ({"w": Shard(np.empty(3, "int32"), slice(2), (6, 4))}, "'params/w' has data of shape"),
         ({"w": {}}, "'params/w' is a dict"),
+        ({"w": np.int32}, "'params/w' is a type"),
         ({"v": None}, "no 'params/v'"),
     ],
 )

@@ -50,10 +50,13 @@ for host in range(3):  # Each has two of the six devices.
     found = checkpoint.restore(url, like={"w": own}, storage_options=options)["w"]
     assert isinstance(found.data, jax.Array) and (found.data == values[own.index]).all()
     assert sum(trace.counts["bytes_read"] for trace in traces) < values.nbytes / 2
-try:
-    checkpoint.save(url, jax.random.key(0), 2)
-except ValueError as error:
-    print(error)
+checkpoint.save("wide", np.array([2**40]), 1).result()
+wide = checkpoint.Shard(jax.ShapeDtypeStruct((1,), "i8"), slice(1), 1)
+for wrong in (lambda: checkpoint.save(url, jax.random.key(0), 2), lambda: checkpoint.restore("wide", like=wide)):
+    try:
+        wrong()
+    except ValueError as error:
+        print(error)
 """
 
 
@@ -61,7 +64,9 @@ except ValueError as error:
 def test_jax_arrays_on_eight_devices_come_back_on_six(place):
     settings = {**os.environ, "XLA_FLAGS": "--xla_force_host_platform_device_count=8", "JAX_PLATFORMS": "cpu"}
     Path("job.py").write_text(JAX)
-    assert "key_data" in python("job.py", place.url, json.dumps(place.options), env=settings).stdout
+    errors = python("job.py", place.url, json.dumps(place.options), env=settings).stdout
+    assert "key_data" in errors
+    assert "would narrow" in errors
 
 
 def test_a_pytorch_model_and_its_optimiser_resume():

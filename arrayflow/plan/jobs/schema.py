@@ -178,6 +178,11 @@ class MeasureStep(Step):
     intensity: str | None = None
 
 
+class CropsStep(Step):
+    image: str | None = None
+    margin: PerAxis[Whole] = 0
+
+
 class OverlayStep(Step):
     target: None = None  # type: ignore[assignment]
     image: str
@@ -201,11 +206,12 @@ STEPS: dict[str, type[Step]] = {
     "blend": BlendStep,
     "relabel": RelabelStep,
     "measure": MeasureStep,
+    "crops": CropsStep,
     "overlay": OverlayStep,
 }
 
 
-OF_LABELS = ("measure", "overlay")
+OF_LABELS = ("measure", "crops", "overlay")
 
 
 class JobFile(_Model):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Unpack
+from typing import Any, Unpack
 
 from arrayflow.array.commit import require_conditions
 from arrayflow.array.naming import lined_up
@@ -11,6 +11,7 @@ from arrayflow.array.specs import SpecOptions, derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
 from arrayflow.formats.parquet import libraries
+from arrayflow.geometry import Frame
 from arrayflow.geometry.axes import cell_shape, find_region
 from arrayflow.plan.measure.columns import Columns
 from arrayflow.plan.measure.operation import Measure
@@ -38,42 +39,53 @@ def measure(labels: Source, target: Location, *, intensity: Source | None = None
                 raise ConfigError(f"{name}= describes an array, but measure writes a table; leave it out")
         if not isinstance(target, str | os.PathLike):
             raise ConfigError(f"the target of measure is a path or URL, not {type(target).__name__}")
-        view = request.source(labels)
-        if view.dtype.kind not in "biu":
-            raise ConfigError(f"measure needs integer labels, but these are {view.dtype}; convert them with astype()")
-        per = request.per(view.frame.dims)
-        if not view.box.size or len(per) == view.box.ndim:
-            raise ConfigError(f"labels of shape {view.box.shape} have nothing to measure, with {len(per)} axes in per=")
-        inputs = [view]
-        if intensity is not None:
-            inputs = lined_up([view, request.view(intensity, "intensity")])
-            if inputs[1].box.shape != view.box.shape or inputs[1].dtype.kind not in "biuf":
-                raise ConfigError(
-                    f"intensity must be real numbers of shape {view.box.shape}, but is {inputs[1].dtype} of shape "
-                    f"{inputs[1].box.shape}; pick one channel, or the level that was labelled"
-                )
-            inputs[1] = inputs[1].move_to(view.box.start)
+        inputs = labelled_inputs(request, labels, intensity, "intensity")
+        view, store = inputs[0], request.store(target)
         given = {name: options.get(name) for name in _COORDINATES[1:] if options.get(name) is not None}
         frame = derive_spec(view.spec, {**given, "format": "zarr3"}).frame if given else view.frame
-        store = request.store(target)
         require_conditions(store, "a table", "write it to another store")
-        out = TableTarget(
-            View.of(TableVolume(store, view.spec)), view.box.start, {}, overwrite=bool(options.get("overwrite"))
+        described = View.of(TableVolume(store, view.spec))
+        out = TableTarget(described, view.box.start, {}, overwrite=bool(options.get("overwrite")))
+        return measuring_plan(request, Measure, inputs, frame, out)
+
+
+def labelled_inputs(request: Request, labels: Source, image: Source | None, role: str) -> tuple[View, ...]:
+    view = request.source(labels)
+    if view.dtype.kind not in "biu":
+        raise ConfigError(
+            f"{request.name} needs integer labels, but these are {view.dtype}; convert them with astype()"
         )
-        region, mask = find_region(options.get("region"), view.box, frame.dims), request.mask(view.box, view.frame)
-        columns = Columns(frame, per, region, view.dtype, inputs[1].dtype if intensity is not None else None)
-        operation = Measure(
-            **request.common(),
-            sources=(*inputs, mask.view) if mask else tuple(inputs),
-            targets=(out,),
-            region=region,
-            parameters=(frame, per, None if region == view.box else region, len(inputs), mask and mask.parameters),
-            scratch_use="kept",
-            inputs=tuple(inputs),
-            mask=mask,
-            columns=columns,
+    per = request.per(view.frame.dims)
+    if not view.box.size or len(per) == view.box.ndim:
+        raise ConfigError(f"labels of shape {view.box.shape} have nothing to measure, with {len(per)} axes in per=")
+    if image is None:
+        return (view,)
+    values = lined_up([view, request.view(image, role)])[1]
+    if values.box.shape != view.box.shape or values.dtype.kind not in "biuf":
+        raise ConfigError(
+            f"{role} must be real numbers of shape {view.box.shape}, but is {values.dtype} of shape "
+            f"{values.box.shape}; pick one channel, or the level that was labelled"
         )
-        request.check(operation.sources, [out])
-        block = options.get("block")
-        operation.tile(block and cell_shape("block", block, frame.dims, view.box.shape, view.chunks.cell))  # type: ignore[arg-type]
-        return Plan((operation,))
+    return view, values.move_to(view.box.start)
+
+
+def measuring_plan(
+    request: Request, kind: type[Measure], inputs: tuple[View, ...], frame: Frame, out: TableTarget, **own: Any
+) -> Plan:
+    view, per, block = inputs[0], request.per(frame.dims), request.options.get("block")
+    region, mask = find_region(request.options.get("region"), view.box, frame.dims), request.mask(view.box, view.frame)
+    operation = kind(
+        **request.common(),
+        **own,
+        sources=(*inputs, mask.view) if mask else inputs,
+        targets=(out,),
+        region=region,
+        parameters=(frame, per, None if region == view.box else region, len(inputs), mask and mask.parameters, own),
+        scratch_use="kept",
+        inputs=inputs,
+        mask=mask,
+        columns=Columns(frame, per, region, view.dtype, inputs[1].dtype if inputs[1:] else None),
+    )
+    request.check(operation.sources, [out])
+    operation.tile(None if block is None else cell_shape("block", block, frame.dims, view.box.shape, view.chunks.cell))
+    return Plan((operation,))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +42,14 @@ class Columns:
         for axis in sorted(self.per):
             index = index * self.region.shape[axis] + box.start[axis] - self.region.start[axis]
         return index
+
+    def objects(self, rows: Rows) -> Iterator[tuple[int, Box]]:
+        """Each one's label and box."""
+        columns = replace(self, values=None)._columns(rows)
+        ends = {axis: [columns[f"{end}_{self._name(axis)}"] for end in ("start", "stop")] for axis in self.axes}
+        ends |= {axis: [own := columns[self.frame.dims[axis] or f"axis_{axis}"], own + 1] for axis in self.per}
+        corners = np.array([ends[axis] for axis in sorted(ends)]).T.tolist()
+        return ((int(label), Box(*each)) for label, each in zip(columns["label"].tolist(), corners, strict=True))
 
     def encode(self, rows: Rows) -> bytes:
         units = {self._name(axis): self.frame.units[axis] for axis in self.axes}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,9 +51,7 @@ class Measure(Operation):
 
     def stages(self, region: Box) -> list[Stage]:
         sizing, block = self._sizing(), self.tiling["block"]
-        blocks = sizing.grid(block)
-        first = Box.of(block, blocks.anchor).shift(map(int.__mul__, blocks.cells.start, block)).start
-        tree = Shaping(self.region.shape, (False,) * len(block), True, 2**30).tree(Grid(self.region, block, first))
+        blocks, tree = sizing.grid(block), self._tree
         read = sum(view.chunks.touched_by(blocks) * view.volume.spec.chunk_bytes for view in self.inputs)
         cost = Cost(block, sizing.peak(block), read, requests=sum(view.requests(blocks) for view in self.inputs))
         stages = [Stage("measure", blocks.count, lambda index: self._measuring(tree[0][index]), cost)]
@@ -62,6 +60,22 @@ class Measure(Operation):
             name = "write" if grid is tree[-1] else f"merge-{level}"
             stages.append(Stage(name, grid.count, partial(self._merging, tree, level), cost))
         return stages
+
+    @cached_property
+    def _tree(self) -> list[Grid]:
+        block = self.tiling["block"]
+        blocks = self._sizing().grid(block)
+        first = Box.of(block, blocks.anchor).shift(map(int.__mul__, blocks.cells.start, block)).start
+        return Shaping(self.region.shape, (False,) * len(block), True, 2**30).tree(Grid(self.region, block, first))
+
+    @property
+    def _measured(self) -> tuple[View, ...]:
+        return self.inputs
+
+    @property
+    def _writes_rows(self) -> bool:
+        """Or else the root leaves them in scratch, as the other merges do."""
+        return True
 
     def _measuring(self, box: Box) -> Task:
         name = scratch_name("rows", 0, box)
@@ -80,7 +94,7 @@ class Measure(Operation):
         if keep is None or (not source.fill_value and source.is_absent(box, io.trace)):
             return
         labels, values = masked(source.read(box, io.trace), keep, 0), None
-        for view in self.inputs[1:] if labels.any() else ():
+        for view in self._measured[1:] if labels.any() else ():
             values = view.read(box, io.trace)
             if values.itemsize == 8 and values.dtype.kind != "f":
                 values = cast(np.where(labels, values, 0), np.dtype(float), f"the sums of {view.volume.url}")
@@ -93,7 +107,7 @@ class Measure(Operation):
                 yield objects.measured(lookup.places(own, some), some, index, part.take(self.columns.axes), under)
 
     def _merging(self, tree: list[Grid], level: int, index: int) -> Task:
-        box, is_top = tree[level][index], level == len(tree) - 1
+        box, is_top = tree[level][index], level == len(tree) - 1 and self._writes_rows
         name = scratch_name("rows", level, box)
 
         def run(io: TaskIO) -> None:

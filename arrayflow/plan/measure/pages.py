@@ -9,7 +9,7 @@ import numpy as np
 from arrayflow.array.digest import checksum
 from arrayflow.kernels.objects import Rows
 from arrayflow.plan.segment.tables import SourceChangedError
-from arrayflow.runtime.operation import TaskIO
+from arrayflow.runtime.operation import Arrays, TaskIO
 
 
 def paged(batches: Iterable[Rows], none: Rows, size: int) -> Iterator[Rows]:
@@ -36,13 +36,25 @@ def save(pages: Iterator[Rows], name: str, io: TaskIO) -> None:
 
 def load(name: str, io: TaskIO) -> Iterator[Rows]:
     last = io.load(name)
-    for number, expected in enumerate(last["earlier"]):
-        page = Rows(**io.load(f"{name}.{number}"))
-        if _checksum(page) != expected.decode():
-            raise SourceChangedError
-        yield page
-    if len((page := Rows(last["integers"], last["floats"])).integers):
-        yield page
+    pages = (_page(name, number, last, io) for number in range(len(last["earlier"]) + 1))
+    yield from (page for page in pages if len(page.integers))
+
+
+def share(name: str, size: int, index: int, count: int, io: TaskIO) -> Iterator[Rows]:
+    """One of `count` equal parts of the rows, which are in pages of that size."""
+    last = io.load(name)
+    total = len(last["earlier"]) * size + len(last["integers"])
+    start, stop = index * total // count, (index + 1) * total // count
+    for number in range(start // size, -(-stop // size) if start < stop else 0):
+        yield _page(name, number, last, io).cut(max(start - number * size, 0), stop - number * size)
+
+
+def _page(name: str, number: int, last: Arrays, io: TaskIO) -> Rows:
+    if number == len(last["earlier"]):
+        return Rows(last["integers"], last["floats"])
+    if _checksum(page := Rows(**io.load(f"{name}.{number}"))) != last["earlier"][number].decode():
+        raise SourceChangedError
+    return page
 
 
 def merged(streams: list[Iterator[Rows]]) -> Iterator[Rows]:

@@ -1,0 +1,1 @@
+"""The plans that write tables of samples."""

@@ -1,0 +1,78 @@
+"""Tables of samples of any shape, such as crops of objects, with versions and a shuffled stream for training."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from arrayflow.array.cache import Cache, as_cache
+from arrayflow.array.creating import erase, is_occupied
+from arrayflow.errors import ConfigError, ExistsError
+from arrayflow.geometry.sizes import parse_bytes
+from arrayflow.samples.columns import Column
+from arrayflow.samples.history import MAIN, Commit, Diff, History
+from arrayflow.samples.objects import Objects
+from arrayflow.samples.schema import parse_schema
+from arrayflow.samples.streaming import Stream
+from arrayflow.samples.table import Selection, Table
+from arrayflow.stores import Location, open_store
+
+__all__ = ["Column", "Commit", "Diff", "Selection", "Stream", "Table", "create", "open"]
+
+
+def create(
+    url: Location,
+    columns: Mapping[str, Any],
+    *,
+    chunk_size: int | str | tuple[int | str, int | str] = "8MB",
+    strict: bool = True,
+    overwrite: bool = False,
+    durable: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Table:
+    """Create a table with no rows, and open it for writing.
+
+    Args:
+        columns: each name's kind, or a dict with `kind` and any of `dtype`, `ndim`, `thumbnails` and `class_names`.
+        chunk_size: the most that a chunk holds, or the least and the most. The least is half the most by default.
+        strict: False lets an assignment past the end add empty rows.
+    """
+    given = chunk_size if isinstance(chunk_size, tuple | list) else [chunk_size]
+    sizes = [parse_bytes("chunk_size", each) for each in given]
+    if len(sizes) not in (1, 2) or not sizes[0] <= sizes[-1] <= 2**30:
+        raise ConfigError(f"chunk_size={chunk_size!r} must be a size up to 1 GiB, or the least and the most")
+    schema, store = parse_schema(columns), open_store(url, durable=durable, options=storage_options)
+    history = History(Objects(store))
+    history.check_writable()
+    if is_occupied(store):
+        if not overwrite:
+            raise ExistsError(f"{store.url} already exists; open it with mode='r+', or pass overwrite=True")
+        erase(store)
+    first = history.begin(schema, (sizes[0] // (3 - len(sizes)), sizes[-1]))
+    return Table(history, first, MAIN, writable=True, strict=strict)
+
+
+def open(
+    url: Location,
+    mode: Literal["r", "r+"] = "r",
+    *,
+    version: str | None = None,
+    branch: str = MAIN,
+    strict: bool = True,
+    cache: Cache | int | str | None = None,
+    durable: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Table:
+    """Open the latest version of a branch, or an old one. The handle stays at it, whatever others commit.
+
+    Args:
+        version: what `commit` returned. To write after an old version, start a `branch` from it.
+        cache: as for `af.open`. With one, chunks are fetched whole and kept.
+    """
+    if mode not in ("r", "r+"):
+        raise ConfigError(f"mode={mode!r} is not known to samples.open; choose from r, r+")
+    history = History(Objects(open_store(url, durable=durable, options=storage_options), as_cache(cache)))
+    if mode == "r+":
+        history.check_writable()
+    commit = history.head(branch)[0] if version is None else history.commit(version)
+    return Table(history, commit, branch if version is None else None, writable=mode == "r+", strict=strict)

@@ -1,0 +1,135 @@
+"""Rows that are fetched and decoded ahead of their use."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from arrayflow.errors import ConfigError, require
+from arrayflow.geometry.axes import whole_numbers
+from arrayflow.geometry.sizes import parse_bytes
+from arrayflow.samples.encoding import Codec
+from arrayflow.samples.history import Commit
+from arrayflow.samples.ordering import Ordering
+from arrayflow.samples.schema import DATA
+from arrayflow.samples.tracks import Rows, fetch
+from arrayflow.stores.lanes import cores
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PIECE_BYTES, _PLAIN_WINDOW_BYTES = 2**19, 2**25
+_CELL_BYTES = 200  # that Python takes for a sample, beside its bytes
+_LEAST_PIECES, _MOST_DECODED = 64, 32  # in a window, and the rows that a thread decodes at a time
+
+
+class Stream:
+    """An iterable of rows or batches, which starts anew each time. It is a PyTorch dataset too."""
+
+    def __init__(
+        self,
+        commit: Commit,
+        codec: Codec,
+        names: list[str],
+        order: Rows | None,
+        *,
+        shuffle: bool,
+        seed: int,
+        rank: int,
+        world: int,
+        batch: int | None,
+        start: int,
+        buffer: int | str,
+    ) -> None:
+        self._seed, rank, world, self._start = whole_numbers(
+            "seed, rank, world and start", [seed, rank, world, start], 0
+        )
+        if rank >= world:
+            raise ConfigError(f"rank={rank} of world={world} does not exist; ranks count from 0")
+        self._columns, self._codec = {name: commit._columns[name] for name in names}, codec
+        self._order, self._shuffle = order, shuffle
+        self._batch = None if batch is None else whole_numbers("batch", [batch], 1)[0]
+        # By all columns, so that the order is the same for any of them.
+        self._row_bytes = 1 + sum(each.size // max(commit.rows, 1) + _CELL_BYTES for each in commit._columns.values())
+        self._window_bytes = parse_bytes("buffer", buffer) // 2
+        self._count = commit.rows if order is None else len(order)
+        self._share = self._ordering.share(rank, world)
+        if "torch" in sys.modules:
+            self.pytorch()
+
+    def pytorch(self) -> Stream:
+        """The stream, known to PyTorch as an IterableDataset. That needs saying only if torch was imported after it."""
+        require("torch.utils.data", "frameworks", "A PyTorch dataset").IterableDataset.register(Stream)
+        return self
+
+    def __len__(self) -> int:
+        return -(-len(self._share[self._start :]) // (self._batch or 1))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        loader = sys.modules.get("torch.utils.data")
+        info = loader and loader.get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        unit, start = self._batch or 1, min(self._start, len(self._share))
+        if self._shuffle and workers > 1 and start % unit and start < len(self._share):
+            raise ConfigError(f"start={start} is inside a batch of {unit}; with several workers, give a multiple of it")
+        windows = self._ordering.windows(self._share, unit, worker, workers, start) if len(self) else iter(())
+        size = max(min(2**22 // self._row_bytes, _MOST_DECODED), 1)
+        fetched = itertools.chain.from_iterable(_ahead(self._fetch, windows, 1, 1))
+        groups = iter(lambda: list(itertools.islice(fetched, size)), [])
+        threads = min(cores() // workers, 16)
+        decoded = _ahead(self._decode, groups, threads, 2 * threads) if threads > 1 else map(self._decode, groups)
+        rows = itertools.chain.from_iterable(decoded)
+        if self._batch is None:
+            yield from rows
+            return
+        while batch := list(itertools.islice(rows, self._batch)):
+            yield {name: _stacked([row[name] for row in batch]) for name in self._columns}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "torch" in sys.modules:
+            self.pytorch()
+
+    @property
+    def _ordering(self) -> Ordering:
+        size = self._window_bytes if self._shuffle else min(self._window_bytes, _PLAIN_WINDOW_BYTES)
+        window = max(size // self._row_bytes, 1)
+        piece = max(min(_PIECE_BYTES // self._row_bytes, min(window, self._count) // _LEAST_PIECES), 1)
+        return Ordering(self._count, piece, window, self._seed if self._shuffle else None)
+
+    def _fetch(self, places: Rows) -> Iterator[tuple[Any, ...]]:
+        rows = places if self._order is None else self._order[places]
+        found = fetch([each.indexes[DATA] for each in self._columns.values()], rows, self._codec.objects)
+        waiting = deque(zip(*found, strict=True) if found else [()] * len(rows))
+        return (waiting.popleft() for _ in range(len(waiting)))  # A window shrinks as it is used.
+
+    def _decode(self, rows: list[tuple[Any, ...]]) -> list[dict[str, Any]]:
+        fields, decode = [(name, each.field.dtype) for name, each in self._columns.items()], self._codec.decode
+        return [
+            {name: decode(sample, dtype) for (name, dtype), sample in zip(fields, row, strict=True)} for row in rows
+        ]
+
+
+def _ahead(work: Callable[[T], R], items: Iterable[T], threads: int, depth: int) -> Iterator[R]:
+    """Like `map`, with up to `depth` results under way beside the one in use."""
+    pool, waiting = ThreadPoolExecutor(threads, "arrayflow-stream"), deque[Future[R]]()
+    try:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > depth:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _stacked(values: list[Any]) -> Any:
+    is_regular = all(isinstance(each, np.ndarray | np.generic) and each.shape == values[0].shape for each in values)
+    return np.stack(values) if is_regular else values

@@ -1,0 +1,109 @@
+import sys
+import tracemalloc
+import types
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from arrayflow import samples
+from tests.support import noise
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    table = samples.create(
+        tmp_path_factory.mktemp("t"), {"n": "class_label", "x/data": "generic"}, chunk_size=20_000, durable=False
+    )
+    table.extend({"n": n, "x/data": noise(5000 + n % 2, seed=n)} for n in range(1003))
+    table.commit()
+    return table
+
+
+def numbers(stream):
+    return [n for each in stream for n in np.ravel(each["n"]).tolist()]
+
+
+def loaded(stream, workers):
+    """In the order of PyTorch's loader."""
+    parts = []
+    for worker in range(workers):
+        info = types.SimpleNamespace(id=worker, num_workers=workers)
+        with mock.patch.dict(
+            sys.modules, {"torch.utils.data": types.SimpleNamespace(get_worker_info=lambda info=info: info)}
+        ):
+            parts.append(list(stream))
+    return numbers(part[turn] for turn in range(max(map(len, parts))) for part in parts if turn < len(part))
+
+
+@given(
+    st.booleans(),
+    st.integers(1, 4),
+    st.integers(1, 3),
+    st.sampled_from([None, 7]),
+    st.integers(0, 40),
+    st.sampled_from([0, 5, 300, 1003]),
+)
+def test_ranks_and_workers_cover_the_rows_once_and_resume_anywhere(table, shuffle, world, workers, batch, taken, count):
+    options = {
+        "shuffle": shuffle,
+        "world": world,
+        "batch": batch,
+        "columns": "n",
+        "buffer": "3MB",
+        "order": np.arange(count),
+    }
+    ranks = [loaded(table.stream(rank=rank, **options), workers) for rank in range(world)]
+    everything = [n for rank in ranks for n in rank]
+    assert (sorted(everything) if shuffle else everything) == list(range(count))
+    assert np.ptp(list(map(len, ranks))) <= 1
+    start = taken * (batch or 1) + (workers == 1) * 3
+    resumed = table.stream(start=start, **options)
+    assert loaded(resumed, workers) == ranks[0][start:]
+    assert len(resumed) == len(list(resumed))
+
+
+def test_a_seed_fixes_an_order_that_mixes_the_whole_table(table):
+    first, again, other = (
+        numbers(table.stream(shuffle=True, seed=seed, buffer="2MB", columns=names))
+        for seed, names in ((1, None), (1, "n"), (2, "n"))
+    )
+    assert first == again != other
+    assert abs(np.corrcoef(first, np.arange(1003))[0, 1]) < 0.15
+    assert np.mean(np.abs(np.diff(first)) < 10) < 0.05
+
+
+def test_filters_orders_and_batches(table):
+    odd = table.filter(lambda row: row["n"] % 200 == 1, columns=["n"])
+    assert numbers(odd) == numbers(table.stream(order=odd)) == odd["n"] == list(range(1, 1003, 200))
+    assert numbers(table.stream(order=[5, -1, 5])) == [5, 1002, 5]
+    assert next(iter(odd.stream(batch=4, columns=["x"])))["x/data"].shape == (4, 5001)
+    ragged = next(iter(table.stream(batch=2)))["x/data"]
+    assert [each.tolist() for each in ragged] == [noise(5000 + n, seed=n).tolist() for n in range(2)]
+
+
+def test_memory_stays_near_the_buffer():
+    table = samples.create("t", {"a": "generic"}, durable=False)
+    table.extend({"a": noise(20_000, seed=n)} for n in range(2000))
+    stream = table.stream(shuffle=True, buffer="4MB")
+    tracemalloc.start()
+    try:
+        assert sum(row["a"].size for row in stream) == 40_000_000
+        assert tracemalloc.get_traced_memory()[1] < 4e6 + 2e6 * min(samples.streaming.cores(), 16) + 2e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.frameworks
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_pytorchs_workers_share_a_stream(table, context):
+    from torch.utils.data import DataLoader
+
+    stream = table.stream(shuffle=True, batch=10, columns="n", start=30)
+    assert numbers(DataLoader(stream, batch_size=None, num_workers=2, multiprocessing_context=context)) == loaded(
+        stream, 2
+    )
+    assert sorted(numbers(DataLoader(table.stream(shuffle=True, columns="n"), batch_size=64))) == list(range(1003))
