@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import io
+import multiprocessing
 import os
 import shutil
 import statistics
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import imagecodecs
 import numpy as np
 import requests
 from PIL import Image
@@ -83,7 +85,7 @@ def theirs(url: str, options: dict[str, Any] | None, seed: int) -> Any:
             await asyncio.to_thread(self.download_file, remote, local)
 
     def decoded(item: dict[str, Any]) -> dict[str, Any]:
-        return {"image": np.array(Image.open(io.BytesIO(item["image"]))), "label": item["label"]}
+        return {"image": imagecodecs.jpeg8_decode(item["image"]), "label": item["label"]}
 
     downloader.register_downloader("gs://", FromTheServer, overwrite=True)
     cache = {"cache_dir": "cache", "max_pre_download": 8} if options else {}
@@ -95,6 +97,7 @@ def epoch(folder: str, url: str, options: dict[str, Any] | None, seed: int) -> t
     """The seconds, the order, and a sum to compare."""
     import litdata  # noqa: F401
 
+    multiprocessing.set_start_method("fork", force=True)  # as in any script on Linux
     os.chdir(folder)
     shutil.rmtree("cache", ignore_errors=True)
     started, order, total = time.perf_counter(), [], 0
@@ -145,9 +148,8 @@ def main() -> None:
                 spread = f"{statistics.median(times):.1f} s ({min(times):.1f}-{max(times):.1f})"
                 row("the server" if options else "disk", tool, spread, quality(orders[tool]))
             is_met &= min(tools, key=lambda tool: statistics.median(seconds[tool])) == "arrayflow"
-    print(
-        f"\nA perfect shuffle has {quality(np.random.default_rng(0).permutation(args.images).tolist())} classes in a batch."
-    )
+    perfect = np.random.default_rng(0).permutation(args.images).tolist()
+    print(f"\nA perfect shuffle has {quality(perfect)} classes in a batch.")
     sys.exit(0 if is_met else "goal missed")
 
 

@@ -75,7 +75,9 @@ class Codec:
             return frames(lambda start, stop: data[start:stop], len(data), sample, dtype, key)
         if encoding == TILED:
             return self._tiles(data.decode())[key].read()[()]
-        if encoding in _DECODERS:
+        if encoding == PICTURE:
+            values = media.known_picture(data, shape)
+        elif encoding in _DECODERS:
             values = _DECODERS[encoding](data)
         else:
             stored = np.dtype(dtype).newbyteorder("<")

@@ -20,12 +20,20 @@ _VIDEOS = {"format_whitelist": "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm,avi", "pro
 
 def picture(data: bytes) -> Values:
     if data[:4] == b"\x89PNG" and data[24:25] == b"\x10" and data[25:26] != b"\0":  # Pillow would cut these to 8 bits.
-        return np.asarray(require("imagecodecs", "files", "A PNG of 16-bit colour").png_decode(data))
+        return np.asarray(require("imagecodecs", "samples", "A PNG of 16-bit colour").png_decode(data))
     with require("PIL.Image", "samples", "An image file").open(io.BytesIO(data), formats=_PICTURES) as image:
         if image.format != "JPEG" and image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
             raise ValueError("it has several frames")
         values = np.array(image)
     return values.view(np.uint8) != 0 if values.dtype == bool else values.astype(values.dtype.name, copy=False)
+
+
+def known_picture(data: bytes, shape: tuple[int, ...]) -> Values:
+    """One that `picture` has passed. The same libjpeg is three times as quick without Pillow, and frees the GIL."""
+    if data[:2] == b"\xff\xd8" and shape[2:] != (4,):
+        values: Values = require("imagecodecs", "samples", "A JPEG file").jpeg8_decode(data)
+        return values
+    return picture(data)
 
 
 def sound(data: bytes) -> Values:

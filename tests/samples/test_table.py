@@ -120,6 +120,15 @@ def test_a_wrong_sample_names_its_column_and_row_and_leaves_no_part_of_the_row(n
     assert set(table[1].values()) == {None}
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_a_jpeg_of_any_sort_decodes_as_in_pillow(mode):
+    table = samples.create("t", {"image": "image"})
+    for options in ({"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True}):
+        Image.fromarray(noise((37, 51, 3))).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+        table.append({"image": file.getvalue()})
+        assert_same(table["image"][-1], np.asarray(Image.open(file)))
+
+
 @pytest.mark.on("gcs")
 def test_reads_fetch_only_what_they_need(place):
     kinds = {"image": {"kind": "image", "thumbnails": 16}, "label": "class_label", "video": "video"}
