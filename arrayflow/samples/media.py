@@ -56,7 +56,8 @@ def video_times(data: bytes) -> tuple[Values, tuple[int, ...]]:
 
 def video_frames(read: Callable[[int, int], bytes], size: int, times: Iterable[int]) -> list[Values]:
     """The frames at those ascending times, each from the key frame before it."""
-    found, frames, last = [], iter(()), None
+    frames: Iterable[Any] = ()
+    found, last = [], None
     with _opened(_Ranges(read, size)) as video:
         stream = video.streams.video[0]
         near = 1 / stream.time_base  # Within a second, decoding on is quicker than seeking.

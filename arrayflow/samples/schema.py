@@ -132,7 +132,7 @@ def flattened(row: Any, prefix: str = "") -> dict[str, Any]:
     """A row may have a dict for a group."""
     if not isinstance(row, Mapping) or prefix.count("/") > 32:
         raise ConfigError(f"a row is a dict by column name, not this {type(row).__name__}")
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in row.items():
         found |= flattened(value, f"{prefix}{name}/") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
     return found

@@ -94,7 +94,7 @@ class Table:
         """Start a branch at this version, and commit to it from now on."""
         self._check_mode()
         self._history.start_branch(name, self._draft.base)
-        self._branch, self._tried = name, set()
+        self._branch, self._tried = name, set[str]()
 
     def branches(self) -> list[str]:
         return self._history.branches()

@@ -21,7 +21,7 @@ def created(case: Case, path: str, like: Any) -> Any:
 
 def read(case: Case) -> Work:
     use_zarrs()
-    return lambda: zarr.open_array(case.source, mode="r")[...]  # type: ignore[return-value]
+    return lambda: zarr.open_array(case.source, mode="r")[...]  # type: ignore[return-value, unused-ignore]
 
 
 def write(case: Case) -> Work:

@@ -15,6 +15,9 @@ from tests.servers import Server, Web
 from tests.support import files, stored
 
 
+@pytest.mark.parametrize(
+    "engine", ["local", *(pytest.param(n, marks=pytest.mark.long) for n in ("dask", "beam"))], indirect=True
+)
 def test_results_on_real_sea_temperatures_equal_xarrays(engine):
     series = af.plan.copy(OSTIA, "series.zarr", chunks={"time": -1, "latitude": 8})
     smooth = ostia().arrayflow.map_blocks(

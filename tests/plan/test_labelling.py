@@ -47,7 +47,8 @@ def in_one_block(build, source):
     return output(plan)
 
 
-@pytest.mark.parametrize("engine", ["dask", pytest.param("beam", marks=pytest.mark.long)], indirect=True)
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["dask", "beam"], indirect=True)
 def test_every_engine_gives_what_one_block_does(engine):
     source = stored(ndi.uniform_filter(noise((16, 24)), 2), 8)
     plans = [build(source, f"{name}.zarr", block=8) for name, build in BUILDERS.items()]

@@ -29,6 +29,7 @@ def check_crops(table, labels=LABELS):
         assert_same(row["mask"], labels[box] == label)
 
 
+@pytest.mark.parametrize("engine", ["local", "dask", pytest.param("beam", marks=pytest.mark.long)], indirect=True)
 def test_crops_and_a_map_of_them_on_every_engine(engine):
     plan = af.plan.crops(stored(LABELS, 8), "t", image=IMAGE, margin=2, block=16)
     assert plan.run(**engine).result == {"rows": LABELS.max()}

@@ -42,6 +42,7 @@ def map_rows(
 ) -> Plan:
     files = listed_files(depends_on)
     with Request(map_rows, options, target.url if isinstance(target, Table) else target, *files) as request:
+        request.name = "map"
         check_options(request, ())
         if table._draft.is_changed:
             raise ConfigError(f"{table.url} has changes that workers would not see; commit them first")
@@ -64,7 +65,7 @@ def map_rows(
             [(name, replace(each, id="")) for name, each in own.items()] for own in (inherited, given, out.schema)
         ]
         operation = MapRows(
-            **request.common() | {"name": "map"},
+            **request.common(),
             sources=(),
             targets=(out,),
             region=out.view.box,

@@ -89,7 +89,7 @@ class Flooded(Descending):
             return numbering.flat(numbers // forests.STEPS, terrain.box) * forests.STEPS + numbers % forests.STEPS
 
         def nodes(at: Column) -> Column:
-            return np.asarray(placed[at], np.int64) - 1
+            return np.asarray(placed[at].astype(np.int64) - 1)
 
         sources, floors, labels = self._sources(terrain, pieces, part)
         parents = np.arange(len(pieces.first) + 1, dtype=np.uint32)
