@@ -71,6 +71,8 @@ def open(
     """
     if mode not in ("r", "r+"):
         raise ConfigError(f"mode={mode!r} is not known to samples.open; choose from r, r+")
+    if version is not None and branch != MAIN:
+        raise ConfigError("give version= or branch=, not both")
     history = History(Objects(open_store(url, durable=durable, options=storage_options), as_cache(cache)))
     if mode == "r+":
         history.check_writable()

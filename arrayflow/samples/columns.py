@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,6 +75,8 @@ class Column:
         rows, *rest = key if isinstance(key, tuple) else (key,)
         if not is_whole(rows):
             raise ConfigError(f"assign to one row of {self.name!r} at a time")
+        if isinstance(value, Mapping):
+            raise ConfigError(f"column {self.name!r}, row {rows}: a dict is no sample; give its values columns")
         if rest:
             if not isinstance(whole := self[rows], np.ndarray):
                 raise ConfigError(f"column {self.name!r}, row {rows} holds no array; assign a whole sample")

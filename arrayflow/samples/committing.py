@@ -64,7 +64,7 @@ def _rebased(base: Commit, mine: Commit, head: Commit, others: list[Commit], obj
             track: index if is_untouched else _carried(index, theirs.indexes[track], edits, base, head, objects)
             for track, index in own.indexes.items()
         }
-        columns[name] = Stored(field, indexes, theirs.size + own.size - (before.size if before else 0))
+        columns[name] = Stored(field, indexes, max(theirs.size + own.size - (before.size if before else 0), 0))
     try:
         check_names(list(columns))
     except ConfigError as error:

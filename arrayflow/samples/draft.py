@@ -62,14 +62,15 @@ class Draft:
         for track, sample in cells:
             track.put(row, sample)
         for name, (samples, self.fields[name]) in encoded.items():
-            if row < self.base.rows:
+            if row < self.base.rows and row not in self._edited[name]:
                 self._edited[name].add(row)
-            before = self.base._columns.get(name)
-            if (data := samples.get(DATA)) and (row >= self.base.rows or not (before and before.size)):
-                is_tiled = data.encoding == TILED
-                self._sizes[name] += (
-                    math.prod(data.shape) * np.dtype(self.fields[name].dtype).itemsize if is_tiled else len(data.data)
+                before = self.base._columns.get(name)
+                self._sizes[name] -= (
+                    before.size // self.base.rows if before and before.field.id == self.fields[name].id else 0
                 )
+            if data := samples.get(DATA):
+                itemsize = np.dtype(self.fields[name].dtype).itemsize
+                self._sizes[name] += math.prod(data.shape) * itemsize if data.encoding == TILED else len(data.data)
         self.rows, self.is_changed = max(self.rows, row + 1), True
 
     def frozen(self, message: str = "") -> Commit:

@@ -44,7 +44,8 @@ class Codec:
         if field.kind == field.base:
             sample, values, field = self._single(value, field)
         else:
-            if not isinstance(value, list | tuple | np.ndarray) or len(value) > chunks.MOST_SAMPLES:
+            is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+            if not is_list or len(value) > chunks.MOST_SAMPLES:
                 raise ConfigError(f"a sequence is a list of up to {chunks.MOST_SAMPLES:,} samples")
             items, values = [], None
             for item in value:
@@ -112,7 +113,7 @@ class Codec:
             if encoding == VIDEO:
                 times, shape = media.video_times(data)
                 return Sample(VIDEO, shape, data + times.tobytes()), None, field.after(np.dtype(np.uint8), shape)
-            values = _DECODERS[encoding](data)
+            values = media.picture(data, True) if field.base == "image" else _DECODERS[encoding](data)
         except (ArrayflowError, MemoryError):
             raise
         except Exception as error:

@@ -143,8 +143,10 @@ class History:
         lines: list[dict[str, Commit]] = [{}, {}]
         walks = self.ancestors(old), self.ancestors(new)
         while not (shared := lines[0].keys() & lines[1].keys()):  # In turns, so that a long past is not read.
-            for line, walk in zip(lines, walks, strict=True):
-                line |= {each.version: each for each in [next(walk, None)] if each}
+            if not any(steps := [next(walk, None) for walk in walks]):
+                raise ConflictError(f"{self.objects.store.url} has been replaced since it was opened; open it again")
+            for line, each in zip(lines, steps, strict=True):
+                line |= {each.version: each} if each else {}
         fork = next(each for each in lines[0].values() if each.version in shared)
         since = [each for line in lines for each in list(line.values())[: list(line).index(fork.version)]]
         before, after = ({each.field.id: name for name, each in side._columns.items()} for side in (old, new))

@@ -13,18 +13,22 @@ from arrayflow.errors import CorruptDataError, require
 
 Values = NDArray[Any]
 
-_PICTURES = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")  # Some of Pillow's others start programs.
+_PICTURES = ("JPEG", "PNG", "WEBP", "BMP", "GIF")  # Some of Pillow's others start programs.
 # No playlists, which would have FFmpeg open whatever they name.
 _VIDEOS = {"format_whitelist": "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm,avi", "protocol_whitelist": "none"}
 
 
-def picture(data: bytes) -> Values:
+def picture(data: bytes, colours: bool = False) -> Values:
+    """A picture with a palette gives its `colours`, or else its indices."""
+    if data[:2] in (b"II", b"MM"):  # Pillow would change the values of many dtypes.
+        return np.asarray(require("tifffile", "samples", "A TIFF file").imread(io.BytesIO(data)))
     if data[:4] == b"\x89PNG" and data[24:25] == b"\x10" and data[25:26] != b"\0":  # Pillow would cut these to 8 bits.
         return np.asarray(require("imagecodecs", "samples", "A PNG of 16-bit colour").png_decode(data))
     with require("PIL.Image", "samples", "An image file").open(io.BytesIO(data), formats=_PICTURES) as image:
         if image.format != "JPEG" and image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
             raise ValueError("it has several frames")
-        values = np.array(image)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        values = np.array(image.convert(mode) if colours and image.mode == "P" else image)
     return values.view(np.uint8) != 0 if values.dtype == bool else values.astype(values.dtype.name, copy=False)
 
 
@@ -33,7 +37,7 @@ def known_picture(data: bytes, shape: tuple[int, ...]) -> Values:
     if data[:2] == b"\xff\xd8" and shape[2:] != (4,):
         values: Values = require("imagecodecs", "samples", "A JPEG file").jpeg8_decode(data)
         return values
-    return picture(data)
+    return picture(data, len(shape) == 3)
 
 
 def sound(data: bytes) -> Values:

@@ -61,13 +61,18 @@ class Field:
     def admitted(self, value: Any) -> tuple[NDArray[Any], Field]:
         """The value as it is stored, and the field after it."""
         if self.class_names and (
-            isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], str))
+            isinstance(value, str) or (isinstance(value, list | tuple) and value and isinstance(value[0], str))
         ):
             value = np.reshape(list(map(self._class, np.ravel(value).tolist())), np.shape(value))
         try:
             values = np.asarray(value)
-        except (ValueError, TypeError) as error:
+            is_huge = isinstance(value, list | tuple) and values.dtype.kind == "f" and (values >= 2**63).any()
+            if is_huge and all(isinstance(each, int) for each in np.array(value, object).flat):
+                values = np.array(value, np.uint64)  # NumPy takes a mix of small and huge integers for floats.
+        except (ValueError, TypeError, OverflowError) as error:
             raise ConfigError(f"it is no array ({error}); a ragged list needs a sequence column") from None
+        if np.ma.is_masked(value):
+            raise ConfigError("it has masked values; choose their value with filled()")
         kind, is_loose = KINDS[self.base], not hasattr(value, "dtype")
         wanted = np.dtype(self.dtype or values.dtype.name) if values.dtype.kind in "biufc" else values.dtype
         if values.dtype != wanted and (kind.dtype or is_loose or np.can_cast(values.dtype, wanted)):
@@ -148,6 +153,8 @@ def _parse_field(name: str, given: Any) -> Field:
             f"{suggest(plain.kind, [*KINDS, 'sequence[image]'])}"
         )
     dtype, ndim = settings.get("dtype", KINDS[plain.base].dtype), settings.get("ndim")
+    if isinstance(settings.get("class_names"), str):
+        raise ConfigError(f"the class_names of the column {name!r} are one text; give a list")
     side, classes = settings.get("thumbnails") or 0, tuple(map(str, settings.get("class_names", ())))
     if dtype is not None and checked_dtype(dtype).kind not in KINDS[plain.base].types:
         raise ConfigError(f"the column {name!r} is {plain.kind}, which cannot be {dtype}; choose another dtype or kind")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -44,6 +45,7 @@ class Stream:
         rank: int,
         world: int,
         batch: int | None,
+        drop_last: bool,
         start: int,
         buffer: int | str,
     ) -> None:
@@ -60,6 +62,8 @@ class Stream:
         self._window_bytes = parse_bytes("buffer", buffer) // 2
         self._count = commit.rows if order is None else len(order)
         self._share = self._ordering.share(rank, world)
+        if drop_last:
+            self._share = self._share[: self._count // world // (self._batch or 1) * (self._batch or 1)]
         if "torch" in sys.modules:
             self.pytorch()
 
@@ -79,10 +83,9 @@ class Stream:
         if self._shuffle and workers > 1 and start % unit and start < len(self._share):
             raise ConfigError(f"start={start} is inside a batch of {unit}; with several workers, give a multiple of it")
         windows = self._ordering.windows(self._share, unit, worker, workers, start) if len(self) else iter(())
-        size = max(min(2**22 // self._row_bytes, _MOST_DECODED), 1)
         fetched = itertools.chain.from_iterable(_ahead(self._fetch, windows, 1, 1))
-        groups = iter(lambda: list(itertools.islice(fetched, size)), [])
         threads = min(cores() // workers, 16)
+        groups = self._grouped(fetched, min(2**22, self._window_bytes // (4 * max(threads, 1))))
         decoded = _ahead(self._decode, groups, threads, 2 * threads) if threads > 1 else map(self._decode, groups)
         rows = itertools.chain.from_iterable(decoded)
         if self._batch is None:
@@ -108,6 +111,19 @@ class Stream:
         found = fetch([each.indexes[DATA] for each in self._columns.values()], rows, self._codec.objects)
         waiting = deque(zip(*found, strict=True) if found else [()] * len(rows))
         return (waiting.popleft() for _ in range(len(waiting)))  # A window shrinks as it is used.
+
+    def _grouped(self, rows: Iterable[tuple[Any, ...]], most: int) -> Iterator[list[tuple[Any, ...]]]:
+        """By their size once they are decoded."""
+        itemsizes = [np.dtype(each.field.dtype).itemsize for each in self._columns.values()]
+        group, size = list[tuple[Any, ...]](), 0
+        for row in rows:
+            group.append(row)
+            for sample, itemsize in zip(row, itemsizes, strict=True):
+                size += max(math.prod(sample.shape) * itemsize, len(sample.data)) if sample else 0
+            if size >= most or len(group) == _MOST_DECODED:
+                yield group
+                group, size = [], 0
+        yield group
 
     def _decode(self, rows: list[tuple[Any, ...]]) -> list[dict[str, Any]]:
         fields, decode = [(name, each.field.dtype) for name, each in self._columns.items()], self._codec.decode

@@ -120,6 +120,7 @@ class Table:
         world: int = 1,
         columns: Sequence[str] | None = None,
         batch: int | None = None,
+        drop_last: bool = False,
         start: int = 0,
         order: Any = None,
         buffer: int | str = "256MiB",
@@ -131,6 +132,7 @@ class Table:
             rank, world: each rank gets rows of its own, and their counts differ by at most one.
             columns: names of columns or groups; by default all.
             batch: yield so many rows at once. Samples of one shape are stacked, and others are a list.
+            drop_last: leave out the last rows, so that all ranks have equally many batches, all full.
             start: skip so many of this rank's rows, without reading them.
             order: the rows to take, such as a `filter`.
             buffer: about the most memory for fetched samples. Half of it is shuffled at a time.
@@ -145,6 +147,7 @@ class Table:
             rank=rank,
             world=world,
             batch=batch,
+            drop_last=drop_last,
             start=start,
             buffer=buffer,
         )
@@ -167,6 +170,9 @@ class Table:
 
     def __len__(self) -> int:
         return self._draft.rows
+
+    def __contains__(self, name: object) -> bool:
+        return any(f"{each}/".startswith(f"{name}/") for each in self._draft.fields)
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.stream())
@@ -255,7 +261,10 @@ class Selection:
         return iter(self.stream())
 
     def __getitem__(self, key: Any) -> Any:
-        return self._table[key][self.rows] if isinstance(key, str) else self._table[self.rows[key]]
+        if not isinstance(key, str):
+            return self._table[self.rows[key]]
+        found = self._table[key]
+        return {name: found[name][self.rows] for name in found} if isinstance(found, Group) else found[self.rows]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Rows:
         return np.array(self.rows, dtype)

@@ -129,3 +129,17 @@ def test_per_huge_ids_and_mistakes():
     ):
         with pytest.raises(af.PlanError):
             build()
+
+
+def test_a_map_follows_the_targets_latest_columns_and_its_own_schema():
+    (table := samples.create("t", {"a": "generic"})).append({"a": 1})
+    (target := samples.create("u", {"x": "generic"})).add_column(
+        "y", {"kind": "class_label", "class_names": ["a", "b"]}
+    )
+    table.commit(), target.commit()
+    plan = table.map(lambda row: {"x": 1, "y": "b"}, target, schema={"x": {"dtype": "float64"}, "z": "text"})
+    plan.run()
+    assert (plan.output[0], plan.output["x"].dtype) == ({"x": 1, "y": 1, "z": None}, np.float64)
+    target.branch("other")
+    with pytest.raises(af.PlanError, match="branch main"):
+        table.map(dict, target)

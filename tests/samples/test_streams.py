@@ -84,16 +84,27 @@ def test_filters_orders_and_batches(table):
     assert [each.tolist() for each in ragged] == [noise(5000 + n, seed=n).tolist() for n in range(2)]
 
 
-def test_memory_stays_near_the_buffer():
-    table = samples.create("t", {"a": "generic"}, durable=False)
-    table.extend({"a": noise(20_000, seed=n)} for n in range(2000))
+@pytest.mark.parametrize("kind", ["appended", "assigned", "compressible"])
+def test_memory_stays_near_the_buffer(kind):
+    table = samples.create("t", {"a": "generic"}, durable=False, strict=False)
+    if kind == "assigned":
+        table["a"][999] = noise(1)
+        table.commit()
+    for n in range(1000):
+        table["a"][n] = noise(40_000, seed=n) * (kind != "compressible")
     stream = table.stream(shuffle=True, buffer="4MB")
     tracemalloc.start()
     try:
         assert sum(row["a"].size for row in stream) == 40_000_000
-        assert tracemalloc.get_traced_memory()[1] < 4e6 + 2e6 * min(samples.streaming.cores(), 16) + 2e6
+        assert tracemalloc.get_traced_memory()[1] < 8e6
     finally:
         tracemalloc.stop()
+
+
+def test_drop_last_gives_every_rank_as_many_full_batches(table):
+    for rank in range(2):
+        stream = table.stream(order=np.arange(103), rank=rank, world=2, batch=17, drop_last=True, columns="n")
+        assert [len(each["n"]) for each in stream] == [17] * len(stream) == [17] * 3
 
 
 @pytest.mark.frameworks

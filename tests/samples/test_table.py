@@ -8,6 +8,7 @@ import numpy as np
 import pydicom
 import pytest
 import soundfile
+import tifffile
 from PIL import Image
 
 import arrayflow as af
@@ -281,3 +282,24 @@ def test_the_index_of_a_petabyte_is_under_150_mb():
     )
     size = len(index.encode_page(runs)) * 1e15 / 8e6 / index.PAGE_RUNS
     assert round(size / 1e6) == 73  # The figure in the docs.
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("uint16", (4, 5, 3)), ("uint32", (4, 5)), ("int8", (4, 5)), ("float64", (4, 5))]
+)
+def test_a_tiff_keeps_its_values(dtype, shape):
+    tifffile.imwrite("a.tif", values := noise(shape, dtype))
+    (table := samples.create("t", {"image": "image"})).append({"image": "a.tif"})
+    assert_same(table["image"][0], values)
+
+
+def test_palettes_huge_integers_and_a_table_that_is_replaced():
+    colours = np.array([[[200, 10, 10], [0, 0, 250]]], "uint8")
+    table = samples.create("t", {"image": "image", "mask": "mask", "g/ids": "generic"})
+    table.append({"image": (gif := picture(colours, "GIF")), "mask": gif, "g/ids": [2**63 + 1, 1]})
+    assert_same(table["image"][0], colours)
+    assert (sorted(table["mask"][0].flat), table[:1]["g"]["ids"][0].tolist()) == ([0, 1], [2**63 + 1, 1])
+    assert ("g" in table, "mask" in table, "ids" in table) == (True, True, False)
+    samples.create("t", {}, overwrite=True)
+    with pytest.raises(af.ConflictError, match="replaced"):
+        table.diff("main")

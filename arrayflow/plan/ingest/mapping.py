@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from arrayflow.array.digest import checksum
+from arrayflow.array.digest import checksum, digest
 from arrayflow.errors import ConfigError
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Grid
@@ -60,10 +60,11 @@ def map_rows(
             request.files(files),
             parse_schema(schema or {}),
         )
+        out = replace(
+            out, schema={**out.schema, **{name: replace(each, id=digest(name)[:16]) for name, each in given.items()}}
+        )
         inherited = {name: replace(commit._columns[name].field, dtype=None, ndim=None) for name in names}
-        described = [
-            [(name, replace(each, id="")) for name, each in own.items()] for own in (inherited, given, out.schema)
-        ]
+        described = [[(name, replace(each, id="")) for name, each in own.items()] for own in (inherited, out.schema)]
         operation = MapRows(
             **request.common(),
             sources=(),
@@ -77,7 +78,6 @@ def map_rows(
             call=call,
             table=Table(table._history, commit, None, writable=False, strict=True),
             inherited=inherited,
-            given=given,
         )
         return Plan((operation,))
 
@@ -86,7 +86,6 @@ def map_rows(
 class MapRows(Calling):
     table: Table
     inherited: dict[str, Field]  # of the columns that are read
-    given: dict[str, Field]
 
     def needs(self, region: Box) -> list[Part]:
         return []
@@ -137,8 +136,8 @@ class MapRows(Calling):
         return Task(box, run, writes=((self.main, box),), saves=(name,), detail=(SCRATCH_FORMAT, places))
 
     def _field(self, name: str, value: Any) -> Field:
-        if name in self.given or name not in self.inherited:
-            return self.given.get(name) or Field("text" if isinstance(value, str) else "generic")
+        if name not in self.inherited:
+            return Field("text" if isinstance(value, str) else "generic")
         source = self.table._draft.fields[name]
         is_same = isinstance(value, np.ndarray) and value.ndim == source.ndim  # as for a crop of a volume
         dtype = source.dtype if source.base in ("class_label", "bbox") else None

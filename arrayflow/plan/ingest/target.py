@@ -5,6 +5,7 @@ So a task that runs twice leaves some chunks unused, and no row twice.
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -53,13 +54,16 @@ class SamplesTarget(TableTarget):
     def of(cls, request: Request, target: Any, described: Spec) -> SamplesTarget:
         if not isinstance(target, Table | str | os.PathLike):
             raise ConfigError(f"the target is a path, a URL or an empty Table, not {type(target).__name__}")
+        if isinstance(target, Table) and (target._branch != MAIN or target._draft.is_changed):
+            raise ConfigError(f"a plan writes to the branch {MAIN}, as it is committed; give a table that is at that")
         store = target._history.objects.store if isinstance(target, Table) else request.store(target)
         (history := History(Objects(store))).check_writable()
         overwrite = bool(request.options.get("overwrite"))
         own = cls(View.of(_Volume(store, described)), described.origin, {}, overwrite=overwrite)
         with suppress(NotFoundError):
             if own.obstacle() is None:
-                *_, first = history.ancestors(history.head(MAIN)[0])
+                line = reversed(list(history.ancestors(history.head(MAIN)[0])))
+                *_, first = itertools.takewhile(lambda each: not each._made, line)
                 return replace(
                     own, schema={name: each.field for name, each in first._columns.items()}, sizes=first._sizes
                 )

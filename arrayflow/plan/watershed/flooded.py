@@ -86,7 +86,8 @@ class Flooded(Descending):
         shared = terrain.heights, terrain.weights, terrain.exits, steps
 
         def in_domain(numbers: Column) -> Column:
-            return numbering.flat(numbers // forests.STEPS, terrain.box) * forests.STEPS + numbers % forests.STEPS
+            owner, step = np.divmod(numbers, forests.STEPS)
+            return np.asarray(numbering.flat(owner, terrain.box) * forests.STEPS + step)
 
         def nodes(at: Column) -> Column:
             return np.asarray(placed[at].astype(np.int64) - 1)
