@@ -60,8 +60,8 @@ def store_both(folder: str, count: int) -> None:
 def ours(url: str, options: dict[str, Any] | None, seed: int) -> Any:
     from torch.utils.data import DataLoader
 
-    stream = samples.open(url, storage_options=options).stream(shuffle=True, seed=seed)
-    return DataLoader(stream, batch_size=BATCH, num_workers=cores())
+    stream = samples.open(url, storage_options=options).stream(shuffle=True, seed=seed, batch=BATCH)
+    return DataLoader(stream, batch_size=None, num_workers=cores())
 
 
 def theirs(url: str, options: dict[str, Any] | None, seed: int) -> Any:
