@@ -98,7 +98,10 @@ def root(place):
 def pytest_generate_tests(metafunc):
     if "place" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("on")
-        metafunc.parametrize("place", marker.args if marker else ["local", "memory", "gcs"], indirect=True)
+        kinds = marker.args if marker else ["local", "memory", "gcs"]
+        if metafunc.definition.path.name != "test_contract.py":  # The S3 servers are slow.
+            kinds = [pytest.param(k, marks=pytest.mark.long) if k in ("moto", "minio") else k for k in kinds]
+        metafunc.parametrize("place", kinds, indirect=True)
 
 
 @pytest.fixture

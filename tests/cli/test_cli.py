@@ -1,3 +1,4 @@
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -11,7 +12,6 @@ from typer.testing import CliRunner
 
 import arrayflow as af
 from arrayflow.cli.commands import app
-from arrayflow.plan.jobs.building import _BUILDERS
 from arrayflow.plan.jobs.schema import STEPS
 from arrayflow.plan.request import Options
 from tests.datasets import OSTIA
@@ -149,9 +149,9 @@ def test_wrong_calls(arguments):
 
 def test_job_keys_are_the_builders_keywords():
     for op, model in STEPS.items():
-        code = _BUILDERS[op].__code__
-        keywords = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *Options.__annotations__}
-        assert set(model.model_fields) - {"op", "function"} == keywords - {"fn"}
+        keywords = {*inspect.signature(getattr(af.plan, op)).parameters, *Options.__annotations__}
+        keys = set(model.model_fields) - {"op", "function", "source", "target"}
+        assert keys == keywords - {"fn", "source", "labels", "target", "options"}
 
 
 def test_a_folder_of_slices_becomes_sharded_ome_zarr_in_one_command():

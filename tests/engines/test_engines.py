@@ -19,6 +19,11 @@ import arrayflow as af
 from tests.support import assert_same, counting, downsampled, noise, python, read_by_all, stored
 
 
+@pytest.mark.parametrize(
+    "engine",
+    ["local", *(pytest.param(n, marks=pytest.mark.long) for n in ("dask", "beam", "beam-processes"))],
+    indirect=True,
+)
 def test_every_engine_gives_the_same_arrays_and_any_other_resumes(engine):
     values, size = noise((20, 24, 28)), 3
     cubes = af.plan.copy(stored(values, (1, 24, 28)), "cubes.zarr", chunks=(20, 4, 4), memory=3000)

@@ -21,6 +21,7 @@ from arrayflow.plan.segment.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
 
 _MOST_ELEMENTS = 2**30  # The kernels count a block's runs in 32 bits.
+_LARGE_CHUNK = 2**18  # Parts of a smaller one would save less than their merges take.
 
 Paint = Callable[[Index, Box, TaskIO], NDArray[Any]]
 """Gets a part's position and a box of it, which counts from its corner, and gives the labels there."""
@@ -45,10 +46,8 @@ class Parted(Operation):
     def tile(self, given: Index | None) -> None:
         """A block holds whole stored objects. Where that is too much to label at once, it is labelled in parts."""
         sizing, chunk = self._sizing(), self._widened(self.main.chunks).cell
-        if (
-            self._sizing(chunk).peak(sizing.unit.cell if given is None else round_up(given, sizing.unit.cell))
-            > self.budget
-        ):
+        least = self._sizing(chunk).peak(round_up(given or sizing.unit.cell, sizing.unit.cell))
+        if least > self.budget and math.prod(chunk) >= _LARGE_CHUNK:
             chunk = tuple(n if axis in self.uncut else halved(n) for axis, n in enumerate(chunk))
         if given is None and sizing.peak(sizing.unit.cell) <= self.budget:
             block = part = keep_or_choose(self, sizing, None)
