@@ -20,7 +20,7 @@ from arrayflow.plan.segment import building, faces
 from arrayflow.plan.segment.merging import Merging, scratch_name
 from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered
 from arrayflow.plan.segment.rims import from_rims, rims
-from arrayflow.plan.segment.tables import Column, Numbering
+from arrayflow.plan.segment.tables import Column, Numbering, Table
 from arrayflow.runtime.operation import Stage, TaskIO
 from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location
@@ -138,7 +138,7 @@ class SegmentWith(Calling, Numbered):
         np.maximum.at(largest, owners := labels.flat[split.first], split.sizes)
         return split.paint(split.sizes == largest[owners])
 
-    def _find_again(self, position: Index, io: TaskIO) -> Painted:
+    def _find_again(self, position: Index, saved: Table, io: TaskIO) -> Painted:
         from arrayflow.kernels.components import Painted
 
         return Painted(**io.load(scratch_name("pieces", 0, self.parts.box(position))))

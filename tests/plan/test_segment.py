@@ -185,6 +185,16 @@ def test_the_source_is_read_once_and_a_change_after_that_leaves_the_output_stale
     assert plan.output.read().tolist() == [1, 0, 2, 2, 2, 0]
 
 
+def test_a_piece_on_a_face_that_changes_only_its_value_between_the_passes_is_an_error():
+    source, start = stored(np.array([0, 0, 1, 1, 1, 0]), 3), Numbering.start
+    plan = af.plan.segment(source, "b.zarr", multilabel=True, block=(3,))
+    with (
+        mock.patch.object(Numbering, "start", lambda *args: (source[2].write(2), start(*args))[1]),
+        pytest.raises(af.TaskError, match="source changed"),
+    ):
+        plan.run()
+
+
 def test_labels_that_change_between_the_passes_are_an_error():
     source = stored(np.array([1, 0, 0, 1, 1, 0]), 3)
     start = Numbering.start

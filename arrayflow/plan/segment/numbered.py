@@ -44,7 +44,8 @@ class Numbered(Parted):
         """A part's pieces, and what its neighbours need to know of them. It saves the scratch `_kinds`."""
 
     @abstractmethod
-    def _find_again(self, position: Index, io: TaskIO) -> Components | Painted: ...
+    def _find_again(self, position: Index, saved: Table, io: TaskIO) -> Components | Painted:
+        """The same pieces. `saved` is the part's table from when they were first found."""
 
     @property
     def _kinds(self) -> tuple[str, ...]:
@@ -83,8 +84,9 @@ class Numbered(Parted):
         io.save(scratch_name("table", 0, part), {**table, "content": content_of(pieces)})
 
     def _paint(self, merging: Merging, position: Index, wanted: Box, io: TaskIO) -> NDArray[Any]:
-        part, pieces = self.parts.box(position), self._find_again(position, io)
+        part = self.parts.box(position)
         table = io.load(scratch_name("table", 0, part))
+        pieces = self._find_again(position, table, io)
         if not np.array_equal(table["content"], content_of(pieces)):
             raise SourceChangedError
         rows, groups = self._rows(pieces, table["pieces"], part)

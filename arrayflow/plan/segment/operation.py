@@ -14,6 +14,7 @@ from arrayflow.plan.mask import masked
 from arrayflow.plan.segment import faces
 from arrayflow.plan.segment.merging import scratch_name
 from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered
+from arrayflow.plan.segment.tables import SourceChangedError, Table
 from arrayflow.runtime.operation import Stage, TaskIO
 
 if TYPE_CHECKING:
@@ -51,10 +52,17 @@ class Segment(Numbered):
             io.save(scratch_name("bits", 0, part), {"bits": bits}, carrying=self._reads(part))
         return Found(pieces, border)
 
-    def _find_again(self, position: Index, io: TaskIO) -> Components:
+    def _find_again(self, position: Index, saved: Table, io: TaskIO) -> Components:
         from arrayflow.kernels.components import label
 
-        return label(self._foreground_again(self.parts.box(position), io), self.joined, self.connectivity)
+        part = self.parts.box(position)
+        values = self._foreground_again(part, io)
+        pieces = label(values, self.joined, self.connectivity)
+        if self.multilabel:  # A piece that kept its shape but not its value joins other neighbours.
+            on_faces = np.isin(self.numbering.flat(pieces.first, part), saved["pieces"])
+            if not np.array_equal(values.flat[pieces.first[on_faces]], saved["values"]):
+                raise SourceChangedError
+        return pieces
 
     def _foreground_again(self, box: Box, io: TaskIO) -> NDArray[Any]:
         if self.multilabel:

@@ -83,7 +83,7 @@ class Basins(Descending, Numbered):
         basins = descent.components(links, self._offsets, descent.INSIDE)
         return Found(basins, faces.border_of(basins, part, self.region, self.joined, links))
 
-    def _find_again(self, position: Index, io: TaskIO) -> Painted:
+    def _find_again(self, position: Index, saved: Table, io: TaskIO) -> Painted:
         from arrayflow.kernels import descent
 
         stored, exits = (io.load(scratch_name(kind, 0, self.parts.box(position))) for kind in ("descent", "exits"))

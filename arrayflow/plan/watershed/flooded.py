@@ -15,7 +15,7 @@ from arrayflow.plan.segment import faces
 from arrayflow.plan.segment.merging import scratch_name
 from arrayflow.plan.segment.numbered import Found, Numbered
 from arrayflow.plan.segment.rims import from_rims, rims
-from arrayflow.plan.segment.tables import Column, Numbering
+from arrayflow.plan.segment.tables import Column, Numbering, Table
 from arrayflow.plan.segment.tree import Shaping
 from arrayflow.plan.watershed.flooding import Flooding, Graph, graph_of, settle, water
 from arrayflow.plan.watershed.terrain import Descending, Terrain
@@ -144,7 +144,7 @@ class DeepBasins(Flooded, Numbered):
         border.arrays["values"] = values.flat[basins.first[border.open]]
         return Found(basins, border)
 
-    def _find_again(self, position: Index, io: TaskIO) -> Components:
+    def _find_again(self, position: Index, saved: Table, io: TaskIO) -> Components:
         return self._basins(self.parts.box(position), io)[0]
 
     def _basins(self, part: Box, io: TaskIO) -> tuple[Components, Column]:
