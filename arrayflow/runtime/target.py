@@ -11,7 +11,7 @@ from typing import Any
 from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
 from arrayflow.array.consolidation import refresh
-from arrayflow.array.creating import create_groups, erase, is_file, is_occupied, put_documents
+from arrayflow.array.creating import create_groups, erase, is_file, put_documents
 from arrayflow.array.digest import digest
 from arrayflow.array.levels import level_paths
 from arrayflow.array.stored import StoredVolume
@@ -141,15 +141,17 @@ class Target:
                 put_documents(self.store, documents)
 
     def _group_obstacle(self, group: Store) -> str | None:
-        members, format = set(group.names()) - set(METADATA_KEYS), self.volume.spec.format
-        if not is_occupied(group):
-            return None
+        # One listing, before all else: what a run adds after it can only show that the place is ours.
+        names, format = set(group.names()), self.volume.spec.format
+        if not names:
+            return "a file" if is_file(group) else None
         try:
             node = read_node(group)
         except CorruptDataError:
             return "damaged metadata"
-        if node is None and format == "precomputed" and self.store.head(MARK).version:
-            return None
+        if node is None and format == "precomputed" and (names == {self.store.name} or self.store.head(MARK).version):
+            return None  # A scale's folder comes before the `info`, and has its own check.
+        members = names - set(METADATA_KEYS)
         if node is None or not node.is_group or (members and self.store.name not in members):
             return "data that no arrayflow plan like this one created"
         if node.format == format == "precomputed" and (not members or level_paths(group, node)[0] != self.store.name):
