@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,19 @@ class Codec:
             values = np.frombuffer(plain, stored).reshape(shape)
         return values[key]
 
+    def decode_into(self, out: Any, start: int, samples: Sequence[Sample | None], dtype: str | None) -> None:
+        """Fill a list, or what `room_for` gave, from `start` on."""
+        is_array = isinstance(out, np.ndarray)
+        if is_array and len(plain := [each.data for each in samples if each and each.encoding == RAW]) == len(samples):
+            place = out[start : start + len(samples)]
+            place[...] = np.frombuffer(b"".join(plain), out.dtype.newbyteorder("<")).reshape(place.shape)
+            return
+        for n, sample in enumerate(samples, start):
+            if is_array and sample and sample.encoding == PICTURE:
+                media.known_picture(sample.data, sample.shape, out[n])
+            else:
+                out[n] = self.decode(sample, dtype)
+
     def file(self, sample: Sample) -> bytes | None:
         if sample.encoding == TILED:
             entry = self.objects.store.get(f"tiles/{sample.data.decode()}.file")
@@ -147,6 +160,13 @@ class Codec:
         volume = StoredVolume(store, node.layout(store.url), writable=False, strict=True)
         volume.cache = self.objects.cache
         return Array(View.of(volume))
+
+
+def room_for(samples: Sequence[Sample | None], dtype: str | None) -> Any:
+    """An array if all are arrays of one shape, and else a list."""
+    shapes = {each.shape if each and each.encoding not in (TEXT, SEQUENCE) else None for each in samples}
+    shape = shapes.pop()
+    return [None] * len(samples) if shapes or shape is None else np.empty((len(samples), *shape), dtype)
 
 
 def frames(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -32,12 +33,20 @@ def picture(data: bytes, colours: bool = False) -> Values:
     return values.view(np.uint8) != 0 if values.dtype == bool else values.astype(values.dtype.name, copy=False)
 
 
-def known_picture(data: bytes, shape: tuple[int, ...]) -> Values:
+def known_picture(data: bytes, shape: tuple[int, ...], out: Values | None = None) -> Values:
     """One that `picture` has passed. The same libjpeg is three times as quick without Pillow, and frees the GIL."""
     if data[:2] == b"\xff\xd8" and shape[2:] != (4,):
-        values: Values = require("imagecodecs", "samples", "A JPEG file").jpeg8_decode(data)
+        values: Values = _jpeg_decoder()(data, out=out)
         return values
-    return picture(data, len(shape) == 3)
+    values = picture(data, len(shape) == 3)
+    if out is not None:
+        out[...] = values
+    return values
+
+
+@functools.cache
+def _jpeg_decoder() -> Any:
+    return require("imagecodecs", "samples", "A JPEG file").jpeg8_decode
 
 
 def sound(data: bytes) -> Values:

@@ -8,14 +8,15 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from arrayflow.errors import ConfigError, require
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.geometry.sizes import parse_bytes
-from arrayflow.samples.encoding import Codec
+from arrayflow.samples.chunks import Sample
+from arrayflow.samples.encoding import Codec, room_for
 from arrayflow.samples.history import Commit
 from arrayflow.samples.ordering import Ordering
 from arrayflow.samples.schema import DATA
@@ -24,10 +25,20 @@ from arrayflow.stores.lanes import cores
 
 T = TypeVar("T")
 R = TypeVar("R")
+Row = tuple[Sample | None, ...]
 
 _PIECE_BYTES, _PLAIN_WINDOW_BYTES = 2**19, 2**25
 _CELL_BYTES = 200  # that Python takes for a sample, beside its bytes
 _LEAST_PIECES, _MOST_DECODED = 64, 32  # in a window, and the rows that a thread decodes at a time
+
+
+class _Part(NamedTuple):
+    """The rows that one thread decodes at a time, and their place among the `total` that `out` has room for."""
+
+    out: dict[str, Any]
+    total: int
+    start: int
+    rows: list[Row]
 
 
 class Stream:
@@ -85,14 +96,12 @@ class Stream:
         windows = self._ordering.windows(self._share, unit, worker, workers, start) if len(self) else iter(())
         fetched = itertools.chain.from_iterable(_ahead(self._fetch, windows, 1, 1))
         threads = min(cores() // workers, 16)
-        groups = self._grouped(fetched, min(2**22, self._window_bytes // (4 * max(threads, 1))))
-        decoded = _ahead(self._decode, groups, threads, 2 * threads) if threads > 1 else map(self._decode, groups)
-        rows = itertools.chain.from_iterable(decoded)
-        if self._batch is None:
-            yield from rows
-            return
-        while batch := list(itertools.islice(rows, self._batch)):
-            yield {name: _stacked([row[name] for row in batch]) for name in self._columns}
+        parts = self._parts(fetched, min(2**22, self._window_bytes // (4 * max(threads, 1))))
+        for part in _ahead(self._decode, parts, threads, 2 * threads) if threads > 1 else map(self._decode, parts):
+            if self._batch is None:
+                yield from ({name: part.out[name][n] for name in part.out} for n in range(len(part.rows)))
+            elif part.start + len(part.rows) == part.total:
+                yield part.out
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -106,16 +115,29 @@ class Stream:
         piece = max(min(_PIECE_BYTES // self._row_bytes, min(window, self._count) // _LEAST_PIECES), 1)
         return Ordering(self._count, piece, window, self._seed if self._shuffle else None)
 
-    def _fetch(self, places: Rows) -> Iterator[tuple[Any, ...]]:
+    def _fetch(self, places: Rows) -> Iterator[Row]:
         rows = places if self._order is None else self._order[places]
         found = fetch([each.indexes[DATA] for each in self._columns.values()], rows, self._codec.objects)
         waiting = deque(zip(*found, strict=True) if found else [()] * len(rows))
         return (waiting.popleft() for _ in range(len(waiting)))  # A window shrinks as it is used.
 
-    def _grouped(self, rows: Iterable[tuple[Any, ...]], most: int) -> Iterator[list[tuple[Any, ...]]]:
+    def _parts(self, rows: Iterator[Row], most: int) -> Iterator[_Part]:
+        """Samples are decoded straight into their batch, which spares a copy of each."""
+        if self._batch is None:
+            for group in self._grouped(rows, most):
+                yield _Part({name: [None] * len(group) for name in self._columns}, len(group), 0, group)
+            return
+        while batch := list(itertools.islice(rows, self._batch)):
+            columns = zip(self._columns.items(), zip(*batch, strict=True), strict=True)
+            out, start = {name: room_for(samples, each.field.dtype) for (name, each), samples in columns}, 0
+            for group in self._grouped(batch, most):
+                yield _Part(out, len(batch), start, group)
+                start += len(group)
+
+    def _grouped(self, rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
         """By their size once they are decoded."""
         itemsizes = [np.dtype(each.field.dtype).itemsize for each in self._columns.values()]
-        group, size = list[tuple[Any, ...]](), 0
+        group, size = list[Row](), 0
         for row in rows:
             group.append(row)
             for sample, itemsize in zip(row, itemsizes, strict=True):
@@ -123,13 +145,13 @@ class Stream:
             if size >= most or len(group) == _MOST_DECODED:
                 yield group
                 group, size = [], 0
-        yield group
+        if group:
+            yield group
 
-    def _decode(self, rows: list[tuple[Any, ...]]) -> list[dict[str, Any]]:
-        fields, decode = [(name, each.field.dtype) for name, each in self._columns.items()], self._codec.decode
-        return [
-            {name: decode(sample, dtype) for (name, dtype), sample in zip(fields, row, strict=True)} for row in rows
-        ]
+    def _decode(self, part: _Part) -> _Part:
+        for (name, column), samples in zip(self._columns.items(), zip(*part.rows, strict=True), strict=True):
+            self._codec.decode_into(part.out[name], part.start, samples, column.field.dtype)
+        return part
 
 
 def _ahead(work: Callable[[T], R], items: Iterable[T], threads: int, depth: int) -> Iterator[R]:
@@ -144,8 +166,3 @@ def _ahead(work: Callable[[T], R], items: Iterable[T], threads: int, depth: int)
             yield waiting.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _stacked(values: list[Any]) -> Any:
-    is_regular = all(isinstance(each, np.ndarray | np.generic) and each.shape == values[0].shape for each in values)
-    return np.stack(values) if is_regular else values

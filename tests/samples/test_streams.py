@@ -1,3 +1,4 @@
+import io
 import sys
 import tracemalloc
 import types
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from arrayflow import samples
-from tests.support import noise
+from tests.support import assert_same, noise
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +84,29 @@ def test_filters_orders_and_batches(table):
     assert next(iter(odd.stream(batch=4, columns=["x"])))["x/data"].shape == (4, 5001)
     ragged = next(iter(table.stream(batch=2)))["x/data"]
     assert [each.tolist() for each in ragged] == [noise(5000 + n, seed=n).tolist() for n in range(2)]
+
+
+@pytest.mark.parametrize("batch", [1, 3, 50])
+@pytest.mark.parametrize(("mode", "shape"), [("L", (20, 30)), ("RGB", (20, 30, 3)), ("CMYK", (20, 30, 4))])
+def test_a_batch_holds_the_rows_however_each_is_stored(batch, mode, shape):
+    def given_as(n):
+        values = noise(shape, seed=n)
+        if n % 4 > 1:
+            return values * (n % 4 == 2)
+        Image.frombytes(mode, (30, 20), values.tobytes()).save(file := io.BytesIO(), "TIFF" if n % 4 else "JPEG")
+        return file.getvalue()
+
+    kinds = {"image": "image", "n": "class_label", "text": "text", "some": "generic", "none": "generic"}
+    table = samples.create("t", kinds | {"tiled": "generic", "list": "sequence[generic]"}, chunk_size=5000)
+    for n in range(70):
+        row = {"image": given_as(n), "n": n, "text": str(n), "tiled": np.full(700, n / 2), "list": [n, n]}
+        table.append(row | ({"some": np.zeros((0, 2), "int16")} if n != 4 else {}))
+    for at, found in zip(range(0, 70, batch), table.stream(batch=batch), strict=True):
+        rows = slice(at, at + batch)
+        for name in ("image", "n", "tiled", *([] if at <= 4 < at + batch else ["some"])):
+            assert_same(found[name], np.stack(table[name][rows]))
+        assert all(found[name] == table[name][rows] for name in ("text", "none", "list"))
+        assert [each is None for each in found["some"]] == [n == 4 for n in range(70)[rows]]
 
 
 @pytest.mark.parametrize("kind", ["appended", "assigned", "compressible"])
