@@ -8,34 +8,59 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_LEAST, _MOST = 2**17, 5 * 2**20  # NumPy gets larger ones in huge pages, which are cheap.
-_idle: deque[NDArray[np.uint8]] = deque(maxlen=6)
+_LEAST, _SMALL, _MOST = 2**17, 5 * 2**20, 2**27
+_small: deque[NDArray[np.uint8]] = deque(maxlen=6)
+_large: deque[NDArray[np.uint8]] = deque()
+_users: list[None] = []
 
 
 def borrow(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
     """Like `np.empty`. The memory comes back here when the last view of it is gone."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if not _LEAST <= size <= _MOST or np.dtype(dtype).kind not in "biufc":
+    if not _LEAST <= size <= (_MOST if _users else _SMALL) or np.dtype(dtype).kind not in "biufc":
         return np.empty(shape, dtype)
-    memory = _take(size)
+    if (memory := _take(_small if size <= _SMALL else _large, size)) is None:
+        if size > _SMALL:
+            _large.clear()  # So the large ones never take more than was once in use at the same time.
+        memory = np.empty(size, np.uint8)
     # Through a memoryview, or else views would refer to `memory` itself and `lent` would go too early.
     lent = np.frombuffer(memory.data[:size], dtype)
-    weakref.finalize(lent, _idle.append, memory).atexit = False
+    weakref.finalize(lent, _give_back, memory).atexit = False
     return lent.reshape(shape)
 
 
-def _take(size: int) -> NDArray[np.uint8]:
-    for _ in range(len(_idle)):
+@contextmanager
+def reusing() -> Iterator[None]:
+    """Meanwhile large buffers are kept too, for work that needs one after another."""
+    _users.append(None)
+    try:
+        yield
+    finally:
+        _users.pop()
+        if not _users:
+            _large.clear()
+
+
+def _take(idle: deque[NDArray[np.uint8]], size: int) -> NDArray[np.uint8] | None:
+    for _ in range(len(idle)):
         try:
-            memory = _idle.popleft()
+            memory = idle.popleft()
         except IndexError:  # Another thread has taken the last.
             break
         if size <= len(memory) <= size + size // 4:
             return memory
-        _idle.append(memory)
-    return np.empty(size, np.uint8)
+        idle.append(memory)
+    return None
+
+
+def _give_back(memory: NDArray[np.uint8]) -> None:
+    (_small if len(memory) <= _SMALL else _large).append(memory)
+    if not _users:
+        _large.clear()

@@ -100,6 +100,7 @@ def epoch(folder: str, url: str, options: dict[str, Any] | None, seed: int) -> t
     multiprocessing.set_start_method("fork", force=True)  # as in any script on Linux
     os.chdir(folder)
     shutil.rmtree("cache", ignore_errors=True)
+    measuring.warm(2**31)
     started, order, total = time.perf_counter(), [], 0
     for batch in (ours if url.endswith("arrayflow") else theirs)(url, options, seed):
         order += batch["label"].tolist()

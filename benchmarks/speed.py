@@ -23,6 +23,7 @@ from benchmarks.jobs import OURS, Job
 
 # A peer that is this many times slower than we are, and that no goal is about, runs only once.
 _FAR_BEHIND = 3
+_FILE_BYTES = 2**31  # more than the page cache takes for any output
 
 
 @dataclass
@@ -72,7 +73,7 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
         processes = {name: stack.enter_context(measuring.new_process()) for name in job.tools}
         for name, tool in job.tools.items():
             started = time.perf_counter()
-            processes[name].submit(_measure, tool, replace(case, source=small), None).result()
+            processes[name].submit(_measure, tool, replace(case, source=small), None, 0).result()
             row.tools[name] = Figures(time.perf_counter() - started)
             _empty(case)
         expected = None
@@ -82,7 +83,8 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                 if repeat and not has_goal and row.ratio(name) > _FAR_BEHIND:
                     continue
                 check = None if repeat else job.tolerances.get(name, "close" if job.name in _SUMMARIES else "exact")
-                seconds, peak, answer = processes[name].submit(_measure, tool, case, check).result()
+                memory = row.tools[name].peak + _FILE_BYTES
+                seconds, peak, answer = processes[name].submit(_measure, tool, case, check, memory).result()
                 answer = _SUMMARIES.get(job.name, _stored_answer)(case) if check and answer is None else answer
                 row.tools[name].seconds.append(seconds)
                 row.tools[name].peak = max(row.tools[name].peak, peak)
@@ -96,12 +98,13 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
     return row
 
 
-def _measure(tool: str, case: Case, check: str | None) -> tuple[float, int, list[str] | Values | None]:
+def _measure(tool: str, case: Case, check: str | None, memory: int) -> tuple[float, int, list[str] | Values | None]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     module, function = tool.split(":")
     work = getattr(importlib.import_module(f"benchmarks.tools.{module}"), function)(case)
     os.sync()
+    measuring.warm(memory)
     measuring.forget_peak()
     started = time.perf_counter()
     result = work()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
+from arrayflow.buffers import borrow
 from arrayflow.geometry import Box
 from arrayflow.geometry.boundary import Padding, pad_axis
 
@@ -17,8 +18,8 @@ from arrayflow.geometry.boundary import Padding, pad_axis
 def read_padded(view: View, box: Box, modes: tuple[str, ...], constant: Any, trace: Trace) -> NDArray[Any]:
     """The values in `box`, a block grown by its halo. Where it leaves the view, `modes` says what is there."""
     if view.box.contains(box):
-        return view.read(box, trace)
-    out = np.empty(box.shape, view.dtype)
+        return view.read(box, trace, None if view.casts else borrow(box.shape, view.dtype))
+    out = borrow(box.shape, view.dtype)
     paddings = _paddings(view.box, box, modes)
     for reads in itertools.product(*(padding.reads for padding in paddings)):
         part = Box((r.start for _, r in reads), (r.stop for _, r in reads)).shift(view.box.start)

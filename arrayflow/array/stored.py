@@ -24,6 +24,7 @@ from arrayflow.array.strips import Piece, Strip, batches, pieces, strips
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.array.volume import Change, Order, Sink, Volume
 from arrayflow.array.writing import Write
+from arrayflow.buffers import reusing
 from arrayflow.errors import ConfigError, ConflictError, NotFoundError
 from arrayflow.formats.layout import Layout
 from arrayflow.formats.nodes import stored_node
@@ -191,7 +192,7 @@ class StoredVolume(Volume):
         def shape() -> Index:
             return self.layout.turned(self.stored_shape())
 
-        with self._changing(), self.objects.batch() as store:
+        with self._changing(), reusing(), self.objects.batch() as store:
             each = self._within_shard(trace, lanes)
             write = Write(store, self.identity, chunks, self.turned(data), trace, each, known, shape)
             return for_each(write.batch, batches(parts, min(longest, count // lanes if lanes > 1 else longest)), lanes)

@@ -29,11 +29,14 @@ _STEP = 32
 
 
 class Memory:
-    def compress(self, chunks: NDArray[Any], wanted: Sequence[bool], level: int, checksum: bool) -> list[Any]:
-        """The frame of each wanted chunk of a stack in C order, and None for those that are left."""
+    def compress(
+        self, chunks: NDArray[Any], wanted: Sequence[bool], level: int, checksum: bool, header: bytes = b""
+    ) -> list[Any]:
+        """The header and frame of each wanted chunk of a stack in C order, and None for those that are left."""
         rows = _rows(chunks)
-        packed = borrow((sum(wanted) * (rows.shape[1] + rows.shape[1] // 256 + 64),))  # as in ZSTD_COMPRESSBOUND
-        ends = _compress(rows, np.array(wanted, bool), level, checksum, packed)
+        most = len(header) + rows.shape[1] + rows.shape[1] // 256 + 64  # as in ZSTD_COMPRESSBOUND
+        packed = borrow((sum(wanted) * most,))
+        ends = _compress(rows, np.array(wanted, bool), level, checksum, np.frombuffer(header, np.uint8), packed)
         whole, ends = packed.data, ends.tolist()
         return [whole[start:end] if end > start else None for start, end in zip([0, *ends], ends, strict=False)]
 
@@ -57,14 +60,21 @@ def _rows(chunks: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 @kernel
-def _compress(chunks: NDArray[np.uint8], wanted: NDArray[np.bool_], level: int, checksum: bool, packed: Any) -> Any:
+def _compress(
+    chunks: NDArray[np.uint8], wanted: NDArray[np.bool_], level: int, checksum: bool, header: Any, packed: Any
+) -> Any:
     size, end = chunks.shape[1], 0
     ends = np.zeros(len(chunks), np.int64)
     encoder = _new_encoder()
     usable = encoder != 0 and _set(encoder, _LEVEL, level) >= 0 and _set(encoder, _CHECKSUM, checksum) >= 0
     for n in range(min(len(chunks), len(wanted))):
         if usable and wanted[n]:
-            end += max(_encode(encoder, packed.ctypes.data + end, len(packed) - end, chunks[n].ctypes.data, size), 0)
+            body = end + len(header)
+            length = _encode(encoder, packed.ctypes.data + body, len(packed) - body, chunks[n].ctypes.data, size)
+            if length > 0:
+                for at in range(len(header)):
+                    packed[end + at] = header[at]
+                end = body + length
         ends[n] = end
     _free_encoder(encoder)
     return ends

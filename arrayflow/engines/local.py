@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from arrayflow.array.trace import Cancelled
+from arrayflow.buffers import reusing
 from arrayflow.engines.progress import showing
 from arrayflow.runtime.plan import Placement
 from arrayflow.runtime.schedule import Phase, Schedule
@@ -26,7 +27,9 @@ def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
             if size := phase.size(state):
                 progress.advance(number, 0)
                 workers = placement.workers or max(cores(), min(cores() * phase.crowd, _MOST_WAITING))
-                state.add(_run_phase(phase, state, min(workers, size), functools.partial(progress.advance, number)))
+                advance = functools.partial(progress.advance, number)
+                with reusing():
+                    state.add(_run_phase(phase, state, min(workers, size), advance))
     return state
 
 

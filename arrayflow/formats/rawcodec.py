@@ -16,6 +16,8 @@ from arrayflow.formats.layout import ChunkCodec
 from arrayflow.geometry import Index
 from arrayflow.stores import Buffer
 
+_LARGE_BYTES = 2**20  # numcodecs takes fresh pages twice for each frame, and the compiled loop none.
+
 
 @dataclass(frozen=True, slots=True)
 class RawCodec(ChunkCodec):
@@ -46,6 +48,8 @@ class RawCodec(ChunkCodec):
     def encode(self, chunk: NDArray[Any]) -> Buffer:
         if not (self.is_plain and chunk.flags.c_contiguous and chunk.dtype == self.dtype):
             chunk = np.ascontiguousarray(chunk.transpose(self.order), self.dtype)
+        if self.size >= _LARGE_BYTES and (made := self.encode_stack(chunk[None], [True])[0]):
+            return made
         data: Buffer = np.frombuffer(chunk, np.uint8).data
         for step in self.steps:
             data = step.encode(data)
@@ -59,10 +63,10 @@ class RawCodec(ChunkCodec):
             else ChunkCodec.decode_stack(self, encoded, stack)
         )
 
-    def encode_stack(self, stack: NDArray[Any], wanted: Sequence[bool]) -> list[Buffer | None]:
+    def encode_stack(self, stack: NDArray[Any], wanted: Sequence[bool], header: bytes = b"") -> list[Buffer | None]:
         loops, step = compiled.loops.memory, self._only_zstd()
         if loops and step:
-            return loops.compress(stack, wanted, step.level, step.checksum)
+            return loops.compress(stack, wanted, step.level, step.checksum, header)
         return ChunkCodec.encode_stack(self, stack, wanted)
 
     def _only_zstd(self) -> Zstd | None:

@@ -49,7 +49,7 @@ class BlockCodec(ChunkCodec):
         return self.body.decode_stack(whole, stack)
 
     def encode_stack(self, stack: NDArray[Any], wanted: Sequence[bool]) -> list[Buffer | None]:
-        return [data and self._header + data for data in self.body.encode_stack(stack, wanted)]
+        return self.body.encode_stack(stack, wanted, self._header)
 
     @property
     def _header(self) -> bytes:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from arrayflow.buffers import borrow
 from arrayflow.formats.bytecodecs import Deflate
 from arrayflow.formats.layout import Fetch
 from arrayflow.formats.precomputed.morton import Morton, locate
@@ -73,7 +74,9 @@ class PrecomputedSharding:
             table[minishard] = end, end + len(indexes[-1])
             at, end = at + int(index[2].sum()), end + len(indexes[-1])
         parts = [table.tobytes(), *(found[number] for _, number in order), *indexes]
-        return np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data  # NumPy copies without the GIL.
+        shard = borrow((sum(map(len, parts)),))
+        np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=shard)  # NumPy copies without the GIL.
+        return shard.data
 
     def _listed(self, index: Buffer, end: int, size: int) -> dict[int, slice]:
         if self.gzips_index:

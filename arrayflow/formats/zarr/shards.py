@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from arrayflow.buffers import borrow
 from arrayflow.formats.bytecodecs import Crc32c
 from arrayflow.formats.documents import Document
 from arrayflow.formats.layout import Fetch
@@ -61,7 +62,7 @@ class ZarrSharding:
     def pack(self, chunks: Iterable[tuple[int, Buffer]], usual: int) -> Buffer:
         table = np.full((math.prod(self.counts), 2), _EMPTY, np.uint64)
         index_size = self.index_size
-        shard, end = np.empty(usual + 2 * index_size, np.uint8), index_size if self.index_first else 0
+        shard, end = borrow((usual + 2 * index_size,)), index_size if self.index_first else 0
         for number, chunk in chunks:
             start, end = end, end + len(chunk)
             if end + index_size > len(shard):
