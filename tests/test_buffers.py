@@ -1,6 +1,8 @@
+import tracemalloc
+
 import numpy as np
 
-from arrayflow.buffers import borrow
+from arrayflow.buffers import borrow, reusing
 
 
 def test_memory_comes_back_only_when_its_last_view_is_gone():
@@ -14,3 +16,22 @@ def test_memory_comes_back_only_when_its_last_view_is_gone():
         other[...] = 0
         assert (np.asarray(kept.pop()) == 7).all()
     assert address in [each.ctypes.data for each in [borrow(shape, "uint16") for _ in range(6)]]
+
+
+def test_large_buffers_are_kept_only_meanwhile_and_never_add_up():
+    tracemalloc.start()
+    try:
+        with reusing():
+            borrow((10**7,))[...] = 7
+            assert tracemalloc.get_traced_memory()[0] >= 10**7
+            assert (borrow((10**7 - 1,)) == 7).all()
+            tracemalloc.reset_peak()
+            for size in (2, 4, 1):
+                borrow((size * 10**7,))
+            late = borrow((10**7,))
+        del late
+        now, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert now < 10**6
+    assert peak < 4.1e7

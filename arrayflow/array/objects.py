@@ -50,14 +50,17 @@ class Chunks:
             place = out[strip.first.places]
             if data is None:
                 place[...] = self._fill(url)
-            elif place.shape == self.spec.chunks and place.flags.c_contiguous and place.dtype == self.spec.dtype:
+            elif self._is_stack(place[None]):
                 with decoding(url):
                     codec.decode_into(data, place)
             else:
                 chunk = self._decode(strip.first.cell, data, url, strips.spare(self.spec.chunk_bytes))
                 assign(place, chunk[as_slices(strip.first.ranges)])
             return
-        stack = strips.stack(self.spec, strip.length)
+        window = strip.window(out)
+        stack = strip.stacked(window)
+        if not (is_in_place := self._is_stack(stack)):
+            stack = strips.stack(self.spec, strip.length)
         done = codec.decode_stack([data for data, _ in encoded], stack)
         for n, (data, url) in enumerate(encoded):
             if done[n]:
@@ -67,7 +70,8 @@ class Chunks:
                 continue
             with decoding(url):
                 codec.decode_into(data, stack[n])
-        assign(strip.window(out), strip.inside(stack))
+        if not is_in_place:
+            assign(window, strip.inside(stack))
 
     def is_whole(self, strip: Strip) -> bool:
         """Whether it is several chunks, each with all of its elements."""
@@ -76,7 +80,7 @@ class Chunks:
     def encode_whole(self, strip: Strip, data: NDArray[Any], ready: Sequence[Content] = ()) -> Iterator[Content]:
         """The chunks of a strip that `is_whole`, of which some may be `ready`."""
         window = strip.window(data)
-        suspects = self.spec.equals_fill(window[(0,) * (window.ndim - 2)][:, 0]).tolist()
+        suspects = self.spec.equals_fill(strip.stacked(window)[(slice(None), *[0] * (window.ndim - 1))]).tolist()
         if ready and all(ready) and not any(suspects):
             yield from ready
             return
@@ -110,6 +114,9 @@ class Chunks:
         for edit in edits:
             edit.apply(chunk[as_slices(edit.ranges)])
         return self._encode(cell, chunk)
+
+    def _is_stack(self, values: NDArray[Any]) -> bool:
+        return values.shape[1:] == self.spec.chunks and values.flags.c_contiguous and values.dtype == self.spec.dtype
 
     def _editable(self, cell: Index, old: Buffer | None, url: str) -> NDArray[Any]:
         spec = self.spec

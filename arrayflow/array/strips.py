@@ -1,4 +1,4 @@
-"""The fast path for chunks that lie side by side along the last axis.
+"""The fast path for chunks that lie side by side, along the last axis if it has a few of them.
 
 They pass through one reused buffer and move between it and the ndarray in one copy of long rows, which is two to
 three times quicker than a copy for each chunk, and takes less Python.
@@ -23,6 +23,7 @@ from arrayflow.geometry.grid import split_range
 
 MOST_BYTES = 4 * 2**20
 MOST_CHUNKS = 32
+_ENOUGH_CHUNKS = 4  # along an axis, to choose it over an earlier one, whose strips have shorter rows
 
 _buffers = threading.local()
 
@@ -36,38 +37,44 @@ class Piece(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """The same part of `count` neighbouring cells. If there are several, each is whole along the last axis."""
+    """The same part of `length` neighbouring cells along an axis. If there are several, each is whole along that."""
 
     first: Piece
     length: int
+    axis: int = 0
 
     @property
     def cells(self) -> list[Index]:
-        cell = self.first.cell
-        return [(*cell[:-1], cell[-1] + n) for n in range(self.length)] if cell else [cell]
+        cell, axis = self.first.cell, self.axis
+        if self.length == 1:
+            return [cell]
+        before, after = cell[:axis], cell[axis + 1 :]
+        return [(*before, at, *after) for at in range(cell[axis], cell[axis] + self.length)]
 
     @property
     def pieces(self) -> Iterator[Piece]:
-        return map(self._piece, range(self.length))
-
-    def _piece(self, n: int) -> Piece:
-        if not n:
-            return self.first
-        cell, ranges, (*across, along, _) = self.first
-        shift = n * len(ranges[-1])
-        return Piece((*cell[:-1], cell[-1] + n), ranges, (*across, slice(along.start + shift, along.stop + shift), ...))
+        if self.length == 1:
+            return iter([self.first])
+        return (Piece(cell, self.first.ranges, self._places(n, n + 1)) for n, cell in enumerate(self.cells))
 
     def window(self, whole: NDArray[Any]) -> NDArray[Any]:
-        """Its part of `whole`, with the last axis split by chunk."""
-        *across, along, _ = self.first.places
-        width = along.stop - along.start
-        part = whole[(*across, slice(along.start, along.start + self.length * width))]
-        return part.reshape(*part.shape[:-1], self.length, width)
+        """Its part of `whole`, with its axis split by chunk."""
+        part, axis = whole[self._places(0, self.length)], self.axis
+        return part.reshape(*part.shape[:axis], self.length, -1, *part.shape[axis + 1 :])
 
     def inside(self, chunks: NDArray[Any]) -> NDArray[Any]:
         """The same elements in a stack of its chunks."""
-        rank = chunks.ndim - 1
-        return chunks[(slice(None), *as_slices(self.first.ranges))].transpose(*range(1, rank), 0, rank)
+        order = (*range(1, self.axis + 1), 0, *range(self.axis + 1, chunks.ndim))
+        return chunks[(slice(None), *as_slices(self.first.ranges))].transpose(order)
+
+    def stacked(self, window: NDArray[Any]) -> NDArray[Any]:
+        """A `window` with the chunks along its first axis."""
+        return window.transpose(self.axis, *range(self.axis), *range(self.axis + 1, window.ndim))
+
+    def _places(self, start: int, stop: int) -> tuple[Any, ...]:
+        places, axis = self.first.places, self.axis
+        first, width = places[axis].start, len(self.first.ranges[axis])
+        return (*places[:axis], slice(first + start * width, first + stop * width), *places[axis + 1 :])
 
 
 def pieces(ranges: Ranges, cell: Index) -> tuple[int, Iterator[Piece]]:
@@ -76,25 +83,28 @@ def pieces(ranges: Ranges, cell: Index) -> tuple[int, Iterator[Piece]]:
     return count, (strip.first for strip in found)
 
 
-def strips(ranges: Ranges, cell: Index, most: int) -> tuple[int, Iterator[Strip]]:
-    """Like `pieces`, with up to `most` of them together."""
+def strips(ranges: Ranges, cell: Index, most: int, axis: int | None = None) -> tuple[int, Iterator[Strip]]:
+    """Like `pieces`, with up to `most` of them together: along `axis`, or by default one that has many."""
     axes = [split_range(indices, size) for indices, size in zip(ranges, cell, strict=True)]
-    lengths = [1] * len(axes[-1]) if axes else [1]
+    lengths: list[Iterable[int]] = [[1] * len(parts) for parts in axes]
     if axes and most > 1:
-        axes[-1], lengths = _joined(axes[-1], cell[-1], most)
-    cells, inner, places = ([[part[field] for part in axis] for axis in axes] for field in range(3))
+        if axis is None:
+            axis = max(range(len(axes)), key=lambda n: (min(len(axes[n]), _ENOUGH_CHUNKS), n))
+        axes[axis], lengths[axis] = _joined(axes[axis], cell[axis], most)
+    cells, inner, places = ([[part[field] for part in parts] for parts in axes] for field in range(3))
     product = itertools.product
     firsts = map(Piece, product(*cells), product(*inner), product(*places, [...]))  # type: ignore[arg-type]
-    return math.prod(map(len, axes)), map(Strip, firsts, itertools.cycle(lengths))
+    found = map(Strip, firsts, map(math.prod, product(*lengths)), itertools.repeat(axis or 0))
+    return math.prod(map(len, axes)), found
 
 
 def within(piece: Piece, outer: Index, cell: Index, most: int) -> Iterator[Strip]:
-    """A piece of a cell of `outer`, as strips of the finer grid."""
+    """A piece of a cell of `outer`, as strips of the finer grid. They run along the last axis, as a shard counts."""
     starts = map(int.__mul__, piece.cell, outer)
     ranges = tuple(range(at + r.start, at + r.stop, r.step) for at, r in zip(starts, piece.ranges, strict=True))
-    for (position, inner, places), length in strips(ranges, cell, most)[1]:
+    for (position, inner, places), length, axis in strips(ranges, cell, most, len(cell) - 1)[1]:
         moved = (slice(a.start + b.start, a.start + b.stop) for a, b in zip(piece.places[:-1], places, strict=False))
-        yield Strip(Piece(position, inner, (*moved, ...)), length)
+        yield Strip(Piece(position, inner, (*moved, ...)), length, axis)
 
 
 def batches(found: Iterable[Strip], most: int) -> Iterator[list[Strip]]:

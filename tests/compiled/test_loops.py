@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorstore as ts
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from numcodecs import zstd
 from numpy.testing import assert_array_equal
 
 import arrayflow as af
@@ -18,7 +20,7 @@ from arrayflow import compiled
 from arrayflow.array.strips import assign
 from arrayflow.stores import ABSENT, open_store
 from arrayflow.stores.locks import KeyLock
-from tests.support import python
+from tests.support import fresh, python, stored
 
 pytestmark = pytest.mark.usefixtures("compiled_loops")
 
@@ -49,6 +51,43 @@ def test_the_loops_store_the_same_bytes_as_python_and_zarr_reads_them(dtype, com
             assert_array_equal(array[::-1, 1:, start:].read(), data[::-1, 1:, start:])
     assert files("quick é") == files("plain é")
     assert_array_equal(zarr.open_array("quick é")[...], data)
+
+
+@given(st.data(), st.sampled_from(["zarr3", "n5", "precomputed"]), st.booleans())
+def test_strips_run_along_any_axis(drawn, format, uses_loops):
+    chunks, counts = (2, 3, 4), drawn.draw(st.permutations([1, drawn.draw(st.integers(1, 3)), 40]))
+    shape = [size * count - drawn.draw(st.integers(0, 1)) for size, count in zip(chunks, counts, strict=True)]
+    data = np.random.default_rng(0).integers(1, 200, shape, "u1")
+    np.moveaxis(data, counts.index(40), 0)[12:36] = 0
+    key = tuple(
+        drawn.draw(st.sampled_from([slice(None), slice(None), slice(1, None), slice(None, None, -1)])) for _ in shape
+    )
+    expected = np.zeros_like(data)
+    expected[key] = data[key]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "loops", compiled.loops if uses_loops else compiled.Loops())
+        options = {"compression": None if format == "precomputed" else "zstd", "dims": "xyz", "durable": False}
+        array = af.create(url := fresh(""), shape, dtype="u1", chunks=chunks, format=format, **options)
+        array[key] = data[key].reshape(array[key].shape)
+        for order in "CF":
+            assert_array_equal(array[key].read(order).reshape(data[key].shape), data[key])
+    driver = "neuroglancer_precomputed" if format == "precomputed" else format
+    found = ts.open({"driver": driver, "kvstore": f"file://{os.path.abspath(url)}"}).result().read().result()
+    assert_array_equal(found.reshape(shape), expected)
+
+
+def test_many_chunks_along_the_first_axis_are_decoded_together(monkeypatch):
+    data = np.arange(1, 64 * 12 + 1, dtype="u2").reshape(64, 3, 4)
+    array = stored(data, (1, 3, 4))
+    array[0].read()  # This looks at the metadata.
+    monkeypatch.delattr(os, "pread")
+    assert_array_equal(array.read(), data)
+
+
+def test_a_large_chunk_is_stored_as_numcodecs_would():
+    data = np.random.default_rng(0).integers(0, 9, 2**20, "u2")
+    stored(data, data.shape, "a", compression="zstd:1")
+    assert Path("a/c/0").read_bytes() == zstd.compress(data, 1)
 
 
 def test_the_usual_case_leaves_nothing_to_python():
