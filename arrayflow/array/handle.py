@@ -146,6 +146,12 @@ class Array:
     def isel(self, indexers: dict[str, Any] | None = None, /, **named: Any) -> Array:
         """A view by axis name, as in `a.isel(channel=0, z=slice(10, 20), y=[3, 5])`."""
         named = {**(indexers or {}), **named}
+        along = [dim for value in named.values() if hasattr(value, "coords") for dim in value.dims]
+        if len(set(along)) < len(along):
+            raise ConfigError(
+                "isel picks along each axis apart, but DataArrays that share a dimension stand for points; "
+                "index as in a[z, y, x] with their values, or use to_xarray()"
+            )
         chosen = dict(zip(find_axes("isel", list(named), self._view.frame.dims), named.values(), strict=True))
         return self.oindex[tuple(chosen.get(axis, slice(None)) for axis in range(self.ndim))]
 

@@ -32,6 +32,11 @@ class Grid:
     def count(self) -> int:
         return self.cells.size
 
+    @property
+    def corner(self) -> Index:
+        """Where the first cell starts, before it is cut to the bounds."""
+        return self.cells.scale(self.cell).shift(self.anchor).start
+
     def restrict(self, box: Box) -> Grid:
         return Grid(self.bounds.intersect(box), self.cell, self.anchor)
 

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from arrayflow.array.casting import cast
 from arrayflow.array.specs import check_keywords, checked_dtype
 from arrayflow.errors import ConfigError, suggest
+from arrayflow.formats.spec import MAX_AXES
 from arrayflow.geometry.axes import whole_numbers
 
-MOST_COLUMNS, MOST_AXES, _LONGEST_NAME = 10_000, 32, 1000
+MOST_COLUMNS, _LONGEST_NAME = 10_000, 1000
 DATA, SHAPES, THUMBNAILS = "data", "shapes", "thumbnails"
 
 
@@ -26,7 +27,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "generic": Kind("biufc", range(MOST_AXES + 1)),
+    "generic": Kind("biufc", range(MAX_AXES + 1)),
     "image": Kind("biuf", range(2, 4)),
     "class_label": Kind("iu", range(2), "int64"),
     "bbox": Kind("iuf", range(1, 3), "float64"),

@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
@@ -232,3 +233,12 @@ def test_a_token_counts_once_however_a_concatenation_is_cut():
     for view in (both[:2], both):
         view.update(lambda part: part + 100, token="k")
     assert array.read().tolist() == [101, 102, 103, 104]
+
+
+def test_isel_refuses_what_xarray_would_take_for_points():
+    values = np.arange(12).reshape(3, 4)
+    array, picks = stored(values, dims="yx"), xr.DataArray([2, 0], dims="point")
+    with pytest.raises(af.ConfigError, match="stand for points"):
+        array.isel(y=picks, x=picks)
+    apart = {"y": picks, "x": picks.rename(point="other")}
+    assert_same(array.isel(apart).read(), xr.DataArray(values, dims=("y", "x")).isel(apart).values)

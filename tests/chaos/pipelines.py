@@ -6,8 +6,9 @@ import numpy as np
 import scipy.ndimage as ndi
 
 import arrayflow as af
+from arrayflow import samples
 
-NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "objects")
+NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "crops", "objects")
 OUTPUTS = {"chain": ["smooth", "slices", "half"], "pyramid": ["image/0", "image/1", "image/2"], "segment": ["labels"]}
 OUTPUTS["formats"] = ["blocks.n5", "hashed", "scales", "scales/2_2_2"]
 OUTPUTS["objects"] = ["blended", "basins", "grown"]
@@ -50,6 +51,9 @@ class Pipeline:
             basins = af.plan.watershed(blended, at("basins"), min_size=40, block=16, **common)
             grown = af.plan.watershed(source, at("grown"), seeds=basins, block=16, **common)
             return af.plan.measure(grown, at("table"), block=16, **common)
+        if self.name == "crops":
+            labels = af.plan.segment(source, at("labels"), threshold=130, block=16, **common)
+            return af.plan.crops(labels, at("crops"), image=source, margin=1, block=(8, 8, 16), **common)
         if self.name == "in-place":
             return af.plan.map_blocks(_plus_one, source, source, block=8, **common)
         smooth = af.plan.map_blocks(
@@ -60,6 +64,9 @@ class Pipeline:
         return af.plan.downsample(slices, at("half"), factors=2, chunks=2, shards=4, **common)
 
     def results(self):
+        if self.name == "crops":
+            table = samples.open(f"{self.folder}/crops", storage_options=self.options)
+            return [np.asarray(row[name]) for row in table.stream() for name in table.columns]
         return [self.array(name).read() for name in OUTPUTS.get(self.name, ["source"])]
 
 

@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 import scipy.ndimage as ndi
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from skimage.measure import label
 
 import arrayflow as af
@@ -49,9 +51,14 @@ def in_one_block(build, source):
 
 @pytest.mark.long
 @pytest.mark.parametrize("engine", ["dask", "beam"], indirect=True)
-def test_every_engine_gives_what_one_block_does(engine):
-    source = stored(ndi.uniform_filter(noise((16, 24)), 2), 8)
-    plans = [build(source, f"{name}.zarr", block=8) for name, build in BUILDERS.items()]
+@settings(max_examples=5)
+@given(data=st.data())
+def test_every_engine_gives_what_one_block_does(engine, data):
+    shape = data.draw(st.tuples(st.integers(13, 20), st.integers(13, 28)))
+    chunks = data.draw(st.tuples(st.integers(4, 9), st.integers(4, 9)))
+    block = (chunks[0] * data.draw(st.integers(1, 2)), 2 * chunks[1])
+    source = stored(ndi.uniform_filter(noise(shape, seed=data.draw(st.integers(0, 999))), 2), chunks)
+    plans = [build(source, fresh(), block=block) for build in BUILDERS.values()]
     af.plan.together(*plans).run(**engine)
     for plan, build in zip(plans, BUILDERS.values(), strict=True):
         assert output(plan) == in_one_block(build, source)
@@ -112,3 +119,10 @@ def test_a_chunk_that_is_too_large_for_the_budget_is_labelled_in_parts():
     plan = af.plan.watershed(source, "b.zarr", memory="8MiB")
     plan.run()
     assert output(plan) == in_one_block(af.plan.watershed, source)
+
+
+def test_a_volume_with_more_elements_than_can_be_numbered_is_refused():
+    source = af.create("a.zarr", (2**19, 2**19, 2**19), dtype="uint8", chunks=64)
+    assert af.plan.segment(source, "b.zarr", threshold=1).task_count > 2**20
+    with pytest.raises(af.ConfigError, match=r"at most 2\*\*56 elements; give it a region"):
+        af.plan.watershed(source, "c.zarr")

@@ -78,12 +78,11 @@ class SamplesTarget(TableTarget):
         return Table(history, history.head(MAIN)[0], MAIN, writable=False, strict=True)
 
     def obstacle(self) -> str | None:
-        names, mark = (
-            set(self.store.names()) - {PRIVATE},
-            None if is_file(self.store) else read_document(self.store, MARK),
-        )
-        if is_file(self.store) or mark is not None:
-            return None if mark and mark.get("samples") else "a file, an array or another kind of table"
+        names = set(self.store.names()) - {PRIVATE}
+        if is_file(self.store):
+            return "a file"
+        if (mark := read_document(self.store, MARK)) is not None:
+            return None if mark.get("samples") else "an array, or another kind of table"
         with suppress(NotFoundError):
             if MARKER in names and not History(Objects(self.store)).head(MAIN)[0].rows:
                 return None

@@ -64,9 +64,8 @@ class Measure(Operation):
     @cached_property
     def _tree(self) -> list[Grid]:
         block = self.tiling["block"]
-        blocks = self._sizing().grid(block)
-        first = Box.of(block, blocks.anchor).shift(map(int.__mul__, blocks.cells.start, block)).start
-        return Shaping(self.region.shape, (False,) * len(block), True, 2**30).tree(Grid(self.region, block, first))
+        blocks = Grid(self.region, block, self._sizing().grid(block).corner)
+        return Shaping(self.region.shape, (False,) * len(block), True, 2**30).tree(blocks)
 
     @property
     def _measured(self) -> tuple[View, ...]:

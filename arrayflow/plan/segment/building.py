@@ -90,8 +90,8 @@ def labelling(
 ) -> Plan:
     """The plan of an operation of that kind. Its `settings` and `detail` decide its values, and `more` does not."""
     region, mask = request.region(out, natural.frame.dims), request.mask(natural.box, natural.frame)
-    if region.size >= 2**56:
-        raise ConfigError(f"{request.name} numbers at most 2**56 elements; give it a region=")
+    if region.size >= 2**kind.INDEX_BITS:
+        raise ConfigError(f"{request.name} numbers at most 2**{kind.INDEX_BITS} elements; give it a region=")
     operation = kind(
         **request.common(),
         **settings,

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, kw_only=True)
 class Segment(Numbered):
+    INDEX_BITS = 62
+
     threshold: float | None
     multilabel: bool
 

@@ -6,8 +6,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,8 @@ Paint = Callable[[Index, Box, TaskIO], NDArray[Any]]
 
 @dataclass(eq=False, kw_only=True)
 class Parted(Operation):
+    INDEX_BITS: ClassVar[int] = 56  # of an element's flat index, which leaves room for a direction beside it
+
     inputs: tuple[View, ...]
     joined: tuple[bool, ...]
     mask: Mask | None
@@ -67,11 +69,9 @@ class Parted(Operation):
         """Any id may depend on any element."""
         return self._reads(self.region)
 
-    @property
+    @cached_property
     def parts(self) -> Grid:
-        blocks = self._sizing().grid(self.tiling["block"])
-        first = Box.of(blocks.cell, blocks.anchor).shift(map(int.__mul__, blocks.cells.start, blocks.cell)).start
-        return Grid(self.region, self.tiling["part"], first)
+        return Grid(self.region, self.tiling["part"], self._sizing().grid(self.tiling["block"]).corner)
 
     def _around(self, box: Box) -> Box:
         return box.grow(self.halo).intersect(self.region)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,7 +32,7 @@ class Basins(Descending, Numbered):
             *self._labelling(region, (False, False), 0),
         ]
 
-    @property
+    @cached_property
     def _plateaus(self) -> Merging:
         """A piece of a plateau is known by its first exit, so the plateau's stable id tells which exit it takes."""
         return self._merging(Numbering(self.region, 0, True), _PLATEAU)
