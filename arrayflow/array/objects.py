@@ -80,7 +80,8 @@ class Chunks:
     def encode_whole(self, strip: Strip, data: NDArray[Any], ready: Sequence[Content] = ()) -> Iterator[Content]:
         """The chunks of a strip that `is_whole`, of which some may be `ready`."""
         window = strip.window(data)
-        suspects = self.spec.equals_fill(strip.stacked(window)[(slice(None), *[0] * (window.ndim - 1))]).tolist()
+        corners: tuple[Any, ...] = (slice(None), *[0] * (window.ndim - 1))
+        suspects = self.spec.equals_fill(strip.stacked(window)[corners]).tolist()
         if ready and all(ready) and not any(suspects):
             yield from ready
             return

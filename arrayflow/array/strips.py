@@ -59,7 +59,8 @@ class Strip(NamedTuple):
 
     def window(self, whole: NDArray[Any]) -> NDArray[Any]:
         """Its part of `whole`, with its axis split by chunk."""
-        part, axis = whole[self._places(0, self.length)], self.axis
+        part: NDArray[Any] = whole[self._places(0, self.length)]
+        axis = self.axis
         return part.reshape(*part.shape[:axis], self.length, -1, *part.shape[axis + 1 :])
 
     def inside(self, chunks: NDArray[Any]) -> NDArray[Any]:
