@@ -24,6 +24,7 @@ class Job:
     compression: str | None = "zstd:1"
     shape: tuple[int, ...] | None = None  # the most of the volume to take, where a peer is too slow for all of it
     most_memory: int | None = None
+    warmed: int = 2560 * MIB  # before each turn of any tool: what the fastest peer and its output take, and some more
     tolerances: dict[str, str] = field(default_factory=dict)  # the peers whose answer is rightly another, and why
 
 
@@ -38,7 +39,9 @@ def _tensorstore(job: str) -> dict[str, str]:
 _READ = Job("read", _tools("read", TensorStore="tensorstore:read", zarrs="zarr:read"), {"": 1.1})
 _WRITE = Job("write", _tools("write", TensorStore="tensorstore:write", zarrs="zarr:write"), {"TensorStore": 1.0})
 _PYRAMID = Job("mean pyramid", _tools("pyramid", **_tensorstore("pyramid")), {"TensorStore": 1.5})
-_SEGMENT = Job("segment", _tools("segment", cc3d="tensorstore:cc3d"), {"cc3d": 1.2}, most_memory=1024 * MIB)
+_SEGMENT = Job(
+    "segment", _tools("segment", cc3d="tensorstore:cc3d"), {"cc3d": 1.2}, most_memory=1024 * MIB, warmed=5120 * MIB
+)
 _RECHUNK = Job(
     "rechunk", _tools("rechunk", **_tensorstore("rechunk")), {"TensorStore": 1.5}, "slices", most_memory=600 * MIB
 )
@@ -97,7 +100,13 @@ JOBS = [
         "dataset",
     ),
     *(
-        Job(f"checkpoint {job}", {OURS: f"checkpoints:{job}", "Orbax": f"checkpoints:orbax_{job}"}, {"": 1.2}, "model")
+        Job(
+            f"checkpoint {job}",
+            {OURS: f"checkpoints:{job}", "Orbax": f"checkpoints:orbax_{job}"},
+            {"": 1.2},
+            "model",
+            warmed=10240 * MIB,
+        )
         for job in ("save", "restore")
     ),
     Job(
@@ -105,5 +114,6 @@ JOBS = [
         {OURS: "checkpoints:begin", "one copy": "checkpoints:copy", "Orbax": "checkpoints:orbax_begin"},
         {"one copy": 0.67},
         "model",
+        warmed=10240 * MIB,
     ),
 ]

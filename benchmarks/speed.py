@@ -23,7 +23,6 @@ from benchmarks.jobs import OURS, Job
 
 # A peer that is this many times slower than we are, and that no goal is about, runs only once.
 _FAR_BEHIND = 3
-_FILE_BYTES = 2**31  # more than the page cache takes for any output
 
 
 @dataclass
@@ -83,8 +82,7 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                 if repeat and not has_goal and row.ratio(name) > _FAR_BEHIND:
                     continue
                 check = None if repeat else job.tolerances.get(name, "close" if job.name in _SUMMARIES else "exact")
-                memory = row.tools[name].peak + _FILE_BYTES
-                seconds, peak, answer = processes[name].submit(_measure, tool, case, check, memory).result()
+                seconds, peak, answer = processes[name].submit(_measure, tool, case, check, job.warmed).result()
                 answer = _SUMMARIES.get(job.name, _stored_answer)(case) if check and answer is None else answer
                 row.tools[name].seconds.append(seconds)
                 row.tools[name].peak = max(row.tools[name].peak, peak)
