@@ -113,6 +113,7 @@ def test_with_ties_nothing_depends_on_the_blocks(data, shape, kind, affinities):
 
 
 @given(st.data(), shapes(side=10), st.integers(1, 60))
+@pytest.mark.filterwarnings("ignore:Setting the shape on a NumPy array:DeprecationWarning:skimage")
 def test_min_depth_keeps_one_basin_for_each_of_scikit_images_h_minima(data, shape, depth):
     heights = distinct(data, np.add(shape, 3))
     deep = morphology.h_minima(heights.astype(int), depth, ndi.generate_binary_structure(len(shape), 1)) > 0
