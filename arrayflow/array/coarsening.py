@@ -53,9 +53,7 @@ class Coarsened(DerivedVolume):
         for cuts in itertools.product(*itertools.starmap(self._cuts, enumerate(ranges))):
             own = tuple(indices[cut] for indices, cut in zip(ranges, cuts, strict=True))
             ((source, box),) = self.under(own)
-            reduced = self._reduction(
-                source.read(box, trace, None if source.casts else source.empty(box)), self._factors, box.start
-            )
+            reduced = self._reduction(source.read_in_any_order(box, trace), self._factors, box.start)
             out[cuts] = reduced[tuple(slice(None, None, indices.step) for indices in own)]
 
     def _cuts(self, axis: int, indices: range) -> list[slice]:

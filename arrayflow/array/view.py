@@ -152,6 +152,10 @@ class View:
         out[...] = data
         return out
 
+    def read_in_any_order(self, box: Box, trace: Trace) -> NDArray[Any]:
+        """Quicker than `read`, for a caller that takes any order in memory and soon lets go of the values."""
+        return self.read(box, trace, None if self.casts else self.empty(box))
+
     def write(self, box: Box, data: NDArray[Any], trace: Trace) -> None:
         """Store `data`, which has the box's shape and the volume's dtype."""
         self.volume.check_writable()

@@ -162,7 +162,7 @@ class Cascade:
         keep = self.source_mask.keep(box, io.trace) if self.source_mask else np.ones((), bool)
         if keep is None:
             return spec.filled(box.shape)
-        data = self.source.read(box, io.trace, None if self.source.casts else self.source.empty(box))
+        data = self.source.read_in_any_order(box, io.trace)
         if self.copy or self.casts_first or np.can_cast(data.dtype, spec.dtype) or spec.dtype.kind in "fc":
             # A wider target gets the mean that it can hold, not one rounded to the source's type.
             data = self._cast(data, self.copy or self.levels[0])

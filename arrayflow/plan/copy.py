@@ -136,8 +136,7 @@ class Copy(Operation):
         if keep is None or (shares_fill(self.source, self.main) and self.source.is_absent(box, io.trace)):
             return spec.all_fill(box.shape)
         # Masked elements are zeroed first, since they need not fit the target's dtype.
-        room = None if self.source.casts else self.source.empty(box)
-        data = masked(self.source.read(box, io.trace, room), keep, np.zeros((), self.source.dtype))
+        data = masked(self.source.read_in_any_order(box, io.trace), keep, np.zeros((), self.source.dtype))
         return masked(cast(data, spec.dtype, self.main.volume.url, rounding=self.rounding), keep, spec.fill_value)
 
     def _copy(self, box: Box) -> Task:

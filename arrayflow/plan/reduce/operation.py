@@ -131,7 +131,7 @@ class Reduce(Tiled):
         totals, states, source = _totals(), States(), self._source
         for tile in self._tiles(slab, kept.size, groups):
             box = _joined(tile, kept)
-            data = source.read(box, io.trace, None if source.casts else source.empty(box))
+            data = source.read_in_any_order(box, io.trace)
             codes = self._codes(tile)
             for group in (group for group in np.unique(codes).tolist() if group in groups):
                 rows = data if (codes == group).all() else data[codes == group]
