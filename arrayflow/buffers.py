@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+PAGE = 4096
 _LEAST, _SMALL, _MOST = 2**17, 5 * 2**20, 2**27
 _small: deque[NDArray[np.uint8]] = deque(maxlen=6)
 _large: deque[NDArray[np.uint8]] = deque()
@@ -29,11 +30,17 @@ def borrow(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
     if (memory := _take(_small if size <= _SMALL else _large, size)) is None:
         if size > _SMALL:
             _large.clear()  # So the large ones never take more than was once in use at the same time.
-        memory = np.empty(size, np.uint8)
+        memory = aligned(size)
     # Through a memoryview, or else views would refer to `memory` itself and `lent` would go too early.
     lent = np.frombuffer(memory.data[:size], dtype)
     weakref.finalize(lent, _give_back, memory).atexit = False
     return lent.reshape(shape)
+
+
+def aligned(size: int) -> NDArray[np.uint8]:
+    """New memory that starts at a page. A disk can take it directly, and JAX takes it over in place of copying it."""
+    memory = np.empty(size + PAGE, np.uint8)
+    return memory[-memory.ctypes.data % PAGE :][:size]
 
 
 @contextmanager

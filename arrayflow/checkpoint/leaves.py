@@ -115,7 +115,7 @@ def on_host(value: Any) -> tuple[NDArray[Any], bool]:
             tensor = tensor.view(getattr(sys.modules["torch"], "int16" if name == "bfloat16" else "uint8"))
         values, is_shared = tensor.numpy(), value.device.type == "cpu"
     else:
-        # JAX's own memory is not safe either, since a later step may be given it to write in.
+        # A JAX array on a CPU may be the very memory of the NumPy array that `device_put` was given.
         values, is_shared = np.asarray(value), not is_jax(value) or any(d.platform == "cpu" for d in value.devices())
     return values.view(bits_type(name)) if name in EXTRA_TYPES else values, is_shared
 

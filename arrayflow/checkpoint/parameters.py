@@ -16,6 +16,7 @@ from arrayflow.array.digest import checksum
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
+from arrayflow.buffers import aligned
 from arrayflow.checkpoint.leaves import EXTRA_TYPES, bits_type
 from arrayflow.errors import CorruptDataError
 from arrayflow.formats.compression import Compression, parse_compression
@@ -27,8 +28,7 @@ from arrayflow.geometry import Box, Frame, Grid, Index
 from arrayflow.stores import Buffer, Store
 
 _SUM_BYTES = 8
-_ALIGNMENT = 64  # JAX takes such memory over, in place of copying it.
-_SPARE = 2**26  # for the chunks of one parameter that are in flight
+_SPARE = 2**27  # for the chunks of one parameter that are in flight
 
 
 class _Fixed(StoredVolume):
@@ -87,10 +87,7 @@ class Parameter:
 
         trace = Trace(spare=_SPARE)
         trace.inspect = inspect
-        size = box.size * self._bits.itemsize
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
-        return self._view.read(box, trace, aligned.view(self._bits).reshape(box.shape))
+        return self._view.read(box, trace, aligned(box.size * self._bits.itemsize).view(self._bits).reshape(box.shape))
 
     @property
     def _bits(self) -> np.dtype[Any]:
@@ -102,7 +99,8 @@ class Parameter:
 
     @functools.cached_property
     def _view(self) -> View:
-        return View.of(_Fixed(self.home.child(self.entry["path"]), self._metadata[0], writable=True, strict=True))
+        store = self.home.child(self.entry["path"]).uncached()
+        return View.of(_Fixed(store, self._metadata[0], writable=True, strict=True))
 
     def _key(self, position: Index) -> str:
         return self._metadata[0].key(position)

@@ -12,7 +12,7 @@ from arrayflow.checkpoint.trees import Path, named
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
 
-CHUNK_BYTES = 2**22
+CHUNK_BYTES = 2**23
 _TINY_BYTES, _SMALL_BYTES, _HUGE_BYTES = 2**14, 2**16, 2**27
 _FEW_CHUNKS = 256  # So many may be tiny.
 _CHUNKS_A_PART = 8  # A host of another partition then reads little more than it needs.

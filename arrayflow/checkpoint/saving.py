@@ -116,9 +116,9 @@ class Host:
         waiting = [(each, self.snapshot.values(tuple(each["leaf"]), Box(*each["box"]))) for each in order["pieces"]]
         self.snapshot.pieces.clear()  # So each array's memory is free once it is written.
         waiting.sort(key=lambda item: item[1].nbytes)
-        for_each(
-            write, (waiting.pop() for _ in range(len(waiting))), max(cores(), min(self.folder.store.write_lanes, 4))
-        )
+        # The largest and the smallest in turn: the large ones keep the cores busy while the small ones wait for syncs.
+        turns = (waiting.pop(0 if n % 2 else -1) for n in range(len(waiting)))
+        for_each(write, turns, max(cores(), min(self.folder.store.write_lanes, 8)))
         self._put(self._home, self._key("done", self.rank), sums)
 
     def _is_published(self) -> bool:

@@ -21,12 +21,13 @@ import xxhash
 from numcodecs import blosc, lz4, zstd
 from numpy.typing import NDArray
 
+from arrayflow.formats import libzstd
 from arrayflow.stores import Buffer
 
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # by Blosc's numbers
 _LZ4_BLOCK = struct.Struct("<8sBIII")
 _ZSTD_MAGIC, _ZSTD_BLOCK = b"\x28\xb5\x2f\xfd", 2**17
-_MOST_STREAMS = 1024
+_MOST_STREAMS, _LARGE_BYTES = 1024, 2**20
 
 
 class ByteCodec(Protocol):
@@ -41,6 +42,8 @@ class Zstd:
     checksum: bool
 
     def encode(self, data: Buffer) -> Buffer:
+        if len(data) >= _LARGE_BYTES and (frame := libzstd.compress(data, self.level, self.checksum)):
+            return frame
         encoded: bytes = zstd.compress(data, self.level, self.checksum)
         return encoded
 

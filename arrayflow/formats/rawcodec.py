@@ -16,8 +16,6 @@ from arrayflow.formats.layout import ChunkCodec
 from arrayflow.geometry import Index
 from arrayflow.stores import Buffer
 
-_LARGE_BYTES = 2**20  # numcodecs takes fresh pages twice for each frame, and the compiled loop none.
-
 
 @dataclass(frozen=True, slots=True)
 class RawCodec(ChunkCodec):
@@ -48,8 +46,6 @@ class RawCodec(ChunkCodec):
     def encode(self, chunk: NDArray[Any]) -> Buffer:
         if not (self.is_plain and chunk.flags.c_contiguous and chunk.dtype == self.dtype):
             chunk = np.ascontiguousarray(chunk.transpose(self.order), self.dtype)
-        if self.size >= _LARGE_BYTES and (made := self.encode_stack(chunk[None], [True])[0]):
-            return made
         data: Buffer = np.frombuffer(chunk, np.uint8).data
         for step in self.steps:
             data = step.encode(data)

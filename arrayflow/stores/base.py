@@ -139,6 +139,10 @@ class Store(ABC):
         """A store whose writes are sure to be durable only once the block ends, which can be much cheaper."""
         yield self
 
+    def uncached(self) -> Store:
+        """This store, for objects that nobody will read soon. It may write them past the system's cache."""
+        return self
+
     @property
     def identity(self) -> str:
         """Differs for two stores that may hold different objects."""

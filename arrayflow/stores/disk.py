@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import fcntl
 import functools
 import os
 import secrets
@@ -11,12 +12,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from arrayflow.buffers import PAGE
 from arrayflow.errors import ConflictError, StoreError, TransientError
 from arrayflow.stores import tags
 from arrayflow.stores.base import ABSENT, Buffer, Version
 
 TEMPORARY = ".__tmp"
 NOT_THERE = (FileNotFoundError, NotADirectoryError)
+_DIRECT_BYTES = 2**20
 _PASSING = {errno.EAGAIN, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOLCK, errno.ESTALE, errno.ETIMEDOUT}
 
 
@@ -44,11 +47,14 @@ def fill(
     tag: str | None = None,
     old: os.stat_result | None = None,
     sync: Callable[[int], None] | None = None,
+    direct: bool = False,
 ) -> tuple[Version, bool]:
     """Write a new file, to replace `old`. The result is its version, and whether it carries the tag."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         rest = memoryview(data).cast("B")
+        if direct and len(rest) >= _DIRECT_BYTES:
+            rest = rest[_write_directly(fd, rest) :]
         while rest:
             rest = rest[os.write(fd, rest) :]
         attached = tag is not None and tags.attach(fd, tag)
@@ -58,6 +64,20 @@ def fill(
         return version, attached
     finally:
         os.close(fd)
+
+
+def _write_directly(fd: int, data: memoryview) -> int:
+    """Write whole pages past the system's cache, and say how many bytes. Not every file system or address allows it."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
+        return os.write(fd, data[: len(data) - len(data) % PAGE])
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+        return os.lseek(fd, 0, os.SEEK_CUR)
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)
 
 
 def _stamp(fd: int, after: int) -> Version:

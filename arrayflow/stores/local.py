@@ -21,9 +21,9 @@ from arrayflow.stores.bulk import Creation
 
 
 class LocalStore(Store):
-    def __init__(self, root: str, durable: bool = True) -> None:
+    def __init__(self, root: str, durable: bool = True, cached: bool = True) -> None:
         self.url = root
-        self.durable = durable
+        self.durable, self._cached = durable, cached
         self.write_lanes = 8 if durable else 1  # Threads overlap the waits for syncs.
         self._unsynced: set[str] | None = None
 
@@ -169,7 +169,10 @@ class LocalStore(Store):
         return removed
 
     def child(self, path: str, *, durable: bool | None = None) -> Store:
-        return LocalStore(self.locate(path), self.durable if durable is None else durable)
+        return LocalStore(self.locate(path), self.durable if durable is None else durable, self._cached)
+
+    def uncached(self) -> Store:
+        return LocalStore(self.url, self.durable, cached=False)
 
     def parent(self) -> Store | None:
         folder = os.path.dirname(self.url)
@@ -177,7 +180,7 @@ class LocalStore(Store):
 
     @contextmanager
     def batch(self) -> Iterator[Store]:
-        batched = LocalStore(self.url, self.durable)
+        batched = LocalStore(self.url, self.durable, self._cached)
         batched._unsynced = set()
         yield batched
         try:
@@ -219,11 +222,12 @@ class LocalStore(Store):
 
     def _fill(self, path: str, data: Buffer, tag: str | None, old: os.stat_result | None) -> tuple[Version, bool]:
         sync = os.fsync if self.durable else None
+        direct = self.durable and not self._cached  # With no sync to wait for, the cache is quicker.
         try:
-            return disk.fill(path, data, tag, old, sync)
+            return disk.fill(path, data, tag, old, sync, direct)
         except FileNotFoundError:
             self.make_folder(os.path.dirname(path))
-            return disk.fill(path, data, tag, old, sync)
+            return disk.fill(path, data, tag, old, sync, direct)
 
     def make_folder(self, folder: str) -> None:
         parent = os.path.dirname(folder)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -41,6 +42,7 @@ def begin(case: Case) -> Work:
 
 def restore(case: Case) -> Work:
     save(case)()
+    _cache(case.target)
     return lambda: jax.block_until_ready(checkpoint.restore(case.target, like=_like(case)))
 
 
@@ -66,12 +68,20 @@ def orbax_begin(case: Case) -> Work:
 
 def orbax_restore(case: Case) -> Work:
     orbax_save(case)()
+    _cache(case.target)
     return lambda: jax.block_until_ready(_orbax().restore(case.target, _like(case)))
 
 
 def stored(case: Case) -> Any:
     is_ours = os.path.exists(f"{case.target}/steps")
     return checkpoint.restore(case.target) if is_ours else _orbax().restore(case.target)
+
+
+def _cache(folder: str) -> None:
+    """Both restore from the page cache, and arrayflow's save leaves nothing there."""
+    for path in Path(folder).rglob("*"):
+        if path.is_file():
+            path.read_bytes()
 
 
 def _like(case: Case) -> Any:

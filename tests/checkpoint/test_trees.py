@@ -15,6 +15,7 @@ import arrayflow as af
 from arrayflow import checkpoint
 from arrayflow.checkpoint import Shard
 from arrayflow.checkpoint.parameters import Parameter
+from arrayflow.stores import disk
 from tests.support import FLOATS, INTEGERS, assert_same, by_tensorstore, counting, files, noise, python
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -206,3 +207,19 @@ def test_wrong_input_is_refused_at_once(tree, options, message):
     with pytest.raises(af.ConfigError, match=message):
         checkpoint.save("c", tree, 1, **options)
     assert not files()
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_large_chunks_that_are_synced_go_past_the_cache_from_the_start_of_a_page(durable, monkeypatch):
+    offsets, write = [], disk._write_directly
+
+    def noting(fd, data):
+        offsets.append(np.frombuffer(data, "u1").ctypes.data % 4096)
+        return write(fd, data)
+
+    monkeypatch.setattr(disk, "_write_directly", noting)
+    weights = np.random.default_rng(0).standard_normal((3, 2**21), "f4")
+    saved({"w": weights, "b": weights[0, :9]}, durable=durable)
+    assert offsets == [0, 0, 0] * durable
+    assert_same(checkpoint.restore("c")["w"], weights)
+    assert_same(by_tensorstore(folder("w")), weights)

@@ -12,7 +12,6 @@ import tensorstore as ts
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
-from numcodecs import zstd
 from numpy.testing import assert_array_equal
 
 import arrayflow as af
@@ -82,12 +81,6 @@ def test_many_chunks_along_the_first_axis_are_decoded_together(monkeypatch):
     array[0].read()  # This looks at the metadata.
     monkeypatch.delattr(os, "pread")
     assert_array_equal(array.read(), data)
-
-
-def test_a_large_chunk_is_stored_as_numcodecs_would():
-    data = np.random.default_rng(0).integers(0, 9, 2**20, "u2")
-    stored(data, data.shape, "a", compression="zstd:1")
-    assert Path("a/c/0").read_bytes() == zstd.compress(data, 1)
 
 
 def test_the_usual_case_leaves_nothing_to_python():

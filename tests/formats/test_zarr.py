@@ -12,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
+from arrayflow.formats import libzstd
+from arrayflow.formats.bytecodecs import Zstd
 from arrayflow.formats.rawcodec import RawCodec
 from arrayflow.formats.zarr.fast import fast_v3
 from arrayflow.formats.zarr.general import GeneralCodec, type_document
@@ -218,3 +220,13 @@ def test_damaged_metadata(edit, named):
     Path("a.zarr/zarr.json").write_text(edit(Path("a.zarr/zarr.json").read_text()))
     with pytest.raises(af.CorruptDataError, match=named):
         af.open("a.zarr")
+
+
+@pytest.mark.parametrize("is_exported", [True, False])
+@pytest.mark.parametrize(("level", "checksum"), [(1, False), (0, True), (-5, False), (7, True)])
+@pytest.mark.parametrize("highest", [1, 9, 256])
+def test_a_large_chunk_is_compressed_as_numcodecs_would(highest, level, checksum, is_exported, monkeypatch):
+    if not is_exported:
+        monkeypatch.setattr(libzstd, "_library", lambda: None)
+    data = np.random.default_rng(0).integers(0, highest, 2**20 + 3, "u1")
+    assert bytes(Zstd(level, checksum).encode(data.data)) == numcodecs.zstd.compress(data, level, checksum)

@@ -1,5 +1,6 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import arrayflow as af
 from arrayflow import checkpoint
+from tests.servers.s3 import free_port
 from tests.support import python
 
 pytestmark = pytest.mark.frameworks
@@ -67,6 +69,65 @@ def test_jax_arrays_on_eight_devices_come_back_on_six(place):
     errors = python("job.py", place.url, json.dumps(place.options), env=settings).stdout
     assert "key_data" in errors
     assert "would narrow" in errors
+
+
+HOST = """
+import sys, jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+from arrayflow import checkpoint
+from arrayflow.checkpoint.parameters import Parameter
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_cpu_collectives_implementation", None)  # Gloo would listen on the host's own address.
+jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
+written, write = [], Parameter.write
+Parameter.write = lambda self, box, values: written.append(values.nbytes) or write(self, box, values)
+
+mesh, values = Mesh(np.array(jax.devices()), ("x",)), np.arange(64 * 48, dtype="f4").reshape(64, 48)
+placed = lambda *axes: jax.make_array_from_callback(values.shape, NamedSharding(mesh, P(*axes)), values.__getitem__)
+tree = {"cut": placed("x"), "everywhere": placed()}
+assert not tree["cut"].is_fully_addressable
+checkpoint.save("c", tree, 1, timeout=120).result()
+like = {"cut": placed(None, "x"), "everywhere": placed("x")}
+for name, found in checkpoint.restore("c", like=like).items():
+    assert found.sharding == like[name].sharding and len(found.addressable_shards) == 2
+    assert all((np.asarray(shard.data) == values[shard.index]).all() for shard in found.addressable_shards)
+print(sum(written))
+"""
+
+
+def test_the_processes_of_a_jax_cluster_need_no_rank_or_world():
+    settings = {**os.environ, "XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    Path("host.py").write_text(HOST)
+    address, values = f"127.0.0.1:{free_port()}", np.arange(64 * 48, dtype="f4").reshape(64, 48)
+    with ThreadPoolExecutor(2) as pool:
+        runs = pool.map(lambda rank: python("host.py", address, rank, env=settings, timeout=300), range(2))
+        written = [int(run.stdout.split()[-1]) for run in runs]
+    assert sum(written) == 2 * values.nbytes
+    assert min(written) >= values.nbytes / 2
+    np.testing.assert_equal(checkpoint.restore("c"), {"cut": values, "everywhere": values})
+
+
+SHARING = """
+import threading, jax
+from arrayflow import checkpoint
+from arrayflow.buffers import aligned
+from arrayflow.checkpoint.parameters import Parameter
+changed, write = threading.Event(), Parameter.write
+Parameter.write = lambda *args: changed.wait() and write(*args)
+values = aligned(2**16)
+values[:] = 1
+array = jax.device_put(values).block_until_ready()
+pending = checkpoint.save("c", array, 1)
+values[:] = 2
+changed.set()
+pending.result()
+print(array[0])
+"""
+
+
+def test_a_jax_array_is_copied_since_its_memory_may_be_numpys():
+    assert python("-c", SHARING, env={**os.environ, "JAX_PLATFORMS": "cpu"}).stdout.split() == ["2"]
+    assert (checkpoint.restore("c") == 1).all()
 
 
 def test_a_pytorch_model_and_its_optimiser_resume():

@@ -50,13 +50,13 @@ class Proxy:
 
 
 def moto():
-    port = _free_port()
+    port = free_port()
     return _serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, {})
 
 
 def minio(folder):
-    port = _free_port()
-    addresses = ["--address", f"127.0.0.1:{port}", "--console-address", f"127.0.0.1:{_free_port()}"]
+    port = free_port()
+    addresses = ["--address", f"127.0.0.1:{port}", "--console-address", f"127.0.0.1:{free_port()}"]
     settings = {f"MINIO_{name}": "off" for name in ("UPDATE", "BROWSER", "CALLHOME_ENABLE")}
     settings |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
     return _serving(["minio", "server", f"{folder}/data", *addresses], port, settings)
@@ -91,7 +91,7 @@ def _make_bucket(process, port):
                 time.sleep(0.1)
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
