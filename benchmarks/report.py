@@ -73,25 +73,28 @@ def start_up(rows: list[Row]) -> str:
 
 def plot(rows: list[Row], path: str) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullLocator
 
-    figure = Figure(figsize=(8, 1.2 + 0.26 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     peers, ratios, goals = zip(*(row.verdicts[0] for row in rows), strict=True)
-    names = [f"{row.job.name} ({peer.split()[0]})" for row, peer in zip(rows, peers, strict=True)]
+    names = [f"{row.job.name} ({peer})" for row, peer in zip(rows, peers, strict=True)]
     for label, colour, met in (("goal met", "#2b7bba", True), ("goal missed", "#e08a2c", False)):
         places = [n for n, row in enumerate(rows) if row.is_met == met]
         if places:
-            axes.barh(places, [ratios[n] for n in places], color=colour, label=label)
+            axes.barh(places, [ratios[n] - 1 for n in places], left=1, color=colour, label=label)
     axes.scatter(goals, range(len(rows)), marker="|", s=160, color="black", label="goal", zorder=3)
     for place, (ratio, goal) in enumerate(zip(ratios, goals, strict=True)):
-        axes.annotate(f"{ratio:.2f}", (max(ratio, goal), place), (5, -3), textcoords="offset points", fontsize=8)
+        axes.annotate(f"{ratio:.2f}", (max(ratio, goal, 1), place), (5, -3), textcoords="offset points", fontsize=8)
     axes.axvline(1, color="grey", linewidth=0.6)
     axes.set_yticks(range(len(rows)), names, fontsize=8)
     axes.set(
         xlabel="the peer's time divided by arrayflow's",
         ylim=(len(rows) - 0.4, -0.6),
-        xlim=(0, 1.1 * max(*ratios, *goals)),
+        xscale="log",
+        xlim=(0.9 * min(1, *ratios, *goals), 1.4 * max(*ratios, *goals)),
     )
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_locator=NullLocator())
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
