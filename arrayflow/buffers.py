@@ -6,6 +6,7 @@ The allocator does not do this for us: Dask starts its workers with one that giv
 from __future__ import annotations
 
 import math
+import os
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ PAGE = 4096
 _LEAST, _SMALL, _MOST = 2**17, 5 * 2**20, 2**27
 _small: deque[NDArray[np.uint8]] = deque(maxlen=6)
 _large: deque[NDArray[np.uint8]] = deque()
-_users: list[None] = []
+_users: set[object] = set()
 
 
 def borrow(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
@@ -38,19 +39,20 @@ def borrow(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
 
 
 def aligned(size: int) -> NDArray[np.uint8]:
-    """New memory that starts at a page. A disk can take it directly, and JAX takes it over in place of copying it."""
-    memory = np.empty(size + PAGE, np.uint8)
-    return memory[-memory.ctypes.data % PAGE :][:size]
+    """New memory that JAX takes over in place of copying it. Unless small it starts at a page, for direct writes."""
+    step = PAGE if size >= _LEAST else 64
+    memory = np.empty(size + step, np.uint8)
+    return memory[-memory.ctypes.data % step :][:size]
 
 
 @contextmanager
 def reusing() -> Iterator[None]:
     """Meanwhile large buffers are kept too, for work that needs one after another."""
-    _users.append(None)
+    _users.add(user := object())
     try:
         yield
     finally:
-        _users.pop()
+        _users.discard(user)
         if not _users:
             _large.clear()
 
@@ -71,3 +73,12 @@ def _give_back(memory: NDArray[np.uint8]) -> None:
     (_small if len(memory) <= _SMALL else _large).append(memory)
     if not _users:
         _large.clear()
+
+
+def _after_fork() -> None:
+    """A child has none of the threads that would end their `reusing`."""
+    _users.clear()
+    _large.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

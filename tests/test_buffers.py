@@ -1,8 +1,11 @@
+import os
+import threading
 import tracemalloc
 
 import numpy as np
+import pytest
 
-from arrayflow.buffers import borrow, reusing
+from arrayflow.buffers import PAGE, aligned, borrow, reusing
 
 
 def test_memory_comes_back_only_when_its_last_view_is_gone():
@@ -35,3 +38,30 @@ def test_large_buffers_are_kept_only_meanwhile_and_never_add_up():
         tracemalloc.stop()
     assert now < 10**6
     assert peak < 4.1e7
+
+
+@pytest.mark.parametrize(("size", "step"), [(16, 64), (2**20, PAGE)])
+def test_only_large_memory_pays_for_a_page(size, step):
+    memory = aligned(size)
+    assert (len(memory), memory.ctypes.data % step) == (size, 0)
+    assert memory.base.nbytes <= size + step
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_keeps_no_buffers_for_the_threads_of_its_parent():
+    began, ended = threading.Event(), threading.Event()
+
+    def work():
+        with reusing():
+            began.set()
+            ended.wait()
+
+    (thread := threading.Thread(target=work)).start()
+    began.wait()
+    if not (child := os.fork()):
+        tracemalloc.start()
+        borrow((10**7,))
+        os._exit(tracemalloc.get_traced_memory()[0] > 10**6)
+    ended.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0

@@ -48,6 +48,7 @@ def save(
         attempt: the same on all ranks and new at each restart of the job, such as its restart count. It keeps out the
             ranks of an earlier start that are still alive.
         compression: as for `af.create`.
+        durable: whether local files are synced. If not, a power cut can damage a step that was published.
     """
     (step,) = whole_numbers("step", [step], 0)
     keep = None if keep is None else whole_numbers("keep", [keep], 1)[0]

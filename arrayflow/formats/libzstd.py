@@ -23,7 +23,8 @@ _SIGNATURES = {  # A size that is negative is an error.
 
 def compress(data: Buffer, level: int, checksum: bool) -> Buffer | None:
     """The frame that numcodecs would make, in borrowed memory. None leaves it to numcodecs, errors included."""
-    if not (library := _library()):
+    # Other writers' metadata may hold anything, and ctypes would cut a large number short.
+    if not (isinstance(level, int) and abs(level) < 2**31 and isinstance(checksum, bool) and (library := _library())):
         return None
     source = np.frombuffer(data, np.uint8)
     frame = borrow((source.size + source.size // 256 + 64,))  # as in ZSTD_COMPRESSBOUND
@@ -41,7 +42,10 @@ def compress(data: Buffer, level: int, checksum: bool) -> Buffer | None:
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     """Not every build of numcodecs exports these functions."""
-    library = ctypes.CDLL(zstd.__file__)
+    try:
+        library = ctypes.CDLL(zstd.__file__)
+    except (OSError, AttributeError):
+        return None
     for name, signature in _SIGNATURES.items():
         if (function := getattr(library, name, None)) is None:
             return None

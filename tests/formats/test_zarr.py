@@ -230,3 +230,14 @@ def test_a_large_chunk_is_compressed_as_numcodecs_would(highest, level, checksum
         monkeypatch.setattr(libzstd, "_library", lambda: None)
     data = np.random.default_rng(0).integers(0, highest, 2**20 + 3, "u1")
     assert bytes(Zstd(level, checksum).encode(data.data)) == numcodecs.zstd.compress(data, level, checksum)
+
+
+@pytest.mark.parametrize("settings", [{"level": 3.0}, {"checksum": None}])
+def test_odd_zstd_settings_work_for_large_chunks_too(settings):
+    values = np.random.default_rng(0).integers(0, 9, 2**20, "u1")
+    af.create("a", values.shape, dtype="u1", chunks=values.shape, format="zarr2", compression="zstd")
+    document = json.loads(Path("a/.zarray").read_text())
+    document["compressor"] |= settings
+    Path("a/.zarray").write_text(json.dumps(document))
+    af.open("a", mode="r+")[...] = values
+    assert numcodecs.zstd.decompress(Path("a/0").read_bytes()) == values.tobytes()
