@@ -120,7 +120,7 @@ def _connect(placement: Placement, resources: dict[str, float], stack: ExitStack
             resources=resources,
         )
         client = stack.enter_context(distributed.Client(stack.enter_context(cluster), set_as_default=False))
-        client.run(_ignore_interrupts)
+        client.run(_end_quietly)
         return client
     try:
         return placement.client or distributed.default_client()
@@ -128,9 +128,12 @@ def _connect(placement: Placement, resources: dict[str, float], stack: ExitStack
         return None
 
 
-def _ignore_interrupts() -> None:
-    """A terminal sends Ctrl-C to the workers too, which would each print a traceback. We close them instead."""
+def _end_quietly() -> None:
+    """We close these workers. Each would print a traceback for a terminal's Ctrl-C, or for a heartbeat cut short."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.getLogger("distributed.worker").addFilter(
+        lambda record: "scheduler during heartbeat" not in str(record.msg)
+    )
 
 
 def _run_batch(schedule: Schedule[Any], number: int, indices: range, state: Tally, topic: str) -> Tally:

@@ -145,3 +145,21 @@ def test_store_never_overwrites_what_its_array_reads():
             store(source.to_dask()[::-1] + 1, target, **options)
     store(source[:4].to_dask(), source, region=slice(4, 8))
     assert read_by_all("a.zarr").tolist() == [1, 2, 3, 4] * 2
+
+
+@pytest.mark.long
+def test_our_own_workers_print_no_traceback_for_a_heartbeat_that_is_cut_short(capfd):
+    def cut_a_heartbeat(block):
+        worker, failed = distributed.get_worker(), threading.Event()
+
+        async def closed():
+            del worker.get_metrics
+            worker.loop.add_callback(failed.set)
+            raise distributed.comm.CommClosedError("Stream is closed")
+
+        worker.get_metrics = closed
+        return block + failed.wait(60)
+
+    af.plan.map_blocks(cut_a_heartbeat, np.zeros(1, "u1"), "out", dtype="u1").run(engine="dask", workers=1)
+    assert af.open("out").read().tolist() == [1]
+    assert "Traceback" not in capfd.readouterr().err
