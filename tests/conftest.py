@@ -99,8 +99,9 @@ def pytest_generate_tests(metafunc):
     if "place" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("on")
         kinds = marker.args if marker else ["local", "memory", "gcs"]
-        if metafunc.definition.path.name != "test_contract.py":  # The S3 servers are slow.
-            kinds = [pytest.param(k, marks=pytest.mark.long) if k in ("moto", "minio") else k for k in kinds]
+        if (path := metafunc.definition.path).name != "test_contract.py":  # The servers are slow, S3's most of all.
+            slow = ["moto", "minio"] + ["gcs"] * (path.parent.name != "stores" and "local" in kinds)
+            kinds = [pytest.param(k, marks=pytest.mark.long) if k in slow else k for k in kinds]
         metafunc.parametrize("place", kinds, indirect=True)
 
 

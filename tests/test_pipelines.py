@@ -44,6 +44,7 @@ def run(monkeypatch, name, *flags):
     runpy.run_path(str(CHECKOUT / "pipelines" / f"beam_{name}.py"), run_name="__main__")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", BEAM_JOBS)
 def test_a_beam_job_runs_on_the_local_runner(monkeypatch, name):
     run(monkeypatch, name)
@@ -109,6 +110,7 @@ def test_a_cluster_script_runs_a_job(request, cluster):
     assert_same(read_by_all("out/denoised.zarr"), ndi.median_filter(SCAN, 3))
 
 
+@pytest.mark.long
 def test_every_kind_of_work_has_a_job_that_runs_and_fits_the_schema():
     schema, ops = json.loads((CHECKOUT / "configs" / "job.schema.json").read_text()), set()
     jsonschema.Draft202012Validator.check_schema(schema)

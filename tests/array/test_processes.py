@@ -39,6 +39,7 @@ def test_eight_processes_lose_nothing(place, storage):
     assert not place.server or any(request.status == 412 for request in place.server.log)
 
 
+@pytest.mark.long
 @storages
 def test_nor_do_tensorstore_processes_among_them(storage):
     array = af.create("a.zarr", 400, dtype="int32", compression=None, **storage)

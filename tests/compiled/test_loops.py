@@ -172,6 +172,7 @@ def test_kills_leave_whole_objects_and_empty_locks_that_share_no_file():
     assert not list(Path("s").rglob("*.__tmp"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("settings", "chunks", "loaded"),
     [

@@ -108,6 +108,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", ["nothing", "days", "seconds"])
 def test_a_kill_at_any_write_leaves_the_old_dataset_or_one_that_a_rerun_completes(monkeypatch, start):
     old, new = at("2020-01-01"), at("2020-01-01T06", value=2.0)

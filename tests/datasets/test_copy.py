@@ -58,6 +58,7 @@ def source_of(kind, dataset):
     return opened.get(kind, lambda: path)(), read(path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", ["zarr2", "zarr3"])
 @pytest.mark.parametrize(
     "kind", ["zarr2", "zarr3", "NETCDF4", "NETCDF3_64BIT", "memory", "lazy", "dask", "ours", "undecoded"]

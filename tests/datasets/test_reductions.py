@@ -71,6 +71,7 @@ def test_a_pyramid_is_a_tree_of_ever_coarser_datasets(format):
     assert (plan.run().tasks_run, plan.status().missing) == (0, 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", STATISTICS)
 def test_reductions_of_a_dataset_equal_xarrays(method):
     dataset = weather(12, freq="3D", **({"calendar": "360_day", "use_cftime": True} if method == "mean" else {}))

@@ -91,6 +91,7 @@ def test_a_function_that_cannot_travel_is_refused_before_anything_runs(dask_clie
     assert not Path("b.zarr").exists()
 
 
+@pytest.mark.long
 def test_functions_from_a_script_work_on_every_engine(dask_client):
     Path("script.py").write_text(
         """
@@ -180,6 +181,7 @@ def test_a_function_that_always_fails_is_given_up_on():
         plan.run(workers=1)
 
 
+@pytest.mark.long
 def test_ctrl_c_stops_a_run_whose_function_hangs_and_the_next_run_resumes():
     stored(counting(8), 2, "a.zarr")
     Path("lab.py").write_text(

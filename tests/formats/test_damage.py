@@ -112,6 +112,7 @@ def damaged(data, rng):
     return data
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 def test_fuzzed_chunks(kind):
     _, paths = make(kind)
@@ -130,6 +131,7 @@ def test_fuzzed_chunks(kind):
     assert all(refusals)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["n5", "n5 blosc", "palettes", "shards", "jpeg"])
 def test_fuzzed_metadata(kind):
     def spoil(value):

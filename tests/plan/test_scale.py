@@ -55,6 +55,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(("fill", "target_fill"), [(0, 0), (7, 7), (200, 0)])
 def test_absent_chunks_are_skipped_and_still_count_as_inputs(operation, fill, target_fill, monkeypatch):

@@ -63,6 +63,7 @@ def test_segment_equals_scipy_element_for_element(data, shape, threshold, fan):
     assert count == expected_count
 
 
+@pytest.mark.long
 @given(st.data(), shapes(2, 3), st.booleans(), st.integers(0, 6), st.booleans(), st.sampled_from([2, 32]))
 def test_the_other_keywords_in_any_combination(data, shape, multilabel, min_size, stable, fan):
     ndim, values = len(shape), (noise(shape) % 3).astype("int16") * -300
@@ -139,6 +140,7 @@ def test_the_volume_is_never_held(shards, memory):
     assert np.array_equal(plan.output.read(), ndi.label(values)[0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ids", ["stable", "sequential"])
 def test_reruns(ids):
     values = noise((48, 48)) > 160
@@ -269,6 +271,7 @@ def test_explain_counts_the_reads_that_a_run_makes(multilabel):
     assert len(re.findall(r"32 x 32 +4 KiB", plan.explain())) * 4096 == plan.run().bytes_read
 
 
+@pytest.mark.long
 def test_the_smallest_budget_holds_thin_blocks_whose_faces_are_all_objects():
     values = np.zeros((12, 384, 384), "uint8")
     values[1:-1] = (np.indices((10, 384, 384))[1:].sum(0) % 2 + 1) + 2 * (np.arange(10) // 2 % 2)[:, None, None]

@@ -76,6 +76,7 @@ def test_with_no_ties_it_is_scikit_images(data, shape):
     assert_same(blocked(data, heights, connectivity=connectivity), canonical(expected))
 
 
+@pytest.mark.long
 @given(st.data(), shapes(side=10), st.sampled_from(["uint8", "int64", "float64", "bool"]), st.booleans())
 def test_plateaus_follow_the_rule(data, shape, dtype, has_mask):
     heights = (ndi.uniform_filter(noise(shape), data.draw(st.integers(1, 3))) // 100).astype(dtype)
@@ -98,6 +99,7 @@ def test_with_no_ties_seeds_grow_as_in_scikit_image(data, shape, has_mask):
     assert_same(labels, np.where(expected, np.uint64(2**64 - 9) + expected, 0))
 
 
+@pytest.mark.long
 @given(st.data(), shapes(side=10), st.sampled_from(["seeds", "min_depth", "neither"]), st.booleans())
 def test_with_ties_nothing_depends_on_the_blocks(data, shape, kind, affinities):
     values = noise((len(shape), *shape) if affinities else shape) // data.draw(st.sampled_from([8, 64]))
@@ -112,6 +114,7 @@ def test_with_ties_nothing_depends_on_the_blocks(data, shape, kind, affinities):
         assert len(set(zip(plain.flat, whole.flat, strict=True))) == len(np.unique(plain))
 
 
+@pytest.mark.long
 @given(st.data(), shapes(side=10), st.integers(1, 60))
 @pytest.mark.filterwarnings("ignore:Setting the shape on a NumPy array:DeprecationWarning:skimage")
 def test_min_depth_keeps_one_basin_for_each_of_scikit_images_h_minima(data, shape, depth):

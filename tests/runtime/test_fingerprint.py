@@ -101,6 +101,7 @@ def test_a_fingerprint_follows_what_a_function_computes_and_nothing_else():
     assert fingerprints([("", "")], "2") == [original]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["np.negative", "scipy.ndimage.median_filter", "np.clip", "operator.neg"])
 def test_library_functions_are_the_same_in_a_new_process(name):
     code = "import operator, numpy as np, scipy.ndimage, arrayflow.runtime.fingerprint as f\n"

@@ -39,6 +39,7 @@ def test_only_what_is_downstream_of_an_edit_runs():
     assert_same(read_by_all("c.zarr"), ndi.maximum_filter(np.minimum(source.read(), 10), 3))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("shape", "levels"), [((512, 512, 512), 4), ((8192, 16384), None)])
 def test_after_an_edit_of_one_chunk_in_4096_a_pyramid_reads_little(shape, levels):
     def bytes_read_by(work):

@@ -84,6 +84,7 @@ def looks_of_a_build(build, before, after, at):
     return next(looks)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", PLANS)
 def test_a_run_that_stopped_at_any_moment_is_finished_by_the_next(name):
     found = moments(PLANS[name])
@@ -96,6 +97,7 @@ def test_a_run_that_stopped_at_any_moment_is_finished_by_the_next(name):
         shutil.rmtree("out")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", [name if "precomputed" in name else pytest.param(name, marks=pytest.mark.long) for name in PLANS]
 )

@@ -86,6 +86,7 @@ def test_filters_orders_and_batches(table):
     assert [each.tolist() for each in ragged] == [noise(5000 + n, seed=n).tolist() for n in range(2)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batch", [1, 3, 50])
 @pytest.mark.parametrize(("mode", "shape"), [("L", (20, 30)), ("RGB", (20, 30, 3)), ("CMYK", (20, 30, 4))])
 def test_a_batch_holds_the_rows_however_each_is_stored(batch, mode, shape):

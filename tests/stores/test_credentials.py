@@ -119,6 +119,7 @@ def test_each_service_gets_only_its_own_options(place, gcs_server):
         af.plan.map_blocks(max, [place.url, other], "c.zarr", storage_options=place.options)
 
 
+@pytest.mark.long
 @pytest.mark.on("gcs", "moto")
 def test_the_command_line_takes_options_and_exits_quietly(place):
     stored(counting(4), 2, f"{place.url}/a")

@@ -65,6 +65,7 @@ open(sys.argv[1], "w").write(" ".join(map(str, won)))
 """
 
 
+@pytest.mark.long
 @pytest.mark.on("local", "compiled")
 def test_each_key_has_one_creator_when_many_are_created_together(place):
     assert race([CREATES, CREATES, THEY_CREATE, THEY_CREATE]) == [0] * 4
