@@ -18,7 +18,7 @@ test: .venv/has-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not install and not long and not frameworks"
 
 test-long: .venv/has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m long
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "long and not install and not frameworks"
 
 test-frameworks: .venv/has-frameworks
 	$(BIN)/pytest -m frameworks
