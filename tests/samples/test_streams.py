@@ -2,7 +2,6 @@ import io
 import sys
 import tracemalloc
 import types
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -33,9 +32,10 @@ def loaded(stream, workers):
     parts = []
     for worker in range(workers):
         info = types.SimpleNamespace(id=worker, num_workers=workers)
-        with mock.patch.dict(
-            sys.modules, {"torch.utils.data": types.SimpleNamespace(get_worker_info=lambda info=info: info)}
-        ):
+        loader = types.SimpleNamespace(get_worker_info=lambda info=info: info)
+        # Not mock.patch.dict, which empties sys.modules for a moment, under the imports of other threads.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "torch.utils.data", loader)
             parts.append(list(stream))
     return numbers(part[turn] for turn in range(max(map(len, parts))) for part in parts if turn < len(part))
 
