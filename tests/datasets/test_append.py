@@ -76,6 +76,7 @@ def test_other_coordinates_work_too(values):
     assert_identical(read("t.zarr"), whole)
 
 
+@pytest.mark.long
 def test_derived_plans_grow_and_compute_only_what_the_new_step_touches():
     whole = ostia()
     append(whole.isel(time=slice(53))).run()

@@ -57,6 +57,7 @@ def on_disk(path):
     return json.loads(Path(path, "info").read_text())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("encoding", KINDS)
 @given(sizes(3, 1, 14), sizes(3, 3, 9), sizes(3, -20, 20), HASHINGS, st.data())
 def test_we_and_tensorstore_read_and_edit_each_others(encoding, size, chunks, offset, hashing, data):
@@ -339,6 +340,7 @@ def test_a_patch_of_a_huge_volume_fetches_only_its_own_chunks(sharding):
     assert len(fetched) == 9 if sharding is None else len(fetched) <= 18
 
 
+@pytest.mark.long
 @given(sizes(3, 1, 12), st.sampled_from(["uint8", "uint16", "uint32", "uint64"]), st.data())
 def test_compresso_decodes_as_its_library_does(size, dtype, data):
     values = np.asfortranarray(noise(size, dtype, few=data.draw(st.booleans())).repeat(data.draw(st.integers(1, 3)), 0))

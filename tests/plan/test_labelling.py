@@ -65,6 +65,7 @@ def test_every_engine_gives_what_one_block_does(engine, data):
         assert plan.run().tasks_run == 0
 
 
+@pytest.mark.long
 @each_builder
 def test_after_an_edit_only_the_blocks_near_it_are_read_and_cleaning_undoes_nothing(build):
     source = stored(ndi.uniform_filter(noise((16, 320)), 2), 16)

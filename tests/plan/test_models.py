@@ -36,6 +36,7 @@ def components(block, connectivity=1):
     return label(block, connectivity=connectivity).astype("uint64") * 2**40  # Any ids will do.
 
 
+@pytest.mark.long
 @given(st.data(), shapes(side=10), st.booleans(), st.sampled_from([0.5, 1]))
 def test_components_of_blocks_make_the_components_of_the_whole(data, shape, has_mask, min_overlap):
     ndim, values, region = len(shape), noise(shape) % 3, data.draw(st.just(...) | boxes(shape))

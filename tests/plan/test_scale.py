@@ -18,6 +18,7 @@ from tests.support import assert_same, counting, downsampled, files, fresh, nois
 H01 = (5_000, 350_000, 500_000)
 
 
+@pytest.mark.long
 def test_plans_for_h01_stay_small_and_a_far_region_runs():
     source = af.create("h01.zarr", H01, dtype="uint8", chunks=(16, 128, 128))
     for plan in (af.plan.pyramid(source, "a.zarr"), af.plan.segment(source, "b.zarr", threshold=150)):
@@ -88,6 +89,7 @@ def few_pieces(monkeypatch):
     monkeypatch.setattr(importlib.import_module("arrayflow.plan.copy"), "MOST_PIECES", 4)
 
 
+@pytest.mark.long
 def test_a_rechunk_that_would_make_crumbs_takes_more_stages_and_resumes(few_pieces):
     values = counting(70, 75)
     source = stored(values, (1, 75), compression=None)
@@ -105,6 +107,7 @@ def test_a_rechunk_that_would_make_crumbs_takes_more_stages_and_resumes(few_piec
     assert_same(read_by_all("b.zarr"), values)
 
 
+@pytest.mark.long
 @settings(max_examples=settings().max_examples // 4)
 @given(st.integers(20, 45), st.integers(20, 45), st.integers(1, 3), st.integers(0, 5))
 def test_rechunks_in_many_stages_are_exact(few_pieces, height, width, depth, start):

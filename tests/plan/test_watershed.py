@@ -88,6 +88,7 @@ def test_plateaus_follow_the_rule(data, shape, dtype, has_mask):
         assert labels.max() == ndi.label(minima, ndi.generate_binary_structure(len(shape), connectivity))[1]
 
 
+@pytest.mark.long
 @given(st.data(), shapes(side=10), st.booleans())
 def test_with_no_ties_seeds_grow_as_in_scikit_image(data, shape, has_mask):
     heights, connectivity = distinct(data, shape), data.draw(st.integers(1, len(shape)))
@@ -125,6 +126,7 @@ def test_min_depth_keeps_one_basin_for_each_of_scikit_images_h_minima(data, shap
     assert sorted(labels[deep]) == list(range(1, labels.max() + 1))
 
 
+@pytest.mark.long
 @given(st.data(), shapes(side=8), st.booleans())
 def test_each_element_follows_its_strongest_edge(data, shape, has_seeds):
     affinities, index = distinct(data, (len(shape), *shape)), np.arange(np.prod(shape)).reshape(shape)
@@ -145,6 +147,7 @@ def test_each_element_follows_its_strongest_edge(data, shape, has_seeds):
     assert not has_seeds or (labels[seeds > 0] == seeds[seeds > 0]).all()
 
 
+@pytest.mark.long
 @given(st.data(), shapes(2, 3, 8), st.sampled_from([{}, {"min_depth": 1}]))
 def test_per_region_threshold_and_invert(data, shape, depth):
     heights, region, axis = noise(shape) // 32, data.draw(boxes(shape)), data.draw(st.integers(0, len(shape) - 1))

@@ -163,6 +163,7 @@ def test_version_stands_in_for_the_function():
     assert af.plan.map_blocks(lambda x: 1 + x, source, "b.zarr", version=2).run().tasks_run == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("operation", ["halo", "pyramid", "segment"])
 def test_a_target_grows_with_its_source_and_keeps_its_blocks(operation):
     values = noise((200, 16))
