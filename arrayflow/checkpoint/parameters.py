@@ -99,7 +99,7 @@ class Parameter:
 
     @functools.cached_property
     def _view(self) -> View:
-        store = self.home.child(self.entry["path"]).uncached()
+        store = self.home.child(self.entry["path"])
         return View.of(_Fixed(store, self._metadata[0], writable=True, strict=True))
 
     def _key(self, position: Index) -> str:

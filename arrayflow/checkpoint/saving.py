@@ -107,7 +107,7 @@ class Host:
 
         def write(item: tuple[Document, Any]) -> None:
             piece, values = item
-            parameter, box = Parameter(self._home, piece["array"]), Box(*piece["box"])
+            parameter, box = Parameter(draft, piece["array"]), Box(*piece["box"])
             if not any(box.start):
                 parameter.describe()
             if box.size:
@@ -116,9 +116,10 @@ class Host:
         waiting = [(each, self.snapshot.values(tuple(each["leaf"]), Box(*each["box"]))) for each in order["pieces"]]
         self.snapshot.pieces.clear()  # So each array's memory is free once it is written.
         waiting.sort(key=lambda item: item[1].nbytes)
-        # The largest and the smallest in turn: the large ones keep the cores busy while the small ones wait for syncs.
+        # The largest and the smallest in turn: large ones keep the cores busy while small ones wait for the store.
         turns = (waiting.pop(0 if n % 2 else -1) for n in range(len(waiting)))
-        for_each(write, turns, max(cores(), min(self.folder.store.write_lanes, 8)))
+        with self._home.draft() as draft:
+            for_each(write, turns, max(cores(), min(draft.write_lanes, 8)))
         self._put(self._home, self._key("done", self.rank), sums)
 
     def _is_published(self) -> bool:

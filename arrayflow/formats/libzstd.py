@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import threading
 from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
 
 import numpy as np
@@ -11,6 +13,7 @@ from numcodecs import zstd
 
 from arrayflow.buffers import borrow
 from arrayflow.stores import Buffer
+from arrayflow.stores.lanes import cores
 
 _LEVEL, _CHECKSUM = 100, 201  # ZSTD_cParameter
 _SIGNATURES = {  # A size that is negative is an error.
@@ -20,12 +23,29 @@ _SIGNATURES = {  # A size that is negative is an error.
     "ZSTD_compress2": (c_ssize_t, [c_void_p, c_void_p, c_size_t, c_void_p, c_size_t]),
 }
 
+# One frame for each core. More would share the cores and end together, so the disk and the cores would idle in turn.
+_turns: threading.Semaphore
+
+
+def _renew_turns() -> None:
+    global _turns
+    _turns = threading.Semaphore(cores())
+
+
+_renew_turns()
+os.register_at_fork(after_in_child=_renew_turns)  # A child has none of the threads that would give theirs back.
+
 
 def compress(data: Buffer, level: int, checksum: bool) -> Buffer | None:
     """The frame that numcodecs would make, in borrowed memory. None leaves it to numcodecs, errors included."""
     # Other writers' metadata may hold anything, and ctypes would cut a large number short.
     if not (isinstance(level, int) and abs(level) < 2**31 and isinstance(checksum, bool) and (library := _library())):
         return None
+    with _turns:
+        return _frame(library, data, level, checksum)
+
+
+def _frame(library: ctypes.CDLL, data: Buffer, level: int, checksum: bool) -> Buffer | None:
     source = np.frombuffer(data, np.uint8)
     frame = borrow((source.size + source.size // 256 + 64,))  # as in ZSTD_COMPRESSBOUND
     if not (encoder := library.ZSTD_createCCtx()):

@@ -139,9 +139,13 @@ class Store(ABC):
         """A store whose writes are sure to be durable only once the block ends, which can be much cheaper."""
         yield self
 
-    def uncached(self) -> Store:
-        """This store, for objects that nobody will read soon. It may write them past the system's cache."""
-        return self
+    @contextmanager
+    def draft(self) -> Iterator[Store]:
+        """Like `batch`, for a folder that counts only once the block has ended and that nobody will read soon.
+
+        Until then a power cut may damage its objects. They may be written past the system's cache.
+        """
+        yield self
 
     @property
     def identity(self) -> str:

@@ -1,6 +1,7 @@
 """A store on a local or network file system.
 
-A write fills a temporary file, syncs it, and renames it over the key while it holds the key's lock.
+A write fills a temporary file, syncs it, and renames it over the key while it holds the key's lock. In a draft, the
+sync comes last.
 """
 
 from __future__ import annotations
@@ -18,13 +19,14 @@ from arrayflow.errors import ConflictError, StoreError
 from arrayflow.stores import disk, locks, tags
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Store, Version
 from arrayflow.stores.bulk import Creation
+from arrayflow.stores.draft import Draft
 
 
 class LocalStore(Store):
-    def __init__(self, root: str, durable: bool = True, cached: bool = True) -> None:
+    def __init__(self, root: str, durable: bool = True, draft: Draft | None = None) -> None:
         self.url = root
-        self.durable, self._cached = durable, cached
-        self.write_lanes = 8 if durable else 1  # Threads overlap the waits for syncs.
+        self.durable, self._draft = durable, draft  # With a draft it is not durable, since the draft does the syncing.
+        self.write_lanes = 8 if durable or draft else 1  # Threads overlap the waits for the disk.
         self._unsynced: set[str] | None = None
 
     def get(self, key: str, span: slice | None = None) -> Entry:
@@ -86,10 +88,12 @@ class LocalStore(Store):
             if isinstance(error, OSError):
                 raise disk.failure("write", path, error) from error
             raise
+        if self._draft:
+            self._draft.add_content(path, len(data))
         return version
 
     def create(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
-        return Creation(self).run(objects)
+        return super().create(objects) if self._draft else Creation(self).run(objects)
 
     def delete(self, key: str, *, expect: Version) -> None:
         path = self.locate(key)
@@ -169,10 +173,9 @@ class LocalStore(Store):
         return removed
 
     def child(self, path: str, *, durable: bool | None = None) -> Store:
-        return LocalStore(self.locate(path), self.durable if durable is None else durable, self._cached)
-
-    def uncached(self) -> Store:
-        return LocalStore(self.url, self.durable, cached=False)
+        if durable is None:
+            return LocalStore(self.locate(path), self.durable, self._draft)
+        return LocalStore(self.locate(path), durable)
 
     def parent(self) -> Store | None:
         folder = os.path.dirname(self.url)
@@ -180,7 +183,7 @@ class LocalStore(Store):
 
     @contextmanager
     def batch(self) -> Iterator[Store]:
-        batched = LocalStore(self.url, self.durable, self._cached)
+        batched = LocalStore(self.url, self.durable, self._draft)
         batched._unsynced = set()
         yield batched
         try:
@@ -188,6 +191,14 @@ class LocalStore(Store):
                 disk.sync_folder(folder)
         except OSError as error:
             raise disk.failure("sync", self.url, error) from error
+
+    @contextmanager
+    def draft(self) -> Iterator[Store]:
+        if not self.durable:  # With no sync to wait for, the cache is quicker.
+            yield self
+            return
+        yield LocalStore(self.url, False, draft := Draft(self.url))
+        draft.sync(self.write_lanes)
 
     def _open(self, key: str, span: slice, tagged: bool) -> tuple[int | None, Entry]:
         path, fd = self.locate(key), None
@@ -217,12 +228,14 @@ class LocalStore(Store):
         finally:
             with suppress(OSError):
                 os.unlink(temporary)
-        if self.durable:
+        if self._draft:
+            self._draft.add_content(path + tags.SUFFIX, len(content))
+        elif self.durable:
             disk.sync_folder(os.path.dirname(path))
 
     def _fill(self, path: str, data: Buffer, tag: str | None, old: os.stat_result | None) -> tuple[Version, bool]:
         sync = os.fsync if self.durable else None
-        direct = self.durable and not self._cached  # With no sync to wait for, the cache is quicker.
+        direct = self._draft is not None
         try:
             return disk.fill(path, data, tag, old, sync, direct)
         except FileNotFoundError:
@@ -235,10 +248,14 @@ class LocalStore(Store):
             self.make_folder(parent)
         with suppress(FileExistsError):
             os.mkdir(folder)
-        if self.durable and not folder.startswith(self.url + "/"):
+        if self._draft:
+            self._draft.add_name(folder)
+        elif self.durable and not folder.startswith(self.url + "/"):
             disk.sync_folder(parent)
 
     def sync_folders(self, path: str) -> None:
+        if self._draft:
+            self._draft.add_name(path)
         # Every folder up to the root, because whoever made one may not have synced it yet.
         while self.durable:
             path = os.path.dirname(path)

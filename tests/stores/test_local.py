@@ -1,5 +1,4 @@
 import errno
-import fcntl
 import os
 import pickle
 import shutil
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 
 import arrayflow as af
-from arrayflow.buffers import aligned
 from arrayflow.stores import ABSENT, open_store
 from arrayflow.stores.locks import KeyLock
 from tests.support import python, race, stored
@@ -237,31 +235,3 @@ def test_a_memory_store_is_refused_in_another_process():
     Path("store.pickle").write_bytes(pickle.dumps(open_store("memory://here")))
     done = python("-c", "import pickle; pickle.load(open('store.pickle', 'rb')).get('k')", check=False)
     assert "memory of another process" in done.stderr
-
-
-@pytest.mark.parametrize("is_allowed", [True, False])
-@pytest.mark.parametrize(("start", "size"), [(0, 2**20), (0, 2**20 + 777), (3, 2**21), (0, 5)])
-def test_an_uncached_write_stores_every_byte(start, size, is_allowed, monkeypatch):
-    def refusing(fd, command, argument=0, call=fcntl.fcntl):
-        if command == fcntl.F_SETFL and argument & getattr(os, "O_DIRECT", 0):
-            raise OSError(errno.EINVAL, "Invalid argument")
-        return call(fd, command, argument)
-
-    if not is_allowed:
-        monkeypatch.setattr(fcntl, "fcntl", refusing)
-    data = aligned(start + size)[start:]
-    data[:] = np.random.default_rng(0).integers(0, 256, size)
-    version = open_store("s").uncached().put("a/b", data.data, expect=ABSENT)
-    assert Path("s/a/b").read_bytes() == data.tobytes()
-    assert open_store("s").head("a/b").version == version
-
-
-def test_an_uncached_write_to_a_full_disk_leaves_nothing(monkeypatch):
-    def full(fd, data):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "write", full)
-        with pytest.raises(af.StoreError, match="free some space"):
-            open_store("s").uncached().put("a", aligned(2**20).data, expect=ABSENT)
-    assert os.listdir("s") == []

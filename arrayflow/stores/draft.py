@@ -1,0 +1,59 @@
+"""Local files that are synced after they are renamed, many at a time.
+
+A sync before each rename makes the writer wait for the file system's journal, and holds up the other writers too.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+
+from arrayflow.errors import StoreError
+from arrayflow.stores import disk
+from arrayflow.stores.lanes import for_each
+
+_PACE_BYTES = 2**26
+
+
+class Draft:
+    """What has changed under `root`, and is not sure to be on the disk."""
+
+    def __init__(self, root: str) -> None:
+        self._root, self._lock = root, threading.Lock()
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+        self._bytes = 0
+        self._failure: StoreError | None = None
+
+    def add_name(self, path: str) -> None:
+        """A name that is new or gone. All folders up to the root count: whoever made one may not have synced it."""
+        with self._lock:
+            self._folders.add(path := os.path.dirname(path))
+            while len(path) > len(self._root):
+                self._folders.add(path := os.path.dirname(path))
+
+    def add_content(self, path: str, size: int) -> None:
+        with self._lock:
+            self._files.add(path)
+            self._bytes += size
+            if self._bytes < _PACE_BYTES:
+                return
+            self._bytes = 0
+        # This has the disk empty its own cache while the other threads compress, and not after the last of them.
+        self._sync(disk.sync, path)
+
+    def sync(self, lanes: int) -> None:
+        if self._failure:  # The system reports lost data once, so another sync would pass.
+            raise self._failure
+        for_each(lambda path: self._sync(disk.sync, path), self._files, lanes)
+        for_each(lambda path: self._sync(disk.sync_folder, path), self._folders, lanes)
+
+    def _sync(self, sync: Callable[[str], None], path: str) -> None:
+        try:
+            sync(path)
+        except disk.NOT_THERE:
+            pass  # What has been removed since needs no sync.
+        except OSError as error:
+            self._failure = disk.failure("sync", path, error)
+            raise self._failure from error
