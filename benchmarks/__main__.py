@@ -15,14 +15,17 @@ from benchmarks.volume import FLYEM, Volumes
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--jobs", default="", metavar="PATTERN", help="only those whose name matches")
+    parser.add_argument("--jobs", default="", metavar="REGEX", help="only those whose name matches")
     parser.add_argument("--volume", default=str(FLYEM / "slices"), help="PNG slices, or anything that af.open reads")
     parser.add_argument("--labels", default=str(FLYEM / "bodies.npz"), help="the same, for the mode jobs")
     parser.add_argument("--shape", type=int, nargs=3, default=(512, 1024, 1024), help="multiples of 8")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--plot", metavar="FILE", help="draw the ratios")
     arguments = parser.parse_args()
-    jobs = [job for job in JOBS if re.search(arguments.jobs, job.name)]
+    try:
+        jobs = [job for job in JOBS if re.search(arguments.jobs, job.name)]
+    except re.error as error:
+        parser.error(f"--jobs takes a regular expression, such as 'read|write': {error}")
     for name in {
         "labels" if job.volume.startswith("uint") else "volume"
         for job in jobs
