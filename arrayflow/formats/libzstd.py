@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import threading
+from contextlib import nullcontext
 from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
 
 import numpy as np
@@ -23,17 +24,14 @@ _SIGNATURES = {  # A size that is negative is an error.
     "ZSTD_compress2": (c_ssize_t, [c_void_p, c_void_p, c_size_t, c_void_p, c_size_t]),
 }
 
-# One frame for each core. More would share the cores and end together, so the disk and the cores would idle in turn.
-_turns: threading.Semaphore
+
+@functools.cache
+def _turns(count: int) -> threading.Semaphore:
+    """One frame for each core. More would share the cores and end together, so disk and cores would idle in turn."""
+    return threading.Semaphore(count)
 
 
-def _renew_turns() -> None:
-    global _turns
-    _turns = threading.Semaphore(cores())
-
-
-_renew_turns()
-os.register_at_fork(after_in_child=_renew_turns)  # A child has none of the threads that would give theirs back.
+os.register_at_fork(after_in_child=_turns.cache_clear)  # A child has none of the threads that would give theirs back.
 
 
 def compress(data: Buffer, level: int, checksum: bool) -> Buffer | None:
@@ -41,7 +39,8 @@ def compress(data: Buffer, level: int, checksum: bool) -> Buffer | None:
     # Other writers' metadata may hold anything, and ctypes would cut a large number short.
     if not (isinstance(level, int) and abs(level) < 2**31 and isinstance(checksum, bool) and (library := _library())):
         return None
-    with _turns:
+    # Signals come to the main thread. Ctrl-C there could lose a turn for good, and a handler could wait for that turn.
+    with nullcontext() if threading.current_thread() is threading.main_thread() else _turns(cores()):
         return _frame(library, data, level, checksum)
 
 
