@@ -143,7 +143,8 @@ class Store(ABC):
     def draft(self) -> Iterator[Store]:
         """Like `batch`, for a folder that counts only once the block has ended and that nobody will read soon.
 
-        Until then a power cut may damage its objects. They may be written past the system's cache.
+        Until then a power cut may damage its objects, in any order, so it is not for updates with tokens. They may be
+        written past the system's cache. Nothing syncs a write to it after the block.
         """
         yield self
 

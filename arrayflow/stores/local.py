@@ -179,7 +179,7 @@ class LocalStore(Store):
 
     def parent(self) -> Store | None:
         folder = os.path.dirname(self.url)
-        return None if folder == self.url else LocalStore(folder, self.durable)
+        return None if folder == self.url else LocalStore(folder, self.durable or self._draft is not None)
 
     @contextmanager
     def batch(self) -> Iterator[Store]:

@@ -30,6 +30,13 @@ def test_everything_is_synced_when_the_block_ends_and_not_before(durable, has_at
     assert syncs.at_risk(written) == ([] if durable else written)
 
 
+def test_a_write_above_a_draft_is_synced_at_once(monkeypatch):
+    syncs = Syncs(monkeypatch)
+    with open_store("s/d").draft() as draft:
+        draft.parent().put("k", b"x", expect=ABSENT)
+        assert syncs.at_risk(["s/k"]) == []
+
+
 def test_a_removal_is_synced_and_what_is_gone_is_no_error(monkeypatch):
     version = (store := open_store("s")).put("a/k", b"x", expect=ABSENT)
     synced = []
