@@ -144,6 +144,14 @@ def _in_libc(name: str) -> Any:
     return getattr(ctypes.CDLL(None), name, None)
 
 
+def folders_to_sync(path: str, root: str) -> list[str]:
+    """Every folder above `path` up to `root`, because whoever made one may not have synced it yet."""
+    folders = [os.path.dirname(path)]
+    while len(folders[-1]) > len(root):
+        folders.append(os.path.dirname(folders[-1]))
+    return folders
+
+
 def sync_folder(folder: str) -> None:
     try:
         sync(folder)

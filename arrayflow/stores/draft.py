@@ -5,7 +5,6 @@ A sync before each rename makes the writer wait for the file system's journal, a
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 
@@ -27,11 +26,9 @@ class Draft:
         self._failure: StoreError | None = None
 
     def add_name(self, path: str) -> None:
-        """A name that is new or gone. All folders up to the root count: whoever made one may not have synced it."""
+        """A name that is new or gone."""
         with self._lock:
-            self._folders.add(path := os.path.dirname(path))
-            while len(path) > len(self._root):
-                self._folders.add(path := os.path.dirname(path))
+            self._folders.update(disk.folders_to_sync(path, self._root))
 
     def add_content(self, path: str, size: int) -> None:
         with self._lock:

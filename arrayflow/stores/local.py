@@ -256,12 +256,9 @@ class LocalStore(Store):
     def sync_folders(self, path: str) -> None:
         if self._draft:
             self._draft.add_name(path)
-        # Every folder up to the root, because whoever made one may not have synced it yet.
-        while self.durable:
-            path = os.path.dirname(path)
-            if self._unsynced is None:
-                disk.sync_folder(path)
-            else:
-                self._unsynced.add(path)
-            if len(path) <= len(self.url):
-                return
+        elif self.durable:
+            for folder in disk.folders_to_sync(path, self.url):
+                if self._unsynced is None:
+                    disk.sync_folder(folder)
+                else:
+                    self._unsynced.add(folder)
