@@ -19,7 +19,6 @@ from apache_beam.io.restriction_trackers import OffsetRange
 
 from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
-from arrayflow.array.digest import checksum
 from arrayflow.array.halo import read_padded
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.opening import open
@@ -30,6 +29,7 @@ from arrayflow.engines.beam import OverIndices, after, unique_label
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.axes import PerAxis, Region, cell_shape, find_region, per_axis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
+from arrayflow.identity.encoding import checksum
 from arrayflow.plan.blocks import Sizing
 from arrayflow.runtime.schedule import scattered
 from arrayflow.stores import Location

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.creating import create
-from arrayflow.array.digest import digest
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.opening import open
 from arrayflow.array.stored import StoredVolume
@@ -22,6 +21,7 @@ from arrayflow.array.view import Part, View
 from arrayflow.errors import ConfigError, GroupError, NotFoundError, require
 from arrayflow.geometry import Grid, Index
 from arrayflow.geometry.axes import Region, find_region
+from arrayflow.identity.encoding import digest
 from arrayflow.runtime.ordering import overlap
 from arrayflow.stores import Location, open_store
 

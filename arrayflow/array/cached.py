@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.cache import Cache, Kept
-from arrayflow.array.digest import digest
 from arrayflow.array.patches import as_slices
 from arrayflow.array.strips import Piece, pieces
 from arrayflow.array.trace import Trace
 from arrayflow.errors import ConflictError
 from arrayflow.geometry import Box, Grid, Index, Ranges
+from arrayflow.identity.encoding import digest
 from arrayflow.stores import Version, retry
 from arrayflow.stores.lanes import for_each
 

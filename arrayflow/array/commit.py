@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from arrayflow.array.digest import checksum
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.errors import ConflictError, UnwritableError
 from arrayflow.formats.documents import Document, dump_document, parse_document
 from arrayflow.formats.layout import PRIVATE
+from arrayflow.identity.encoding import checksum
 from arrayflow.stores import ABSENT, NOTHING, Buffer, Entry, Store, retry
 from arrayflow.stores.lanes import for_each
 

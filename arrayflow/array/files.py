@@ -8,13 +8,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import digest
 from arrayflow.array.trace import Cancelled, Trace
 from arrayflow.array.volume import Order, Volume
 from arrayflow.errors import ArrayflowError, ConflictError, CorruptDataError, NotFoundError, StoreError
 from arrayflow.formats.files import NESTED, OPENERS, FileReader, detect_file
 from arrayflow.formats.files.reader import REQUEST_BYTES
 from arrayflow.geometry import Ranges
+from arrayflow.identity.encoding import digest
 from arrayflow.stores import Store, Version
 from arrayflow.stores.reading import ObjectFile
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import checksum
 from arrayflow.array.patches import Edit, Patch
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
@@ -20,6 +19,7 @@ from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index, Ranges
 from arrayflow.geometry.keys import split_key
 from arrayflow.geometry.selection import Line, Selection, Share
+from arrayflow.identity.encoding import checksum
 from arrayflow.stores.lanes import for_each
 
 _TILE_BYTES = 2**22

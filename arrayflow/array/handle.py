@@ -18,7 +18,6 @@ from arrayflow.array.attributes import Attributes, writable
 from arrayflow.array.background import Future
 from arrayflow.array.casting import cast
 from arrayflow.array.coarsening import downsampled
-from arrayflow.array.digest import digest
 from arrayflow.array.gathering import indexed
 from arrayflow.array.naming import named_like
 from arrayflow.array.picturing import array_html
@@ -33,6 +32,7 @@ from arrayflow.geometry import Box, Dims, Index
 from arrayflow.geometry.axes import PerAxis, find_axes, is_sequence, per_axis, whole_numbers
 from arrayflow.geometry.keys import relative_key
 from arrayflow.geometry.sizes import format_bytes
+from arrayflow.identity.encoding import digest
 
 
 class Array:

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
-from arrayflow.array.digest import digest
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.naming import lined_up
 from arrayflow.array.patches import Edit, Patch, as_slices
@@ -24,6 +23,7 @@ from arrayflow.array.volume import Change, DerivedVolume, HeldVolume, Sink
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Ranges
 from arrayflow.geometry.axes import find_axis
+from arrayflow.identity.encoding import digest
 from arrayflow.stores import ABSENT, Version
 
 

@@ -27,6 +27,8 @@ class Reduction:
     nodata: Any
     rounding: bool
 
+    HASHED_AS = "Reduction(method={method}, nodata={nodata}, rounding={rounding})"
+
     @classmethod
     def of(cls, method: str | None, nodata: Any, source: Spec, kind: str, rounding: bool) -> Reduction:
         method = method or ("mode" if "labels" in (source.kind, kind) else "mean")

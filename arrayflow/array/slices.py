@@ -10,7 +10,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import digest
 from arrayflow.array.files import FileVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
@@ -18,6 +17,7 @@ from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.formats.files.series import Series
 from arrayflow.formats.files.tiff import slice_spacing
 from arrayflow.geometry import Ranges
+from arrayflow.identity.encoding import digest
 from arrayflow.stores import Store, Version
 from arrayflow.stores.lanes import for_each
 from arrayflow.stores.reading import ObjectFile

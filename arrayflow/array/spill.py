@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from arrayflow.array.digest import checksum
 from arrayflow.errors import ConfigError
+from arrayflow.identity.encoding import checksum
 
 _FOLDER = "arrayflow-cache-1"  # The number is the version of the format.
 _NAME = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32})?")

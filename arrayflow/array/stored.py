@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from arrayflow import compiled
 from arrayflow.array.commit import Content, commit, require_conditions
-from arrayflow.array.digest import digest
 from arrayflow.array.editing import Editing
 from arrayflow.array.objects import FRAMING, Chunks, Mapper, StoredObject, covers
 from arrayflow.array.patches import Edit, Patch, as_slices
@@ -31,6 +30,7 @@ from arrayflow.formats.nodes import stored_node
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index, Ranges
 from arrayflow.geometry.grid import split_range
+from arrayflow.identity.encoding import digest
 from arrayflow.stores import ABSENT, Store, Version
 from arrayflow.stores.lanes import each_result, for_each
 

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from arrayflow.array.cache import Cache
 from arrayflow.array.cached import read_cached
-from arrayflow.array.digest import checksum, digest
 from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, UnwritableError
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Ranges
+from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import Store, Version
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from arrayflow.array.commit import commit
-from arrayflow.array.digest import checksum
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.errors import ConfigError, ConflictError, CorruptDataError
 from arrayflow.formats.documents import LIMIT, Document, parse_document
+from arrayflow.identity.encoding import checksum
 from arrayflow.stores import Store, Version
 from arrayflow.stores.lanes import each_result
 

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.commit import commit
-from arrayflow.array.digest import checksum
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
@@ -25,6 +24,7 @@ from arrayflow.formats.layout import Layout
 from arrayflow.formats.nodes import new_array
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Grid, Index
+from arrayflow.identity.encoding import checksum
 from arrayflow.stores import Buffer, Store
 
 _SUM_BYTES = 8

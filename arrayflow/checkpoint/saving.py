@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from arrayflow.array.commit import commit
-from arrayflow.array.digest import checksum
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.checkpoint import trees
 from arrayflow.checkpoint.folder import INDEX, SAVING, VERSION, WHOLE, Folder, Record, encoded
@@ -29,6 +28,7 @@ from arrayflow.errors import ArrayflowError, ConfigError, ConflictError, ExistsE
 from arrayflow.formats.compression import Compression
 from arrayflow.formats.documents import Document, read_document
 from arrayflow.geometry import Box
+from arrayflow.identity.encoding import checksum
 from arrayflow.stores import ABSENT, Store
 from arrayflow.stores.lanes import cores, each_result, for_each
 

@@ -31,6 +31,8 @@ class Coding:
     scale: Any = None
     offset: Any = None
 
+    HASHED_AS = "Coding(dtype={dtype}, signed={signed}, missing={missing}, scale={scale}, offset={offset})"
+
     @classmethod
     def of(cls, dtype: np.dtype[Any], attrs: Mapping[str, Any], where: str) -> Coding:
         if dtype.kind not in "iuf":

@@ -15,12 +15,12 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import checksum, digest
 from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
 from arrayflow.errors import PlanError
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
+from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import ABSENT, Store, Version
 
 _MOST_REMEMBERED = 100_000

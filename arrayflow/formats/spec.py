@@ -29,6 +29,13 @@ class Hashing(NamedTuple):
     minishard_bits: int
     shard_bits: int
 
+    def __str__(self) -> str:
+        """This text is hashed into receipts, so it must stay as it is when a name changes."""
+        return (
+            f"Hashing(hash={self.hash!r}, preshift_bits={self.preshift_bits}, "
+            f"minishard_bits={self.minishard_bits}, shard_bits={self.shard_bits})"
+        )
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Spec:

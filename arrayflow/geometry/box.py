@@ -18,6 +18,8 @@ class Box:
     start: Index
     stop: Index
 
+    HASHED_AS = "Box(start={start}, stop={stop})"
+
     def __init__(self, start: Iterable[int], stop: Iterable[int]) -> None:
         # Plain ints never overflow, and NumPy's are not valid as Beam keys or JSON.
         low = tuple(map(operator.index, start))

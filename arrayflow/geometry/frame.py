@@ -23,6 +23,8 @@ class Frame:
     units: tuple[str | None, ...]
     translation: tuple[float, ...]
 
+    HASHED_AS = "Frame(dims={dims}, voxel_size={voxel_size}, units={units}, translation={translation})"
+
     @classmethod
     def plain(cls, ndim: int) -> Frame:
         return cls((None,) * ndim, (1.0,) * ndim, (None,) * ndim, (0.0,) * ndim)

@@ -18,6 +18,8 @@ class Grid:
     cell: Index
     anchor: Index
 
+    HASHED_AS = "Grid(bounds={bounds}, cell={cell}, anchor={anchor})"
+
     @classmethod
     def over(cls, bounds: Box, cell: Index) -> Grid:
         """The grid whose first cell starts where `bounds` does."""

@@ -26,6 +26,8 @@ class Line(NamedTuple):
     axis: int
     indices: range
 
+    HASHED_AS = "Line(axis={axis}, indices={indices})"
+
 
 class Share(NamedTuple):
     """The elements of a selection that lie in one cell."""

@@ -25,6 +25,7 @@ from arrayflow.geometry import Box, Dims, Grid, Index
 from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.geometry.grid import round_up
+from arrayflow.identity.encoding import encode
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.plan.calling import Call, Calling, checked_resources, each_index, listed_files
 from arrayflow.plan.mask import Keep, Mask, masked
@@ -114,7 +115,17 @@ def mapping_plan(
     in_place = _in_place(request, views, target, natural, halos) if kind.may_overwrite else None
     out = in_place or request.target(target, natural)
     mask, stores = request.mask(natural.box, natural.frame), request.files(files)
-    settings = call.keywords, halos, modes, str(constants), trim, axes, per, request.rounding, mask and mask.parameters
+    settings = (
+        call.keywords,
+        halos,
+        modes,
+        encode(constants),
+        trim,
+        axes,
+        per,
+        request.rounding,
+        mask and mask.parameters,
+    )
     operation = kind(
         **request.common(),
         **(own or {}),

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
-from arrayflow.array.digest import checksum, digest
 from arrayflow.errors import ConfigError, ConflictError, suggest
 from arrayflow.formats.parquet import read_table
+from arrayflow.identity.encoding import checksum, digest
 from arrayflow.plan.calling import Call
 from arrayflow.plan.map_blocks import MapBlocks, mapping_plan
 from arrayflow.plan.overlay import overlaid

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from arrayflow.array.attributes import Attributes, checked_attributes, writable
 from arrayflow.array.creating import missing_groups, with_place_format
-from arrayflow.array.digest import digest
 from arrayflow.array.fitting import Arrangement, arrangement, chosen_format, seen_as
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.levels import if_readable
@@ -39,6 +38,7 @@ from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Dims, Frame, Index
 from arrayflow.geometry.axes import Axes, PerAxis, Region, cell_shape, find_axes, find_region, is_whole, per_axis
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
+from arrayflow.identity.encoding import digest
 from arrayflow.plan.mask import Mask
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.operation import Operation

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cache, partial
 
 from arrayflow.array.attributes import writable
-from arrayflow.array.digest import checksum
 from arrayflow.array.trace import Stamp
+from arrayflow.identity.encoding import checksum
 from arrayflow.runtime import claims, receipts
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.job import Job

@@ -6,11 +6,11 @@ import uuid
 from dataclasses import asdict, dataclass, replace
 
 from arrayflow.array.commit import edit_document
-from arrayflow.array.digest import digest
 from arrayflow.errors import ConflictError, CorruptDataError, PlanError
 from arrayflow.formats.documents import Document, read_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.geometry import Box, Index
+from arrayflow.identity.encoding import digest
 from arrayflow.runtime.operation import Operation
 from arrayflow.stores import Store
 

@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.array.digest import checksum, digest
 from arrayflow.array.handle import Array, view_of
 from arrayflow.errors import PlanError
+from arrayflow.identity.encoding import checksum, digest
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range, slice, np.generic, np.dtype, PurePath)
 # Their state says what is happening now, not what will be computed.

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from arrayflow.array.digest import digest
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.geometry import Box
+from arrayflow.identity.encoding import digest
 from arrayflow.runtime.operation import Operation, Stage
 from arrayflow.runtime.regrouping import by_shard
 from arrayflow.stores import Store, Version

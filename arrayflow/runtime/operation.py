@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import digest
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part as Part
 from arrayflow.array.view import View
 from arrayflow.geometry import Box, Grid, Index
+from arrayflow.identity.encoding import digest
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.target import Target

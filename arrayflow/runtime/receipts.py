@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from arrayflow.array.commit import commit
-from arrayflow.array.digest import digest
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.geometry import Box
+from arrayflow.identity.encoding import digest
 from arrayflow.runtime.job import SCRATCH, Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.stores import ABSENT, Version

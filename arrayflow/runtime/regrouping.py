@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import digest
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.formats.precomputed.morton import Morton, locate
 from arrayflow.geometry import Box, Grid
+from arrayflow.identity.encoding import digest
 from arrayflow.runtime.operation import Shard, Stage, Task, TaskIO
 
 MOST_BLOCKS = 2**24

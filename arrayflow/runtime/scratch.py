@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import checksum
+from arrayflow.identity.encoding import checksum
 from arrayflow.stores import Version
 
 VERSION = 1

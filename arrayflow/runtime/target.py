@@ -12,7 +12,6 @@ from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
 from arrayflow.array.consolidation import refresh
 from arrayflow.array.creating import create_groups, erase, is_file, put_documents
-from arrayflow.array.digest import digest
 from arrayflow.array.levels import level_paths
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
@@ -23,6 +22,7 @@ from arrayflow.formats.nodes import METADATA_KEYS, read_node, stored_node
 from arrayflow.formats.precomputed.writing import add_scale, drop_scale
 from arrayflow.geometry import Index
 from arrayflow.geometry.sizes import format_shape
+from arrayflow.identity.encoding import digest
 from arrayflow.stores import Store
 
 MARK = f"{PRIVATE}/output.json"

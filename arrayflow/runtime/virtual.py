@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from arrayflow.array.casting import cast
 from arrayflow.array.creating import blank_spec
-from arrayflow.array.digest import digest
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.patches import as_slices
 from arrayflow.array.specs import check_keywords, derive_spec
@@ -25,6 +24,7 @@ from arrayflow.errors import ConfigError, PlanError
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Grid, Ranges
 from arrayflow.geometry.axes import PerAxis
+from arrayflow.identity.encoding import digest
 from arrayflow.runtime.fingerprint import checked_fingerprint
 from arrayflow.runtime.functions import UserFunction
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import checksum
 from arrayflow.formats.bytecodecs import Zstd
+from arrayflow.identity.encoding import checksum
 from arrayflow.samples.chunks import damaged, shuffled, unshuffled
 from arrayflow.samples.objects import Objects
 

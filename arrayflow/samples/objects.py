@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from arrayflow.array.cache import Cache, Kept
 from arrayflow.array.commit import commit
-from arrayflow.array.digest import digest
 from arrayflow.array.trace import Stamp, Trace
+from arrayflow.identity.encoding import digest
 from arrayflow.samples import chunks
 from arrayflow.stores import ABSENT, Store
 

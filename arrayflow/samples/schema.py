@@ -50,6 +50,10 @@ class Field:
     class_names: tuple[str, ...] = ()
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])  # tells it from an earlier column of its name
 
+    HASHED_AS = (
+        "Field(kind={kind}, dtype={dtype}, ndim={ndim}, thumbnails={thumbnails}, class_names={class_names}, id={id})"
+    )
+
     @property
     def base(self) -> str:
         return self.kind.removeprefix("sequence[").removesuffix("]")

@@ -85,7 +85,7 @@ class PrecomputedLayout(Layout):
             self.read_only = "a copy of the data for each of several chunk_sizes"
         self.spec = spec
         self.codec = self._codec(self.inner.chunks)
-        sharding = self.sharding and (self.sharding.hashing, self.sharding.gzips_index, bool(self._gzip))
+        sharding = self.sharding and f"({self.sharding.hashing}, {self.sharding.gzips_index}, {bool(self._gzip)})"
         self.encoding = f"precomputed {dtype} {shape} {origin} {chunks} {self._name} {self._block} {sharding}"
 
     def _compression(self, scale: Document, dtype: str) -> Compression | None:

@@ -9,7 +9,6 @@ from typing import Unpack
 
 import numpy as np
 
-from arrayflow.array.digest import digest
 from arrayflow.array.handle import Array
 from arrayflow.array.view import View
 from arrayflow.datasets.coding import recoded
@@ -17,6 +16,7 @@ from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable, described
 from arrayflow.datasets.opening import open_dataset, variable_of
 from arrayflow.errors import ConfigError
 from arrayflow.formats.nodes import read_node
+from arrayflow.identity.encoding import digest
 from arrayflow.plan.append.journal import Appending, Growing, as_committed
 from arrayflow.plan.append.placing import check_alike, extended, position
 from arrayflow.plan.copy import copying

@@ -21,7 +21,6 @@ from numpy.typing import NDArray
 
 from arrayflow.array import consolidation
 from arrayflow.array.commit import commit, edit_document, require_conditions
-from arrayflow.array.digest import checksum, digest
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
@@ -35,6 +34,7 @@ from arrayflow.formats.documents import Document, dump_document, read_document
 from arrayflow.formats.layout import parsing
 from arrayflow.formats.nodes import new_array, read_node
 from arrayflow.geometry import Index
+from arrayflow.identity.encoding import checksum, digest
 from arrayflow.plan.datasets.group import Group
 from arrayflow.runtime import scratch
 from arrayflow.runtime.bundle import Bundle

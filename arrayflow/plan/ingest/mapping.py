@@ -8,11 +8,11 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from arrayflow.array.digest import checksum, digest
 from arrayflow.errors import ConfigError
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Grid
 from arrayflow.geometry.axes import whole_numbers
+from arrayflow.identity.encoding import checksum, digest
 from arrayflow.plan.calling import Call, Calling, checked_resources, listed_files
 from arrayflow.plan.ingest.target import SamplesTarget, check_options
 from arrayflow.plan.request import Options, Request

@@ -17,13 +17,13 @@ import numpy as np
 
 from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import erase, is_file
-from arrayflow.array.digest import digest
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ConflictError, ExistsError, NotFoundError
 from arrayflow.formats.documents import read_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
+from arrayflow.identity.encoding import digest
 from arrayflow.plan.request import Request
 from arrayflow.runtime.operation import TaskIO
 from arrayflow.runtime.table import TableTarget, TableVolume

@@ -26,6 +26,8 @@ class Output(NamedTuple):
     dims: tuple[str, ...]
     encoding: Mapping[str, Any]
 
+    HASHED_AS = "Output(dims={dims}, encoding={encoding})"
+
 
 @dataclass(eq=False, kw_only=True)
 class LabelledMap(Calling):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from arrayflow.array.digest import checksum
+from arrayflow.identity.encoding import checksum
 from arrayflow.kernels.objects import Rows
 from arrayflow.plan.segment.tables import SourceChangedError
 from arrayflow.runtime.operation import Arrays, TaskIO

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
-from arrayflow.array.digest import checksum
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Grid
 from arrayflow.geometry.grid import round_up
+from arrayflow.identity.encoding import checksum
 from arrayflow.plan.blocks import grid_stage
 from arrayflow.plan.mask import masked
 from arrayflow.plan.reduce.tiling import Tiled

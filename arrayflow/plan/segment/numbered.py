@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.digest import checksum
 from arrayflow.geometry import Box, Index
+from arrayflow.identity.encoding import checksum
 from arrayflow.plan.segment import faces
 from arrayflow.plan.segment.merging import Merging, scratch_name
 from arrayflow.plan.segment.parts import Parted

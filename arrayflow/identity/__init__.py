@@ -1,0 +1,1 @@
+"""What makes two computations the same: the encoding that is hashed, and fingerprints of users' functions."""
