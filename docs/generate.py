@@ -73,7 +73,7 @@ def _described(name: str, member: Any) -> Iterator[str]:
     yield _text(member)
     if not is_class or name in ("Backend", "Cache"):
         return
-    own = {key: each for key, each in vars(member).items() if not key.startswith("_") and key != "expand"}
+    own = {key: each for key, each in vars(member).items() if key[0].islower() and key != "expand"}
     lines = []
     plain = [field.name for field in dataclasses.fields(member)] if dataclasses.is_dataclass(member) else []
     for key, each in own.items():

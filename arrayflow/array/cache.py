@@ -31,6 +31,7 @@ class Kept(NamedTuple):
     values: NDArray[Any]
     version: Version
     checked: float  # a time at or after which that was the object's version
+    checksum: str = ""  # of the read that gave the values, unless they came from the cache on disk
 
     @property
     def size(self) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from arrayflow.array.cache import Cache, Kept
 from arrayflow.array.patches import as_slices
 from arrayflow.array.strips import Piece, pieces
-from arrayflow.array.trace import Trace
+from arrayflow.array.trace import CHANGED, Trace
 from arrayflow.errors import ConflictError
 from arrayflow.geometry import Box, Grid, Index, Ranges
 from arrayflow.identity.encoding import digest
@@ -29,8 +29,8 @@ def read_cached(volume: Volume, cache: Cache, ranges: Ranges, out: NDArray[Any],
     for attempt in retry.attempts():
         since = time.monotonic() if attempt or trace.needs_latest else cache._trusted_since(volume)
         seen = _Read(volume, cache, trace, since).run(ranges, out)
-        if len(dict(seen)) == len(seen):  # Otherwise, the chunks of one shard are of two versions.
-            return trace.saw(volume.identity, dict(seen))
+        if CHANGED not in seen.seen[volume.identity].values():  # Otherwise, a shard's chunks are of two versions.
+            return trace.take(seen)
     raise ConflictError(f"{volume.url} kept changing while it was read; read it when writers pause")
 
 
@@ -45,8 +45,8 @@ class _Read:
         self._versions: dict[str, Version] = {}  # as they were at `_started` or later
         self._started = time.monotonic()
 
-    def run(self, ranges: Ranges, out: NDArray[Any]) -> set[tuple[str, Version]]:
-        volume, seen = self._volume, set[tuple[str, Version]]()
+    def run(self, ranges: Ranges, out: NDArray[Any]) -> Trace:
+        volume, seen = self._volume, self._trace.helper()
         parts = []
         for piece in pieces(ranges, self._grid.cell)[1]:
             box = self._grid.box(piece.cell)
@@ -62,7 +62,7 @@ class _Read:
             with self._cache._turn((self._array, own)) as handed:
                 handed[:] = [kept := self._current(own, key, ranges, handed)]
             out[piece.places] = kept.values[as_slices(piece.ranges)]
-            seen.add((key, kept.version))
+            seen.saw(volume.identity, {key: kept.version}, {key: kept.checksum} if seen.takes_checksums else {})
 
         for_each(read, parts, self._trace.lanes(self._lanes, len(parts), volume.read_overhead))
         return seen
@@ -95,14 +95,15 @@ class _Read:
 
     def _load(self, own: Ranges, key: str) -> Kept:
         volume, trace, started = self._volume, Trace(threads=1), time.monotonic()
+        trace.aliases = {}  # A task may come to use this chunk, and need its checksum.
         self._trace.check()
         trace.shapes[volume] = (
             volume.spec.shape
         )  # What is wanted is confirmed, though the chunk may reach past the end.
         volume.load(own, values := np.empty(tuple(map(len, own)), volume.spec.dtype, volume.order), trace)
         self._trace.count("bytes_read", trace.counts["bytes_read"])
-        version = trace.seen[volume.identity][key]
-        return Kept(values if version else volume.spec.all_fill(values.shape), version, started)
+        version, noted = trace.seen[volume.identity][key], trace.checksums[volume.identity].get(key, "")
+        return Kept(values if version else volume.spec.all_fill(values.shape), version, started, noted)
 
 
 def _cell(volume: Volume) -> Index:

@@ -63,9 +63,11 @@ def commit(
             tag = token or (found.tag and NEUTRAL)
             if data is None and (tag or (found.version and not store.deletes_conditionally)):
                 data = blank()
-            stamp = Stamp(found.version, None if data is None else checksum(data))
+            stamp = Stamp(found.version) if data is None else Stamp(found.version, checksum(data), len(data))
             # A lost reply makes our own write look like a rival's, so compare content before calling it a conflict.
-            if not token and ((stamp == pinned and data is not None) or _holds(store, key, found, data, trace)):
+            if not token and (
+                (pinned and stamp[:2] == pinned[:2] and data is not None) or _holds(store, key, found, data, trace)
+            ):
                 return stamp
             if token and store.versions_repeat and _holds(store, key, found, data, trace):
                 # Writing these bytes again would keep the version, so rivals would not see that the tag changed.
@@ -117,7 +119,7 @@ def commit_new(store: Store, contents: Iterable[tuple[str, Content]], trace: Tra
     created = store.create(stored())
     trace.count("objects_written", len(created))
     trace.count("bytes_written", sum(sent[key][1] for key in created))
-    return stamps | {key: Stamp(version, sent[key][0]) for key, version in created.items()}
+    return stamps | {key: Stamp(version, *sent[key]) for key, version in created.items()}
 
 
 def require_conditions(store: Store, purpose: str, way_out: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.trace import Cancelled, Trace
@@ -13,7 +14,8 @@ from arrayflow.array.volume import Order, Volume
 from arrayflow.errors import ArrayflowError, ConflictError, CorruptDataError, NotFoundError, StoreError
 from arrayflow.formats.files import NESTED, OPENERS, FileReader, detect_file
 from arrayflow.formats.files.reader import REQUEST_BYTES
-from arrayflow.geometry import Ranges
+from arrayflow.geometry import Index, Ranges
+from arrayflow.identity.arrays import array_checksum
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import Store, Version
 from arrayflow.stores.reading import ObjectFile
@@ -61,13 +63,39 @@ class FileVolume(Volume):
                 raise ConflictError(f"{self.url} has another shape or dtype than when it was opened; open it again")
             lanes = trace.lanes(self.store.read_lanes, self.store.read_lanes, self.read_overhead)
             trace.count("bytes_read", reader.read(file, ranges, out, lanes))
-        trace.saw(self.identity, {"": file.version})
+        trace.saw(
+            self.identity, {"": file.version}, {"": values_checksum(ranges, out)} if trace.takes_checksums else {}
+        )
+
+    def reread(self, key: str, noted: str, trace: Trace) -> bool:
+        return reread_values(self, noted, trace)
+
+    def present_shape(self) -> Index:
+        return FileVolume(self.store, self.spec.format, self._inner).spec.shape
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
         return ("",)
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self.store.versions(keys)
+
+
+def values_checksum(ranges: Ranges, values: NDArray[Any]) -> str:
+    """A file may be far larger than what a task reads of it, so the checksum is of the values that were read."""
+    content = digest(values.tolist()) if values.dtype.hasobject else array_checksum(values)
+    return f"{','.join(f'{r.start}:{r.stop}:{r.step}' for r in ranges)}={digest(str(values.dtype), content)}"
+
+
+def reread_values(volume: Volume, noted: str, trace: Trace) -> bool:
+    """`Volume.reread`, for a volume whose reads note a `values_checksum`."""
+    ranges = tuple(range(*map(int, axis.split(":"))) for axis in noted.partition("=")[0].split(",") if axis)
+    shape = volume.spec.shape
+    if len(ranges) != len(shape) or any(indices[-1] >= size for indices, size in zip(ranges, shape, strict=True)):
+        return False
+    volume.load(ranges, np.empty(tuple(map(len, ranges)), volume.spec.dtype, volume.order), own := trace.helper())
+    trace.count("bytes_read", own.counts["bytes_read"])
+    trace.take(own)
+    return list(own.checksums[volume.identity].values()) == [noted]
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from arrayflow.array.naming import named_like
 from arrayflow.array.picturing import array_html
 from arrayflow.array.reduction import Method
 from arrayflow.array.resizing import resize
-from arrayflow.array.trace import AMBIENT, Trace
+from arrayflow.array.trace import Trace, users_read
 from arrayflow.array.transactions import Transaction, bound, is_bound
 from arrayflow.array.view import View
 from arrayflow.array.volume import Order
@@ -33,9 +33,10 @@ from arrayflow.geometry.axes import PerAxis, find_axes, is_sequence, per_axis, w
 from arrayflow.geometry.keys import relative_key
 from arrayflow.geometry.sizes import format_bytes
 from arrayflow.identity.encoding import digest
+from arrayflow.identity.objects import Tracked
 
 
-class Array:
+class Array(Tracked):
     """A stored array, or a lazy view of one. Get one from `af.open`, `af.create` or a plan's `output`."""
 
     __slots__ = ("_view",)
@@ -188,10 +189,10 @@ class Array:
         """The values, in that order in memory. "F" is the quicker for N5, precomputed and NIfTI."""
         if order not in ("C", "F"):
             raise ConfigError(f"order={order!r} is not known; choose 'C' or 'F'")
-        view, trace = self._view, AMBIENT.get() or Trace()
-        if view.casts:
-            return np.asarray(view.read(self.box, trace), order=order)
-        return view.read(self.box, trace, np.empty(self.shape, self.dtype, order))
+        with users_read() as trace:
+            if self._view.casts:
+                return np.asarray(self._view.read(self.box, trace), order=order)
+            return self._view.read(self.box, trace, np.empty(self.shape, self.dtype, order))
 
     def write(self, data: ArrayLike) -> None:
         """Store `data`, broadcast to this view. A value that the dtype cannot hold is an error.
@@ -296,6 +297,13 @@ class Array:
     def __repr__(self) -> str:
         dims = f" dims={self.dims}" if self.dims else ""
         return f"<Array {self.url!r} shape={self.shape}{dims} {self.dtype} ({format_bytes(self.nbytes)})>"
+
+    def _hashed(self, portable: bool) -> object:
+        view = self._view
+        if portable:
+            places = {base.volume.identity: str(n) for n, base in enumerate(view.bases) if base.volume.store}
+            return digest(view.volume.meaning(), view.placement, aliases=places)
+        return view.volume.identity, view.placement, *(each.meaning() for each in view.volumes if each.is_computed)
 
     def _values(self, data: ArrayLike) -> NDArray[Any]:
         values = named_like(data, self._view.frame.dims, self.url)

@@ -75,7 +75,10 @@ class Joined(DerivedVolume):
     def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         for view, places in self._parts(ranges):
             view.read(view.box, trace, out[places])
-        trace.saw(self.identity, self.versions(str(number) for number, *_ in self._cut(ranges)))
+        self._note([str(number) for number, *_ in self._cut(ranges)], trace)
+
+    def reread(self, key: str, noted: str, trace: Trace) -> bool:
+        return int(key) < len(self.inputs) and self._note([key], trace) == {key: noted}
 
     def check_writable(self) -> None:
         for view in self.inputs:
@@ -108,10 +111,22 @@ class Joined(DerivedVolume):
             own = digest(token, whole.map.ranges())
             view.update(view.box, functools.partial(change_part, view, places[self.axis].start), own, trace)
 
+    def _note(self, keys: list[str], trace: Trace) -> dict[str, str]:
+        """An input's checksum is like its version, with its position among the plan's inputs in place of its URL."""
+        checksums = {
+            key: digest(self.inputs[int(key)].volume.meaning(), *self._place(int(key)), aliases=trace.aliases)
+            for key in (keys if trace.takes_checksums else ())
+        }
+        trace.saw(self.identity, self.versions(keys), checksums)
+        return checksums
+
     def _version(self, number: int) -> Version:
+        volume = self.inputs[number].volume
+        return digest(volume.identity, volume.encoding, *self._place(number))
+
+    def _place(self, number: int) -> tuple[object, ...]:
         view = self.inputs[number]
-        first = self._ends[number] - view.box.shape[self.axis]
-        return digest(view.volume.identity, view.volume.encoding, view.placement, view.box, first)
+        return view.placement, view.box, self._ends[number] - view.box.shape[self.axis]
 
     def _parts(self, ranges: Ranges) -> Iterator[tuple[View, tuple[Any, ...]]]:
         for _, view, own, places in self._cut(ranges):

@@ -108,7 +108,7 @@ def _find(store: Store, format: str | None, level: int | None) -> Volume | Opene
     with if_readable():
         series = None if format in WRITABLE_FORMATS else find_series(store)
     if series:
-        return SlicesVolume(store.url, series, format)
+        return SlicesVolume(store, series, format)
     if (is_source or store.read_lanes == 1) and (file := _file_around(store, any_name=True)):
         return FileVolume(file, format, store.url.removeprefix(f"{file.url}/"))
     raise _not_found(store, format)

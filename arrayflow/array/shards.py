@@ -14,6 +14,7 @@ from arrayflow.array.objects import Mapper, StoredObject
 from arrayflow.array.strips import Strip
 from arrayflow.array.trace import Trace
 from arrayflow.errors import ConflictError, NotFoundError
+from arrayflow.identity.encoding import checksum
 from arrayflow.stores import ABSENT, Buffer, Store, Version, retry
 
 # Chunks are fetched in one request if they lie this close, up to this much.
@@ -31,7 +32,7 @@ class _Shard:
 
     def __init__(self, store: Store, key: str, trace: Trace) -> None:
         self._store, self._key, self._trace = store, key, trace
-        self.version = ABSENT
+        self.version, self.checksums = ABSENT, list[str]()
 
     def fetch(self, span: slice) -> tuple[Buffer, int]:
         entry = self._store.get(self._key, span)
@@ -41,10 +42,26 @@ class _Shard:
         if not entry.version:
             raise _AbsentError
         self.version = entry.version
+        if self._trace.takes_checksums:
+            self.checksums.append(part_checksum(span, entry.data))
         return entry.data, entry.size
 
 
-def read_shard(store: Store, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Mapper) -> Version:
+def part_checksum(span: slice, data: Buffer) -> str:
+    return f"{'' if span.start is None else span.start}:{'' if span.stop is None else span.stop}={checksum(data)}"
+
+
+def span_of(noted: str) -> slice | None:
+    """The bytes that a `part_checksum` is of, or None for the checksum of a whole object."""
+    span, is_part, _ = noted.partition("=")
+    return slice(*(int(end) if end else None for end in span.split(":"))) if is_part else None
+
+
+def read_shard(
+    store: Store, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Mapper
+) -> tuple[Version, list[str]]:
+    """Gives the shard's version, and the checksums of the parts that were read."""
+
     def read_group(shard: _Shard, spans: dict[int, slice], group: Group) -> None:
         chunks: dict[int, Buffer] = {}
         for run in _runs(spans, (number for numbers, _ in group for number in numbers if number in spans)):
@@ -63,7 +80,7 @@ def read_shard(store: Store, key: str, stored: StoredObject, out: NDArray[Any], 
         except ConflictError:
             trace.count("conflicts")
         else:
-            return shard.version
+            return shard.version, sorted(shard.checksums)
     raise ConflictError(f"{stored.url} kept changing while it was read; read it when writers pause")
 
 

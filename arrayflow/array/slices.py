@@ -10,13 +10,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from arrayflow.array.files import FileVolume
+from arrayflow.array.files import FileVolume, reread_values, values_checksum
 from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
 from arrayflow.errors import CorruptDataError, NotFoundError
-from arrayflow.formats.files.series import Series
+from arrayflow.formats.files.series import Series, find_series
 from arrayflow.formats.files.tiff import slice_spacing
-from arrayflow.geometry import Ranges
+from arrayflow.geometry import Index, Ranges
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import Store, Version
 from arrayflow.stores.lanes import for_each
@@ -29,8 +29,8 @@ MOST_CHECKED = 2000
 class SlicesVolume(Volume):
     store: Store
 
-    def __init__(self, url: str, series: Series, format: str | None) -> None:
-        self.url, self._series, self._format = url, series, format
+    def __init__(self, pattern: Store, series: Series, format: str | None) -> None:
+        self.url, self._pattern, self._series, self._format = pattern.url, pattern, series, format
         # Not the folder itself, which may well hold a plan's target too.
         self.store = series.folder.child("*")
         self.identity = digest(series.folder.identity, series.rule)
@@ -65,11 +65,18 @@ class SlicesVolume(Volume):
             file, own = self._file(name), Trace(threads=1, spare=0)
             file.load(ranges[count:], out[(*place, ...)], own)
             trace.count("bytes_read", own.counts["bytes_read"])
-            trace.saw(self.identity, {name: own.seen[file.identity][""]})
+            # The checksum says where in the stack the values lie, since a file may get another place in it.
+            indices = tuple(axis[at : at + 1] for axis, at in zip(ranges, place, strict=False)) + ranges[count:]
+            checksums = {name: values_checksum(indices, out[(*place, ...)])} if trace.takes_checksums else {}
+            trace.saw(self.identity, {name: own.seen[file.identity][""]}, checksums)
 
         places = list(itertools.product(*map(range, out.shape[:count])))
         lanes = trace.lanes(self.store.read_lanes, len(places), self.read_overhead)
         for_each(read, zip(places, self.keys(ranges), strict=True), lanes)
+
+    def present_shape(self) -> Index:
+        series = find_series(self._pattern)
+        return (series or self._series).names.shape + self._first.spec.shape
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
         names = self._series.names
@@ -77,6 +84,9 @@ class SlicesVolume(Volume):
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self._series.folder.versions(keys)
+
+    def reread(self, key: str, noted: str, trace: Trace) -> bool:
+        return reread_values(self, noted, trace)
 
     def lies_in(self, folder: Store) -> bool:
         own = self._series.folder

@@ -18,7 +18,7 @@ from arrayflow.array.commit import Content, commit, require_conditions
 from arrayflow.array.editing import Editing
 from arrayflow.array.objects import FRAMING, Chunks, Mapper, StoredObject, covers
 from arrayflow.array.patches import Edit, Patch, as_slices
-from arrayflow.array.shards import RUN_BYTES, read_shard
+from arrayflow.array.shards import RUN_BYTES, part_checksum, read_shard, span_of
 from arrayflow.array.strips import Piece, Strip, batches, pieces, strips
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.array.volume import Change, Order, Sink, Volume
@@ -30,7 +30,7 @@ from arrayflow.formats.nodes import stored_node
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index, Ranges
 from arrayflow.geometry.grid import split_range
-from arrayflow.identity.encoding import digest
+from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import ABSENT, Store, Version
 from arrayflow.stores.lanes import each_result, for_each
 
@@ -75,6 +75,13 @@ class StoredVolume(Volume):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self.objects.versions(keys)
 
+    def reread(self, key: str, noted: str, trace: Trace) -> bool:
+        entry = self.objects.get(key, span := span_of(noted))
+        found = (checksum(entry.data) if span is None else part_checksum(span, entry.data)) + self.layout.settings
+        trace.count("bytes_read", len(entry.data))
+        trace.saw(self.identity, {key: entry.version}, {key: found})
+        return bool(entry.version) and found == noted
+
     def check_writable(self) -> None:
         if not self.writable:
             raise ConfigError(f"{self.url} is open for reading; open it with mode='r+' to write")
@@ -111,6 +118,9 @@ class StoredVolume(Volume):
             raise ConflictError(f"the array at {self.url} is not the one that this handle describes; open it again")
         self._confirmed = version, now.spec.shape
         return now.spec.shape
+
+    def present_shape(self) -> Index:
+        return self.stored_shape()
 
     def confirm(self, ranges: Ranges | None = None, trace: Trace | None = None) -> None:
         shapes = trace.shapes if trace else {}
@@ -155,12 +165,15 @@ class StoredVolume(Volume):
                 trace.relay.offer(self.identity, cells, found)
             chunks.decode(strip, list(zip(found, map(store.locate, keys), strict=True)), out)
             trace.count("bytes_read", sum(map(len, contents)))
-            trace.saw(self.identity, dict(zip(keys, versions, strict=True)))
+            taken = zip(keys, contents, strict=True) if trace.takes_checksums else ()
+            checksums = {key: checksum(data) + self.layout.settings for key, data in taken}
+            trace.saw(self.identity, dict(zip(keys, versions, strict=True)), checksums)
 
         def read_one_shard(key: str) -> None:
             trace.check()
             stored = StoredObject(chunks, shards[key], store.locate(key))
-            trace.saw(self.identity, {key: read_shard(store, key, stored, out, trace, each)})
+            version, parts = read_shard(store, key, stored, out, trace, each)
+            trace.saw(self.identity, {key: version}, {key: " ".join(part + self.layout.settings for part in parts)})
 
         if not is_sharded:
             return for_each(read_strip, parts, trace.lanes(store.read_lanes, count, self.read_overhead))

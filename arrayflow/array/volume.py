@@ -17,7 +17,7 @@ from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, UnwritableError
 from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Frame, Ranges
+from arrayflow.geometry import Frame, Index, Ranges
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import Store, Version
 
@@ -77,8 +77,16 @@ class Volume(ABC):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {}
 
+    def reread(self, key: str, noted: str, trace: Trace) -> bool:
+        """Repeat the read that noted this checksum for `key`, and say whether it gives the same one now."""
+        return False
+
     def confirm(self, ranges: Ranges | None = None, trace: Trace | None = None) -> None:  # noqa: B027
         """Refuse to go on if those elements, by default all, are no longer there. One trace looks only once."""
+
+    def present_shape(self) -> Index:
+        """The shape that it would have if it were opened now."""
+        return self.spec.shape
 
     def forget(self) -> None:  # noqa: B027
         """Drop the versions that it remembers."""
@@ -131,7 +139,10 @@ class Volume(ABC):
         return ""
 
     def meaning(self, own: Container[str] = ()) -> tuple[object, ...]:
-        """Whatever, besides the versions that its reads note, decides its values. It is known by name unless `own`."""
+        """The part of a plan's fingerprint that describes this volume. Receipts track its objects' versions.
+
+        If its identity is in `own`, it is the plan's target, and its URL is left out.
+        """
         return self.identity in own or self.identity, self.encoding
 
     def lies_in(self, folder: Store) -> bool:

@@ -31,9 +31,10 @@ def plan(job: Job, as_json: Json = False) -> None:
 
 
 def status(job: Job, where: Where) -> None:
-    """Count the tasks of a job that are done, stale and missing."""
-    counts = dataclasses.asdict(af.plan.load(job).status(**where.keywords()))
-    show(counts if where.as_json else ", ".join(f"{count:,} {state}" for state, count in counts.items()))
+    """Count the tasks of each step that are done, stale and missing, and say why they are stale."""
+    found = af.plan.load(job).status(**where.keywords())
+    steps = {name: {**dataclasses.asdict(step), "reasons": step.reasons} for name, step in found.steps.items()}
+    show({**dataclasses.asdict(found), "steps": steps} if where.as_json else str(found))
 
 
 def verify(job: Job, where: Where) -> None:

@@ -72,6 +72,8 @@ class Layout(ABC):
     metadata_key: str
     encoding: str
     """Equal for two layouts if each reads the other's objects correctly."""
+    settings: str = ""
+    """A hash of the codecs' settings, if those may decide what a chunk's bytes mean. `encoding` lacks them."""
     keeps_fill: bool = False
     """Whether all-fill chunks must be stored, because other readers would not agree on the fill value."""
     is_reversed: bool = False

@@ -26,7 +26,9 @@ class Line(NamedTuple):
     axis: int
     indices: range
 
-    HASHED_AS = "Line(axis={axis}, indices={indices})"
+    @property
+    def HASHED_AS(self) -> str:
+        return "Line(axis={axis}, indices={indices})"
 
 
 class Share(NamedTuple):

@@ -67,8 +67,9 @@ def encode(value: Any, aliases: Aliases | None = None) -> str:
         return "{" + ", ".join(f"{encode(k, aliases)}: {encode(v, aliases)}" for k, v in value.items()) + "}"
     if kind is Named:
         return encode(tuple(value.items.values()), aliases)
-    if template := getattr(kind, "HASHED_AS", None):
-        return "".join([text + (name and encode(getattr(value, name), aliases)) for text, name in _fields(template)])
+    if hasattr(kind, "HASHED_AS"):
+        fields = _fields(value.HASHED_AS)
+        return "".join([text + (name and encode(getattr(value, name), aliases)) for text, name in fields])
     if kind.__module__.partition(".")[0] == "arrayflow":
         raise TypeError(f"{kind.__qualname__} has no HASHED_AS, so it cannot be hashed")
     return _foreign(value)
@@ -90,7 +91,7 @@ def _foreign(value: Any) -> str:
         if not size or 1e-4 <= size < _FIRST_SCIENTIFIC.get(value.itemsize, 1e16):
             return f"np.{value.dtype.name}({np.format_float_positional(value, trim='0')})"
         return f"np.{value.dtype.name}({np.format_float_scientific(value, trim='-')})"
-    if isinstance(value, np.dtype) and value.kind in "biufc" and value.isnative:
-        return f"dtype('{value.name}')"
+    if isinstance(value, np.dtype) and value.kind in "biufc":
+        return f"dtype('{value.name if value.byteorder in '=|' else value.str}')"
     with np.printoptions(legacy=False):
         return repr(value)

@@ -1,15 +1,12 @@
-"""How a user's function is checked, fingerprinted and called on a block."""
+"""How a user's function is checked and called on a block."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import numbers
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,29 +15,23 @@ from numpy.typing import NDArray
 
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
-from arrayflow.runtime.fingerprint import checked_fingerprint
 from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.operation import Operation, TaskIO
 from arrayflow.runtime.resources import beam_hints
 from arrayflow.stores import Location
 
-_lock = threading.RLock()
 
-
-class _Bound(functools.partial[Any]):
-    """A function with its `kwargs=`, as opposed to a partial of the user's own."""
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Call:
     function: UserFunction
-    setup: UserFunction | None
     takes_box: bool
-    version: str  # the user's, or else the fingerprint of the function and its setup
-    keywords: str  # their fingerprint
-    follows_code: bool
-    _last_seen: str = ""
-    _users: int = 0
+
+    HASHED_AS = "{keywords}"
+
+    @property
+    def keywords(self) -> str:
+        """The fingerprint of `kwargs=`, which is how a call stands among an operation's parameters."""
+        return self.function.keywords.hash
 
     @classmethod
     def of(
@@ -59,53 +50,13 @@ class Call:
         _check_call(function, arguments, given)
         if setup is not None:
             _check_call(setup, 0, {})
-        # The keywords are copied, so that they stay what the fingerprint says.
-        kwargs = {
-            name: value.copy() if isinstance(value, np.ndarray) else value for name, value in sorted(kwargs.items())
-        }
-        bound = _Bound(function, **kwargs) if kwargs else function
-        call = cls(
-            UserFunction(bound),
-            UserFunction(setup) if setup else None,
-            takes_box,
-            str(version),
-            checked_fingerprint(kwargs),
-            version is None,
-        )
-        if call.follows_code:
-            call.version = call._last_seen = checked_fingerprint([function, setup])
-        return call
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Follow edits to what the function captures, made between uses. Its own side effects do not count."""
-        with _lock:
-            if not self._users and (now := self._look()) != self._last_seen:
-                self.version = now
-            self._users += 1
-        try:
-            yield
-        finally:
-            with _lock:
-                self._users -= 1
-                self._last_seen = self._look()
-
-    def _look(self) -> str:
-        if not self.follows_code:
-            return self._last_seen
-        function = self.function.load()
-        if isinstance(function, _Bound):
-            function = function.func
-        return checked_fingerprint([function, self.setup and self.setup.load()])
+        return cls(UserFunction(function, setup=setup, kwargs=kwargs, version=version), takes_box)
 
     def invoke(self, blocks: Sequence[Any], box: Box | list[Box], io: TaskIO, may_be_none: bool = False) -> Any:
         io.trace.check()
-        files = tuple(io.files().items())
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
         try:
-            if self.setup is not None:
-                keywords["state"] = self.setup.once((files, self.version))
-            result = self.function(*blocks, **keywords)
+            result = self.function(io.trace, tuple(io.files().items()), *blocks, **keywords)
         except SystemExit as error:  # It would end the run with a status that says all is well.
             raise ConfigError(f"the function called sys.exit({error.code!r}); return values, or raise") from error
         if result is None and not may_be_none:
@@ -130,16 +81,8 @@ class Calling(Operation):
     call: Call
 
     @property
-    def version(self) -> str:
-        return self.call.version
-
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        before = self.version
-        with self.call.current():
-            if self.version != before:
-                vars(self).pop("fingerprint", None)
-            yield
+    def function(self) -> UserFunction:
+        return self.call.function
 
 
 def each_index(box: Box, per: Index) -> list[Box]:

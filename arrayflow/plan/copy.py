@@ -17,7 +17,9 @@ from arrayflow.array.casting import cast
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.geometry import Box, Grid, Index
+from arrayflow.identity.encoding import Named
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
+from arrayflow.plan.following import following
 from arrayflow.plan.mask import Mask, masked
 from arrayflow.plan.request import Destination, Labelled, Options, Request
 from arrayflow.plan.sparse import shares_fill
@@ -31,6 +33,7 @@ _MOST_REREADS = 3
 MOST_PIECES, _PIECE_BYTES = 256, 2**20
 
 
+@following
 def copy(
     source: Labelled, target: Destination, *, variables: str | Sequence[str] | None = None, **options: Unpack[Options]
 ) -> Plan:
@@ -50,7 +53,7 @@ def copy(
         return request.plan(copying(request, view, target))
 
 
-def copying(request: Request, view: View, target: Destination, *parameters: object) -> Operation:
+def copying(request: Request, view: View, target: Destination, **parameters: object) -> Operation:
     out = request.target(target, view.spec, carry=view)
     request.per(view.frame.dims)
     mask = request.mask(out.view.box, view.frame)
@@ -59,7 +62,7 @@ def copying(request: Request, view: View, target: Destination, *parameters: obje
         sources=(view, mask.view) if mask else (view,),
         targets=(out,),
         region=request.region(out, view.frame.dims),
-        parameters=(request.rounding, mask and mask.parameters, *parameters),
+        parameters=Named(dtype=request.rounding, mask=mask and mask.parameters, **parameters),
         mask=mask,
         rounding=request.rounding,
     )

@@ -12,13 +12,16 @@ from arrayflow.datasets.dataset import Dataset
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box
 from arrayflow.geometry.axes import PerAxis
+from arrayflow.identity.encoding import Named
 from arrayflow.plan.blocks import keep_or_choose
 from arrayflow.plan.cascade import Cascade
+from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Labelled, Options, Request
 from arrayflow.runtime.operation import Operation, Part, Stage
 from arrayflow.runtime.plan import Plan
 
 
+@following
 def downsample(
     source: Labelled,
     target: Destination,
@@ -65,7 +68,7 @@ def downsampling(
         sources=(view, mask.view) if mask else (view,),
         targets=(out,),
         region=request.region(out, dims),
-        parameters=(window, reduction, mask and mask.parameters),
+        parameters=Named(factors=window, method=reduction, mask=mask and mask.parameters),
         cascade=Cascade(view, None, (out.view,), (window,), reduction, result_mask=mask),
     )
     request.check(operation.sources, [out])

@@ -17,6 +17,7 @@ from arrayflow.errors import ConfigError, suggest
 from arrayflow.geometry import Index
 from arrayflow.geometry.axes import PerAxis, per_axis, real_numbers, whole_numbers
 from arrayflow.plan.calling import Call
+from arrayflow.plan.following import following
 from arrayflow.plan.map_blocks import MapBlocks, mapping_plan
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.plan.segment.building import checked_threshold
@@ -35,6 +36,7 @@ _SIGMAS = 4
 _MOST_FOOTPRINT = 4096  # SciPy keeps a table of the square of this.
 
 
+@following
 def gaussian(
     source: Source,
     target: Destination,
@@ -63,6 +65,7 @@ def gaussian(
         return _filter(request, _gaussian, keywords, view, target, halo, dtype, boundary=boundary, cval=cval)
 
 
+@following
 def median(
     source: Source,
     target: Destination,
@@ -83,6 +86,7 @@ def median(
         return _filter(request, _ranked, keywords, view, target, [n // 2 for n in sizes], boundary=boundary, cval=cval)
 
 
+@following
 def morphology(
     source: Source,
     target: Destination,
@@ -114,6 +118,7 @@ def morphology(
         return _filter(request, _ranked, keywords, view, target, [len(passes) * n for n in radii])
 
 
+@following
 def distance(
     source: Source,
     target: Destination,

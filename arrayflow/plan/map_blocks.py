@@ -25,9 +25,10 @@ from arrayflow.geometry import Box, Dims, Grid, Index
 from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.geometry.grid import round_up
-from arrayflow.identity.encoding import encode
+from arrayflow.identity.encoding import Named, encode
 from arrayflow.plan.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.plan.calling import Call, Calling, checked_resources, each_index, listed_files
+from arrayflow.plan.following import following
 from arrayflow.plan.mask import Keep, Mask, masked
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
@@ -39,6 +40,7 @@ AxisMap = tuple[int | None, ...]
 """For each axis of the target, the source's axis, or None for a new one."""
 
 
+@following
 def map_blocks(
     fn: Callable[..., Any],
     source: Source | Sequence[Source],
@@ -67,11 +69,12 @@ def map_blocks(
         trim: False if `fn` returns the block without its halo.
         new_axes: the names and sizes of axes that `fn` adds in front.
         drop_axes: the axes that `fn` gets whole and removes.
-        kwargs: more keywords for `fn`.
+        kwargs: more keywords for `fn`, as they are now: later changes to them do not reach the plan.
         setup: called once in each worker process. Its result goes to `fn` as `state=`.
-        depends_on: files whose change makes the output stale.
+        depends_on: the files that `fn` or `setup` opens by path. A change to one makes the output stale.
         resources: Dask resources and Beam resource hints.
         version: stands in for the fingerprint of `fn` and `setup`; change it when they compute other values.
+            Without it, a task runs again when their code or anything that they capture changes.
     """
     given: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     files = listed_files(depends_on)
@@ -115,16 +118,16 @@ def mapping_plan(
     in_place = _in_place(request, views, target, natural, halos) if kind.may_overwrite else None
     out = in_place or request.target(target, natural)
     mask, stores = request.mask(natural.box, natural.frame), request.files(files)
-    settings = (
-        call.keywords,
-        halos,
-        modes,
-        encode(constants),
-        trim,
-        axes,
-        per,
-        request.rounding,
-        mask and mask.parameters,
+    settings = Named(
+        kwargs=call,
+        halo=halos,
+        boundary=modes,
+        cval=encode(constants),
+        trim=trim,
+        axes=axes,
+        per=per,
+        dtype=request.rounding,
+        mask=mask and mask.parameters,
     )
     operation = kind(
         **request.common(),
@@ -132,7 +135,7 @@ def mapping_plan(
         sources=(*views, mask.view) if mask else views,
         targets=(out,),
         region=request.region(out, natural.frame.dims),
-        parameters=(settings, [file.url for file in stores], own),
+        parameters=Named(settings=settings, depends_on=[file.url for file in stores], own=own),
         files=stores,
         resources=checked_resources(resources),
         in_place=in_place is not None,
@@ -224,7 +227,7 @@ class MapBlocks(Calling):
         spec, padded = self.main.volume.spec, self._core(box).grow(self.halo)
         constant = "constant" in self.modes and not self.inputs[0].box.contains(padded)
         reach = padded_reach(self.inputs[0].box, padded, self.modes)
-        varies = constant or self.call.takes_box or self.mask
+        varies = constant or self.call.takes_box or self.mask or self.captured
         if varies or not all(view.is_absent(reach, io.trace) for view in self.inputs):
             return self._compute(box, io)
         kind = self.version, tuple(io.files().items()), box.shape, padded.shape

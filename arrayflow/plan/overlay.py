@@ -17,6 +17,7 @@ from arrayflow.formats import ome
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
 from arrayflow.geometry import Frame, Index
+from arrayflow.plan.following import following
 from arrayflow.plan.pyramid import Pyramid, pyramid, pyramid_of
 from arrayflow.plan.request import Options, Request, Source
 from arrayflow.runtime.plan import Plan, only_step
@@ -71,6 +72,7 @@ class Levels(NamedTuple):
         return {"levels": len(self.specs), "factors": factors or None}
 
 
+@following
 def overlay(labels: Source, image: Location | Plan, *, name: str = "labels", **options: Unpack[Options]) -> Plan:
     """Write labels to `image/labels/name`, as a mode pyramid with the image's levels, so that viewers overlay them.
 

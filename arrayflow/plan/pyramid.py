@@ -21,8 +21,10 @@ from arrayflow.formats.spec import ZARR_FORMATS, Spec
 from arrayflow.geometry import Box, Index
 from arrayflow.geometry.axes import PerAxis, find_region, is_sequence, whole_numbers
 from arrayflow.geometry.grid import round_up
+from arrayflow.identity.encoding import Named
 from arrayflow.plan.blocks import BLOCK_BYTES, FEWEST_TASKS, keep_or_choose
 from arrayflow.plan.cascade import Cascade
+from arrayflow.plan.following import following
 from arrayflow.plan.image import Image, fixed_axes, image_around, image_axes, new_paths
 from arrayflow.plan.mask import Mask
 from arrayflow.plan.request import Labelled, Options, Request
@@ -32,6 +34,7 @@ from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location, Store
 
 
+@following
 def pyramid(
     source: Labelled,
     target: Location | None = None,
@@ -121,7 +124,7 @@ def pyramid_of(
         sources=(view, *([mask.view] if mask else []), *([after] if after else [])),
         targets=tuple(targets[target is None :]),
         region=find_region(options.get("region"), view.box, base.frame.dims),
-        parameters=(steps, reduction, mask and mask.parameters),
+        parameters=Named(factors=steps, method=reduction, mask=mask and mask.parameters),
         image=image,
         steps=steps,
         reduction=reduction,

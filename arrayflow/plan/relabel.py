@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Unpack
 
@@ -17,9 +17,11 @@ from arrayflow.errors import ConfigError, ConflictError, suggest
 from arrayflow.formats.parquet import read_table
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.plan.calling import Call
+from arrayflow.plan.following import following
 from arrayflow.plan.map_blocks import MapBlocks, mapping_plan
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.plan import Plan, only_step
 from arrayflow.stores import Store, open_store
 
@@ -29,6 +31,7 @@ _CHOICES = ("keep", "zero", "error")
 _WAYS = "a dict, a pair of arrays, an array whose index is the old id, or a table with two columns"
 
 
+@following
 @overlaid
 def relabel(
     source: Source,
@@ -59,41 +62,42 @@ def relabel(
         given = mapping if path is None else open_store(path, options=request.options_for(path))
         lookup = _Lookup(given, columns, view.dtype, missing)
         dtype = lookup.dtype
-        call = Call.of(_relabelled, 1, {}, lookup, lookup.version if version is None else version)
+        call = Call(_Relabelling(lookup, version), takes_box=False)
         inherits = {"dtype": dtype, "fill_value": dtype.type(view.fill_value), "kind": "labels"}
         plan = mapping_plan(request, Relabel, call, (view,), target, inherits=inherits, working=24)
         operation = only_step(plan)
         assert isinstance(operation, Relabel)
         if operation.in_place and operation.mask:
             raise ConfigError("in place, mask= would erase every label outside it; use region=, or another target")
-        operation.is_versioned = version is not None
         operation.check()
         return plan
 
 
 @dataclass(eq=False, kw_only=True)
 class Relabel(MapBlocks):
-    is_versioned: bool = False  # by the user
-
-    @property
-    def _lookup(self) -> _Lookup:
-        lookup = self.call.setup and self.call.setup.load()
-        assert isinstance(lookup, _Lookup)
-        return lookup
-
     def check(self) -> None:
+        lookup = self.function.provider.current().callables.setup
+        assert isinstance(lookup, _Lookup)
         if self.main.dtype.kind not in "iu":
-            raise ConfigError(f"labels are integers, but the target is {self.main.dtype}; use {self._lookup.dtype}")
-        cast(self._lookup.extremes, self.main.dtype, self.main.volume.url)
+            raise ConfigError(f"labels are integers, but the target is {self.main.dtype}; use {lookup.dtype}")
+        cast(lookup.extremes, self.main.dtype, self.main.volume.url)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        self._lookup.refresh()
-        self.check()
-        if not self.is_versioned and self.call.version != self._lookup.version:
-            self.call.version = self._lookup.version
-            vars(self).pop("fingerprint", None)
-        yield
+
+class _Relabelling(UserFunction):
+    """Its version follows the mapping, which may be a file that is edited between runs."""
+
+    def __init__(self, lookup: _Lookup, version: str | int | None) -> None:
+        super().__init__(_relabelled, setup=lookup, version=lookup.version if version is None else version)
+        self._follows_mapping = version is None
+        self.version_name = "the hash of the mapping" if version is None else self.version_name
+
+    def snapshot(self, **how: bool) -> UserFunction:
+        lookup = self.provider.current().callables.setup
+        assert isinstance(lookup, _Lookup)
+        lookup.refresh()
+        made = _Relabelling(copy.copy(lookup), None if self._follows_mapping else self.given_version)
+        made.setup_key = f"{self.setup_key} {lookup.version}"
+        return UserFunction.snapshot(made, **how)
 
 
 class _Lookup:

@@ -12,7 +12,9 @@ import numpy as np
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
 from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, real_numbers, whole_numbers
+from arrayflow.identity.encoding import Named
 from arrayflow.plan.calling import Call, Calling, checked_resources, each_index, listed_files
+from arrayflow.plan.following import following
 from arrayflow.plan.mask import masked
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 _ELEMENT_BYTES = 32  # of the function's labels, and their copies while they are renumbered or matched
 
 
+@following
 @overlaid
 def segment_with(
     fn: Callable[..., Any],
@@ -91,7 +94,7 @@ def segment_with(
             natural,
             building.numbered_target(request, target, natural),
             settings,
-            (call.keywords, [file.url for file in stores]),
+            Named(kwargs=call, depends_on=[file.url for file in stores]),
             connectivity=sum(joined),
             uncut=tuple(axis for axis, free in enumerate(joined) if free and not halos[axis]),
             call=call,

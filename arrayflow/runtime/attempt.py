@@ -15,7 +15,7 @@ from arrayflow.array.trace import Stamp, Trace
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.geometry import Box
-from arrayflow.runtime import claims, receipts, scratch
+from arrayflow.runtime import claims, receipts, renewal, scratch
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.job import FILES, SCRATCH, Job
 from arrayflow.runtime.operation import Arrays, Part, Task
@@ -33,6 +33,7 @@ class Attempt:
 
     def __init__(self, job: Job, claim: Claim, trace: Trace) -> None:
         self.trace = trace
+        trace.aliases = job.operation.aliases
         self.figures: dict[str, int] = {}
         self._job, self._claim = job, claim
 
@@ -44,6 +45,7 @@ class Attempt:
                 self._pin(view.volume.identity, view.volume.versions(view.keys(box)), earlier)
             self._pin(SCRATCH, job.scratch.versions(task.saves), earlier)
         claims.check(job.home, self._claim)
+        context = receipts.context(job, self._claim.run)
         trace.needs_latest = True
         trace.held = [] if task.shard else None
         task.run(self)
@@ -51,13 +53,8 @@ class Attempt:
             token = self._claim.token if job.operation.in_place else None
             complete = task.shard.is_whole and not token
             writable(task.writes[0][0].volume).apply(trace.held, trace, token=token, complete=complete)
-        return Receipt(
-            receipts.signature(job, task, self._claim.nonce),
-            self._claim.epoch,
-            {job.names[volume]: versions for volume, versions in trace.seen.items() if versions},
-            {job.names[volume]: stamps for volume, stamps in trace.stored.items()},
-            self.figures,
-        )
+        outputs = {job.names[volume]: stamps for volume, stamps in trace.stored.items()}
+        return receipts.made(job, task, self._claim, trace, outputs, self.figures, context)
 
     def write(self, view: View, box: Box, data: NDArray[Any]) -> None:
         claims.check_and_begin(self._job.home, self._claim)
@@ -85,24 +82,10 @@ class Attempt:
             written.add(key)
 
     def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
-        carried: scratch.Carried | None = None
-        if carrying is not None:
-            carried = {FILES: self.trace.seen[FILES]} if self.trace.seen.get(FILES) else {}
-            for source, whole in carrying:
-                for volume in source.joins:
-                    carried[self._job.names[volume.identity]] = self.trace.seen[volume.identity]
-                for view, box in source.reach(whole):
-                    seen = self.trace.seen[view.volume.identity]
-                    # A view may know only loosely what it reads.
-                    is_loose = source.volume.inputs and view.objects.restrict(box).count > len(seen)
-                    keys = seen if is_loose or view.volume.is_keyed_by_reads else view.keys(box)
-                    table = carried.setdefault(self._job.names[view.volume.identity], {})
-                    table.update((key, seen[key]) for key in keys if key in seen)
+        packed = scratch.pack(arrays, None) if carrying is None else scratch.pack(arrays, *self._carried(carrying))
         own = Trace(threads=1)  # Scratch is no output, so it stays out of the report's figures.
         self.trace.check()
-        stamp = commit(
-            self._job.scratch, name, scratch.pack(arrays, carried), own, pinned=self.trace.pinned[SCRATCH].get(name)
-        )
+        stamp = commit(self._job.scratch, name, packed, own, pinned=self.trace.pinned[SCRATCH].get(name))
         self.trace.wrote(SCRATCH, {name: stamp})
         self.trace.count("scratch_bytes", own.counts["bytes_written"])
 
@@ -123,17 +106,37 @@ class Attempt:
                 f"the scratch {store.locate(name)} was damaged ({error}); run the plan again"
             ) from error
         if arrays.carried is None:
-            self.trace.saw(SCRATCH, {name: entry.version})
-        else:
-            for volume, known_as in self._job.names.items():
-                self.trace.saw(volume, arrays.carried.get(known_as, {}))
+            self.trace.saw(SCRATCH, {name: entry.version}, {name: scratch.checksum_in(entry.data)})
+        for known_as, versions in (arrays.carried or {}).items():
+            if known_as in self._job.identities:
+                self.trace.saw(self._job.identities[known_as], versions, arrays.checksums.get(known_as))
         return arrays
 
     def files(self) -> Mapping[str, str]:
         # Looked up once, before the first use, so a later change leaves the task stale.
         if FILES not in self.trace.seen:
-            self.trace.saw(FILES, self._job.file_versions())
+            versions = self._job.file_versions()
+            self.trace.saw(FILES, versions, dict.fromkeys(versions, renewal.files_checksum(self._job, versions)))
         return self.trace.seen[FILES]
+
+    def _carried(self, parts: list[Part]) -> tuple[scratch.Carried, scratch.Carried]:
+        """The versions and the checksums of what the task has read for these parts, and for its function."""
+        job, trace = self._job, self.trace
+        whole = [volume.identity for view in job.operation.captured for volume in view.volumes]
+        whole += [FILES, *(volume.identity for source, _ in parts for volume in source.joins)]
+        keys = {identity: list(trace.seen[identity]) for identity in whole if trace.seen.get(identity)}
+        for source, box in parts:
+            for view, under in source.reach(box):
+                seen = trace.seen[view.volume.identity]
+                # A view may know only loosely what it reads.
+                is_loose = source.volume.inputs and view.objects.restrict(under).count > len(seen)
+                own = seen if is_loose or view.volume.is_keyed_by_reads else view.keys(under)
+                keys.setdefault(view.volume.identity, []).extend(own)
+
+        def picked(tables: Mapping[str, Mapping[str, str]]) -> scratch.Carried:
+            return {job.positions[i]: {key: tables[i][key] for key in keys[i] if key in tables[i]} for i in keys}
+
+        return picked(trace.seen), picked(trace.checksums)
 
     def _pin(self, volume: str, versions: Mapping[str, Version], earlier: Receipt | None) -> None:
         # Where the last receipt still describes an object, its checksum spares us reading it to compare.

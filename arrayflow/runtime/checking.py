@@ -6,14 +6,18 @@ from dataclasses import replace
 from functools import cache, partial
 
 from arrayflow.array.attributes import writable
-from arrayflow.array.trace import Stamp
+from arrayflow.array.trace import Stamp, Trace
+from arrayflow.errors import PlanError
 from arrayflow.identity.encoding import checksum
-from arrayflow.runtime import claims, receipts
+from arrayflow.runtime import claims, in_place, receipts
+from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
+from arrayflow.runtime.reasons import Reasons
 from arrayflow.runtime.receipts import Receipt
-from arrayflow.runtime.reports import Status, Verification
+from arrayflow.runtime.renewal import Comparison
+from arrayflow.runtime.reports import Status, Verification, step_status, total_status
 from arrayflow.runtime.runner import Settings, first_current
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks
 from arrayflow.runtime.table import TableVolume
@@ -24,16 +28,32 @@ from arrayflow.stores.lanes import for_each
 
 class StatusCheck(Schedule[Status]):
     def _phases(self, number: int, job: Job) -> list[Phase]:
-        standing = cache(partial(application, job))
+        standing, reasons = cache(partial(application, job)), Reasons(job, self.settings.run)
+        step = _step(job)
 
         def check(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
-            tally.counts[state_of(job, stage, task, standing(), self.settings)] += 1
+            (claim, refusal), found = standing(), receipts.candidates(job, stage, task)
+            tally.counts[step, verdict := state_of(job, found, claim, self.settings)] += 1
+            if verdict == "stale":
+                tally.counts.update(
+                    (step, "because", each) for each in ([refusal] if refusal else reasons.of(*found[0]))
+                )
 
         work = over_tasks(job, job.stages, check)
         return [Phase(f"{job.operation.label} status", job.task_count, work, crowd=job.crowd())]
 
     def _result(self, tally: Tally) -> Status:
-        return Status(tally.counts["done"], tally.counts["stale"], tally.counts["missing"])
+        counts = tally.counts
+        reasons: dict[str, dict[str, int]] = {step: {} for step in dict.fromkeys(map(_step, self.jobs))}
+        for key, count in sorted(counts.items(), key=lambda each: (-each[1], str(each[0]))):
+            if isinstance(key, tuple) and key[1] == "because":
+                reasons[key[0]][key[2]] = count
+        return total_status(
+            {
+                step: step_status(counts[step, "done"], counts[step, "stale"], counts[step, "missing"], own)
+                for step, own in reasons.items()
+            }
+        )
 
 
 class Verify(Schedule[Verification]):
@@ -41,7 +61,7 @@ class Verify(Schedule[Verification]):
         standing = cache(partial(application, job))
 
         def check(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
-            problems = _problems(job, stage, task, standing())
+            problems = _problems(job, stage, task, standing()[0], self.settings.run)
             tally.counts["problems"] += len(problems)
             tally.add(Tally(problems=problems))
 
@@ -63,28 +83,38 @@ class Verify(Schedule[Verification]):
         return Verification(sorted(tally.problems), tally.counts["problems"])
 
 
-def state_of(job: Job, stage: Stage, task: Task, claim: Claim | None, settings: Settings) -> str:
-    found = receipts.candidates(job, stage, task)
+def state_of(job: Job, found: list[tuple[Task, Receipt]], claim: Claim | None, settings: Settings) -> str:
     done = (claim and claim.finished) or first_current(job, found, claim, settings, need_scratch=False)
     return "done" if done else "stale" if found else "missing"
 
 
-def application(job: Job) -> Claim | None:
-    """For an in-place job, the application that a run would continue."""
-    operation = job.operation
-    return claims.standing(claims.read_claims(job.home), operation.fingerprint) if operation.in_place else None
+def _step(job: Job) -> str:
+    """Its name in the job file, or else its target."""
+    whole = job.operation.whole_step
+    return whole.step or (whole.store if isinstance(whole, Bundle) else job.operation.targets[0].folder).url
 
 
-def _problems(job: Job, stage: Stage, task: Task, claim: Claim | None) -> list[str]:
+def application(job: Job) -> tuple[Claim | None, str]:
+    """For an in-place job: the application that a run would continue, or else why a run would be refused."""
+    if not job.operation.in_place:
+        return None, ""
+    record = claims.read_claims(job.home)
+    try:
+        return claims.standing(record, in_place.recognise(job, record, "", again=False)), ""
+    except PlanError as refusal:
+        return None, str(refusal)
+
+
+def _problems(job: Job, stage: Stage, task: Task, claim: Claim | None, run: str) -> list[str]:
+    def is_current(owner: Task, receipt: Receipt) -> bool:
+        is_same_plan = receipt.signature == receipts.signature(job, owner, claim)
+        if job.operation.in_place:
+            return is_same_plan
+        comparison = Comparison(job, receipt, run, Trace(threads=1, spare=0), need_scratch=False)
+        return comparison.is_for(owner) and comparison.has_inputs(is_same_plan=is_same_plan)
+
     found = receipts.candidates(job, stage, task)
-    nonce = claim.nonce if claim else None
-    outcomes = [
-        _compare(job, stage, task, owner, receipt)
-        for owner, receipt in found
-        if receipt.signature == receipts.signature(job, owner, nonce)
-        and (job.operation.in_place or receipt.inputs_unchanged(job, need_scratch=False))
-    ]
-    if outcomes:
+    if outcomes := [_compare(job, stage, task, *each) for each in found if is_current(*each)]:
         return min(outcomes, key=len)
     verdict = "stale" if found else "missing"
     return [f"{verdict}: {view.volume.url}/{key}" for view, box in task.writes for key in view.keys(box)]

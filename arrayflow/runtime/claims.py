@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from arrayflow.array.commit import edit_document
-from arrayflow.errors import ConflictError, CorruptDataError, PlanError
+from arrayflow.errors import ConflictError, CorruptDataError
 from arrayflow.formats.documents import Document, read_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.geometry import Box, Index
@@ -37,6 +38,7 @@ class Claim:
     wrote: int = 0  # the last epoch in which this operation wrote; noted only where in-place plans have run
     finished: bool = False
     seal: str | None = None  # the sum of all receipts when the operation last finished
+    portable: str = ""  # stored beside the claims, so that the first release still reads them
 
     @property
     def box(self) -> Box:
@@ -53,33 +55,35 @@ class Claim:
         return self.wrote > other.epoch and self.displaces(other)
 
 
-def claim(operation: Operation, region: Box, run: str, again: bool) -> Claim:
-    """Take the next epoch of the operation's target."""
+def claim(operation: Operation, region: Box, run: str, again: bool, recognise: Callable[[list[Claim]], str]) -> Claim:
+    """Take the next epoch of the operation's target. `recognise` gives the fingerprint to claim it under."""
     store, box = operation.targets[0].store, operation.claimed(region)
 
     def add(document: Document) -> None:
         claims = _claims(document, store)
-        mine = [old for old in claims if old.fingerprint == operation.fingerprint]
+        fingerprint = recognise(claims)
+        mine = [old for old in claims if old.fingerprint == fingerprint]
+        # A plan whose inputs have moved has another fingerprint, but may find its receipts and scratch still good.
+        kin = [old for old in claims if old in mine or (old.portable == operation.portable and not operation.in_place)]
         new = Claim(
             record=claims[0].record if claims else uuid.uuid4().hex,
             epoch=max((old.epoch for old in claims), default=0) + 1,
-            fingerprint=operation.fingerprint,
+            fingerprint=fingerprint,
             start=box.start,
             stop=box.stop,
             run=run,
             tiling_key=operation.tiling_key,
             tiling=operation.tiling,
-            resumed=bool(mine),
+            resumed=bool(kin),
             wrote=max((old.wrote for old in mine), default=0),
-            seal=next((old.seal for old in reversed(mine) if old.box == box), None),
+            seal=next((old.seal for old in reversed(kin) if old.box == box), None),
+            portable=operation.portable,
         )
         rivals = [old.epoch for old in claims if new.displaces(old)] + [old.trusted_after for old in mine]
         new = replace(new, trusted_after=max(rivals, default=0))
         if operation.in_place:
-            last = standing(claims, operation.fingerprint)
-            if last is None and not again:
-                _refuse_half_applied(store, new, claims)
-            new = replace(new, version=operation.version)
+            last = standing(claims, fingerprint)
+            new = replace(new, version=last.version if last else operation.version)
             if last is None or (again and last.finished and last.run != run):
                 new = replace(new, nonce=run)
             else:
@@ -87,7 +91,9 @@ def claim(operation: Operation, region: Box, run: str, again: bool) -> Claim:
         others = [old for old in claims if not (old in mine and box.contains(old.box))]
         # An in-place claim is the only proof that its work was done, so age does not remove it.
         lasting = [old for old in others[:-_KEPT] if old.nonce and old == standing(claims, old.fingerprint)]
-        document.update(version=VERSION, claims=[asdict(kept) for kept in (*lasting, *others[-_KEPT:], new)])
+        kept = [asdict(each) for each in (*lasting, *others[-_KEPT:], new)]
+        portable = {each["fingerprint"]: each.pop("portable") for each in kept}
+        document.update(version=VERSION, claims=kept, portable=portable)
 
     return _claims(edit_document(store, KEY, add), store)[-1]
 
@@ -101,18 +107,6 @@ def standing(claims: list[Claim], fingerprint: str) -> Claim | None:
     # Half of an application is forgotten only once a whole new output has replaced it.
     replaced = any(other.finished and not other.nonce and other.box.contains(last.box) for other in later)
     return None if replaced or (later and last.finished) else last
-
-
-def _refuse_half_applied(store: Store, new: Claim, claims: list[Claim]) -> None:
-    """Mending a function that failed in place makes it a new one, which would change the done part again."""
-    for old in claims:
-        is_open = old.begun and not old.finished and not any(other.wrote_over(old) for other in claims)
-        if is_open and new.displaces(old):
-            raise PlanError(
-                f"another in-place plan has changed only part of {store.url}, and this one would change that part "
-                f"again; to finish it with a mended function, build it as before with version={old.version!r}, "
-                "or to apply this plan to every element, run it with again=True"
-            )
 
 
 def check(store: Store, mine: Claim) -> list[Claim]:
@@ -157,7 +151,8 @@ def stored_tiling(operation: Operation) -> dict[str, Index] | None:
     """The block shapes that this operation last used on its target."""
     target = operation.targets[0]
     for old in reversed([] if target.obstacle() else read_claims(target.store)):
-        if (old.fingerprint, old.tiling_key) == (operation.fingerprint, operation.tiling_key):
+        is_kin = old.fingerprint == operation.fingerprint or old.portable == operation.portable
+        if is_kin and old.tiling_key == operation.tiling_key:
             return {name: tuple(shape) for name, shape in old.tiling.items()}
     return None
 
@@ -166,6 +161,7 @@ def _claims(document: Document, store: Store) -> list[Claim]:
     if document.get("version", VERSION) != VERSION:
         raise CorruptDataError(f"a newer arrayflow has written to {store.url}; upgrade arrayflow")
     try:
-        return [Claim(**fields) for fields in document.get("claims", [])]
-    except TypeError as error:
+        portable = document.get("portable", {})
+        return [Claim(**each, portable=portable.get(each["fingerprint"], "")) for each in document.get("claims", [])]
+    except (TypeError, KeyError, AttributeError) as error:
         raise CorruptDataError(f"{store.locate(KEY)} is damaged; restore it, or delete it") from error

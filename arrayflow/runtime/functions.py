@@ -1,63 +1,131 @@
-"""Users' functions on their way to workers, and the state that `setup=` gives them there."""
+"""A user's function as an operation holds it: with its fingerprints, and the Arrays that it captures."""
 
 from __future__ import annotations
 
-import os
-import pickle
-import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-import cloudpickle
-
-from arrayflow.errors import PlanError
-
-_MOST_STATES = 8
-_states: dict[object, Any] = {}
-_lock = threading.RLock()
-
-
-def _reset() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _states.clear()
-
-
-os.register_at_fork(after_in_child=_reset)
+from arrayflow.array.commit import OvertakenError
+from arrayflow.array.handle import Array, view_of
+from arrayflow.array.trace import Trace
+from arrayflow.array.view import View
+from arrayflow.identity.definition import Callables, Definition, Look
+from arrayflow.identity.fingerprint import Fingerprint
+from arrayflow.identity.packages import environment, package_of
+from arrayflow.identity.providers import Provider, Shipped, Snapshot, Unguarded
+from arrayflow.runtime.captures import CapturedReads, set_up_once
 
 
 class UserFunction:
-    """Pickles by value where it must, so lambdas travel. It is unpickled only when called, never on a scheduler."""
+    """A function with its `setup=` and `kwargs=`. A plan holds one, and each use of the plan takes a `snapshot`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function: Callable[..., Any] | bytes = function
-        self._identity = uuid.uuid4().hex
+    code: Fingerprint  # of the function and its setup
+    keywords: Fingerprint
+    captured: tuple[View, ...]
+    version_name = "version="  # what `status` calls the version that was given
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.load()(*args, **kwargs)
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        setup: Callable[[], Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        version: object = None,
+        is_hashed_alone: bool = False,
+    ) -> None:
+        """`is_hashed_alone` is for `af.virtual`, whose fingerprint has no place for a `setup`."""
+        name = getattr(function, "__name__", "<lambda>")
+        self.name = "the function" if name == "<lambda>" else name
+        self.given_version = None if version is None else str(version)
+        self.warned: set[str] = set()  # of the objects that we cannot see into; snapshots share it
+        self.environment: dict[str, str] = {}  # the versions of all imported packages, for a plan that works in place
+        self.setup_key = uuid.uuid4().hex  # Snapshots with one key and version share the result of `setup`.
+        self._is_hashed_alone = is_hashed_alone
+        self._definition: Definition | None = self._define(Callables(function, setup, dict(kwargs or {})))
+        self.provider: Provider = Unguarded(self._look())
 
-    def load(self) -> Callable[..., Any]:
-        function = self._function
-        if isinstance(function, bytes):
-            function = self._function = pickle.loads(function)
-        return function
+    @property
+    def version(self) -> str:
+        """What stands for the function and its setup. Passing it as `version=` keeps a plan's fingerprint."""
+        return self.code.hash if self.given_version is None else self.given_version
 
-    def once(self, variant: object) -> Any:
-        """The function's result, computed once in this process for each `variant`."""
-        key = (self._identity, variant)
-        with _lock:
-            if key not in _states:
-                if len(_states) == _MOST_STATES:
-                    del _states[next(iter(_states))]
-                _states[key] = self()
-            return _states[key]
+    @property
+    def fingerprints(self) -> list[Fingerprint]:
+        """Those whose context and opaque objects count. A version that the user gave stands for all of that."""
+        return [self.code, self.keywords] if self.given_version is None else []
+
+    @property
+    def definition(self) -> Definition:
+        """A plan that has been unpickled makes it when it is first used."""
+        if self._definition is None:
+            self._definition = self._define(self.provider.current().callables)
+        return self._definition
+
+    def latest_version(self) -> str:
+        """`version`, after a new look at the user's objects unless this is a snapshot."""
+        if isinstance(self.provider, Unguarded) and self.given_version is None:
+            self._look()
+        return self.version
+
+    def snapshot(self, *, deferred: bool = False, in_place: bool = False) -> UserFunction:
+        """The function as it is now.
+
+        Args:
+            deferred: whether the run comes later, as with `to_dask()`.
+            in_place: whether to work out what a plan that works in place is recognised by.
+        """
+        made, definition = object.__new__(type(self)), self.definition
+        vars(made).update(vars(self))
+        made.provider = Snapshot(definition, made._look(in_place), deferred)
+        made.environment = environment() if in_place else {}
+        if made.given_version is None and made.code.opaque:
+            made.setup_key = uuid.uuid4().hex
+        return made
+
+    def running(self) -> AbstractContextManager[None]:
+        assert isinstance(self.provider, Snapshot)
+        return self.definition.running(self.provider.look)
+
+    def __call__(self, trace: Trace, variant: object, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call it, and note in `trace` what it reads of captured arrays. `setup` runs anew for each `variant`."""
+        (function, setup, kwargs), guard, is_copy = self.provider.current()
+        if setup is not None:
+            keywords["state"] = set_up_once((self.setup_key, self.version, variant, is_copy), setup, self._reads, trace)
+
+        def call() -> Any:
+            result = function(*arguments, **{**kwargs, **keywords})
+            return _loaded(result) if self.captured else result
+
+        result = self._reads.call(call, trace)
+        if name := guard.changed():
+            raise OvertakenError(f"{name} changed while {self.name} ran")  # The task starts over, with the copy.
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
-        try:
-            pickled = self._function if isinstance(self._function, bytes) else cloudpickle.dumps(self._function)
-        except Exception as error:
-            raise PlanError(
-                f"the function cannot be sent to workers ({error}); open files, locks and models in setup= instead"
-            ) from error
-        return {**vars(self), "_function": pickled}
+        return {**vars(self), "_definition": None, "_reads": None, "provider": self.provider.parcel()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, provider=Shipped(state["provider"]))
+        self._reads = CapturedReads(self.captured, self._has_cache)
+
+    def _define(self, callables: Callables) -> Definition:
+        return Definition(callables, is_versioned=self.given_version is not None, is_hashed_alone=self._is_hashed_alone)
+
+    def _look(self, in_place: bool = False) -> Look:
+        look, self.code, self.keywords = self.definition.look(in_place)
+        arrays = (each for survey in look.surveys for each in survey.arrays)
+        self.captured = tuple(view_of(each) for each in arrays if isinstance(each, Array))
+        self.reads_attributes = "attrs" in look.uses.names
+        self._has_cache: bool = any(hasattr(wrapper, "cache_clear") for wrapper, _ in look.code.survey.caches)
+        self._reads = CapturedReads(self.captured, self._has_cache)
+        return look
+
+
+def _loaded(result: Any) -> Any:
+    """A function may return a lazy view of an array that it captures, which has to be read while reads are noted."""
+    if isinstance(result, Array | Iterator):
+        return result.read() if isinstance(result, Array) else list(result)
+    is_lazy = package_of(type(result).__module__) in ("xarray", "dask") and hasattr(result, "compute")
+    return result.compute() if is_lazy else result

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import digest
+from arrayflow.runtime.context import context_of, hidden
 from arrayflow.runtime.operation import Operation, Stage
 from arrayflow.runtime.regrouping import by_shard
 from arrayflow.stores import Store, Version
@@ -17,8 +18,6 @@ SCRATCH = "scratch"
 FILES = "files"
 
 _MOST_CROWD = 16
-
-Lookup = Callable[[Iterable[str]], dict[str, Version]]
 
 
 @dataclass(eq=False)
@@ -55,37 +54,68 @@ class Job:
         operation = self.operation
         view = operation.targets[0].view
         part = None if operation.region == view.box else operation.region
-        root = operation.scratch or self.home.child(f"{PRIVATE}/scratch")
-        return root.child(digest(self.home.url, view.placement, part)[:16])
+        by_url = digest(self.home.url, view.placement, part)[:16]
+        if operation.scratch:
+            return operation.scratch.child(by_url)
+        # Inside the target, the name lacks the URL so that it survives a move. The first release had it there too.
+        root = self.home.child(f"{PRIVATE}/scratch")
+        return root.child(by_url if operation.scratch_use and root.names(by_url) else digest(view.placement, part)[:16])
 
     @cached_property
     def scratch(self) -> Store:
-        return self.scratch_area.child(digest(self.operation.fingerprint, self.operation.tiling)[:16])
+        """Named by the portable fingerprint, unless the first release left scratch here under the full one."""
+        operation, area = self.operation, self.scratch_area
+        released, portable = (
+            digest(each, operation.tiling)[:16] for each in (operation.fingerprint, operation.portable)
+        )
+        return area.child(released if operation.scratch_use and area.names(released) else portable)
+
+    @cached_property
+    def positions(self) -> dict[str, str]:
+        """What receipts call each volume's table of checksums, by the volume's identity."""
+        return self.operation.positions | {SCRATCH: SCRATCH, FILES: FILES}
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """What receipts call each volume, by its identity. No URL reaches a receipt."""
+        """What receipts call each volume's table of versions, by its identity. No URL reaches a receipt."""
         # What lies under a view keeps its name when the view gains inputs.
-        names = {view.volume.identity: f"base-{digest(view.volume.identity)[:16]}" for view in self.operation.bases}
-        for i, view in enumerate(self.operation.sources):
-            names |= {volume.identity: f"source{i}-join{n}" for n, volume in enumerate(view.joins)}
-        names |= {view.volume.identity: f"source{i}" for i, view in enumerate(self.operation.sources)}
-        names |= {target.volume.identity: f"target{i}" for i, target in enumerate(self.operation.targets)}
-        return names | {SCRATCH: SCRATCH, FILES: FILES}
+        return {
+            identity: f"base-{digest(identity)[:16]}" if "-base" in position else position
+            for identity, position in self.positions.items()
+        }
 
     @cached_property
-    def lookups(self) -> dict[str, Lookup]:
-        """How to get present versions, by the names in receipts."""
+    def identities(self) -> dict[str, str]:
+        """Each volume's identity, by its name and by its position."""
+        return {name: identity for table in (self.names, self.positions) for identity, name in table.items()}
+
+    def versions(self, identity: str, keys: Iterable[str]) -> dict[str, Version]:
+        """The present ones."""
+        if identity == FILES:
+            return self.file_versions()
+        holder = self.scratch if identity == SCRATCH else self.operation.volumes.get(identity)
+        return holder.versions(keys) if holder else {}
+
+    @cached_property
+    def context(self) -> dict[str, str]:
+        """What else the results depend on, by name: see `runtime.context`."""
+        return context_of(self.operation)
+
+    @cached_property
+    def is_opaque(self) -> bool:
+        """Whether one of its functions holds an object that we cannot see into."""
+        return bool(hidden(self.operation))
+
+    @cached_property
+    def only_written(self) -> set[str]:
+        """The identities of the targets that are not also sources."""
         operation = self.operation
-        volumes = [view.volume for view in (*operation.bases, *(target.view for target in operation.targets))]
-        volumes += [volume for view in operation.sources for volume in view.joins]
-        lookups: dict[str, Lookup] = {self.names[volume.identity]: volume.versions for volume in volumes}
-        return lookups | {SCRATCH: self.scratch.versions, FILES: lambda _: self.file_versions()}
+        return {each.volume.identity for each in operation.targets} - {each.volume.identity for each in operation.bases}
 
     def crowd(self, stage: Stage | None = None) -> int:
         """How many tasks are worth running for each core, within one budget. With no stage, they only check."""
         operation = self.operation
-        stores = [self.home, self.scratch_area, *(view.volume.store for view in operation.bases)]
+        stores = [self.home, operation.scratch, *(view.volume.store for view in operation.bases)]
         if not any(store and store.read_lanes > 1 for store in stores):
             return 1
         if stage is None:

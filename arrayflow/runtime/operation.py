@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -15,11 +14,14 @@ from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part as Part
 from arrayflow.array.view import View
+from arrayflow.array.volume import Volume
 from arrayflow.geometry import Box, Grid, Index
-from arrayflow.identity.encoding import digest
+from arrayflow.identity.encoding import Aliases, digest
 from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.target import Target
+from arrayflow.runtime.virtual import Virtual
 from arrayflow.stores import Store
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -112,7 +114,7 @@ class Operation(ABC):
     budget: int
 
     parameters: object = None
-    """Whatever else decides the values. Its repr is the same in every process."""
+    """Whatever else decides the values. It is hashed, and `status` names the items of a `Named` or a dict."""
 
     tiling: dict[str, Index] = field(default_factory=dict)
     """The block shapes. They decide no value, and a target keeps them as it grows."""
@@ -160,6 +162,25 @@ class Operation(ABC):
         return [base for view in self.sources for base in view.bases]
 
     @property
+    def function(self) -> UserFunction | None:
+        """The one that it calls on blocks, if any."""
+        return None
+
+    @cached_property
+    def captured(self) -> list[View]:
+        """The arrays that its function captures. Its own targets are no inputs, so they are left out."""
+        own = {target.volume.identity for target in self.targets}
+        views = self.function.captured if self.function else ()
+        return [view for view in views if own.isdisjoint(base.volume.identity for base in view.bases)]
+
+    @cached_property
+    def functions(self) -> list[UserFunction]:
+        """Its own, and those of the virtual arrays that it reads."""
+        volumes = [volume for view in (*self.sources, *self.captured) for volume in view.volumes]
+        virtual = [volume.function for volume in volumes if isinstance(volume, Virtual)]
+        return list(dict.fromkeys(filter(None, [self.function, *virtual])))
+
+    @property
     def scatters(self) -> bool:
         """Whether a target has shards that are no boxes."""
         return any(target.volume.spec.hashing for target in self.targets)
@@ -194,21 +215,64 @@ class Operation(ABC):
     def finish(self) -> None:  # noqa: B027
         """Called when every task is done."""
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Encloses each use of the plan, for an operation whose fingerprint can change after it is built."""
-        yield
+    def check(self) -> None:  # noqa: B027
+        """Called before each use of the plan, to refuse what has gone wrong since it was built."""
 
     @property
     def version(self) -> str:
         """What stands for the user's function, if there is one. Passing it as `version=` keeps the fingerprint."""
-        return ""
+        return self.function.version if self.function else ""
+
+    @property
+    def urls(self) -> list[str]:
+        """Those that stand in its parameters."""
+        return [file.url for file in self.files]
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two operations if they make the same values from the same objects."""
+        return self.hashed()
+
+    @cached_property
+    def portable(self) -> str:
+        """Like `fingerprint`, with each input known by its position, so that it survives a move of the inputs."""
+        return self.hashed(self.aliases)
+
+    def hashed(self, aliases: Aliases | None = None, *, version: str | None = None, is_whole: bool = False) -> str:
+        """The fingerprint, with some strings or the version replaced. With `is_whole`, the region is left out."""
+        version, region = self.version if version is None else version, self.in_place and not is_whole and self.region
+        return digest(self.name, self.parameters, version, self.arrays, region, aliases=aliases)
+
+    @cached_property
+    def arrays(self) -> list[tuple[object, ...]]:
+        """What stands for each source and target in the fingerprint."""
         # The target's own URL is left out, so that moving it does not make an in-place plan a new one.
         own = {target.volume.identity for target in self.targets}
         views = [*self.sources, *(target.view for target in self.targets)]
-        arrays = [(*view.volume.meaning(own), view.placement) for view in views]
-        return digest(self.name, self.parameters, self.version, arrays, self.in_place and self.region)
+        return [(*view.volume.meaning(own), view.placement) for view in views]
+
+    @cached_property
+    def positions(self) -> dict[str, str]:
+        """A name such as "source0-base2" for each volume that it reads or writes, by the volume's identity."""
+        found: dict[str, str] = {}
+        for role, views in (("captured", self.captured), ("source", self.sources)):
+            bases = [(base, f"{role}{i}-base{n}") for i, view in enumerate(views) for n, base in enumerate(view.bases)]
+            found |= {base.volume.identity: name for base, name in reversed(bases)}
+            for i, view in enumerate(views):
+                found |= {volume.identity: f"{role}{i}-join{n}" for n, volume in enumerate(view.joins)}
+        found |= {view.volume.identity: f"source{i}" for i, view in enumerate(self.sources)}
+        return found | {target.volume.identity: f"target{i}" for i, target in enumerate(self.targets)}
+
+    @cached_property
+    def volumes(self) -> dict[str, Volume]:
+        """The volumes whose objects have versions, by their identities."""
+        views = [*self.captured, *self.sources]
+        found = [volume for view in views for volume in (*(base.volume for base in view.bases), *view.joins)]
+        return {volume.identity: volume for volume in (*found, *(target.volume for target in self.targets))}
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """What to hash in place of each string that depends on where something is stored."""
+        found = {identity: self.positions[identity] for identity, volume in self.volumes.items() if volume.store}
+        found |= {url: f"file{i}" for i, url in enumerate(self.urls)}
+        return found | {each.hash: each.portable for one in self.functions for each in (one.code, one.keywords)}

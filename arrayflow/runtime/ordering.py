@@ -40,7 +40,8 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
         demand = None if operation.in_place or operation.bundle else wanted[identity]
         region = operation.region if demand is None else operation.region.intersect(demand)
         jobs.append(Job(operation, region))
-        for view, box in operation.reach(region):
+        captured = [(base, base.box) for view in operation.captured for base in view.bases]
+        for view, box in (*operation.reach(region), *captured):
             if view.producer is not None and view.producer.bundle is None:
                 key = _identity(view.producer)
                 need = view.producer.main.map.from_stored(view.stored_box(box))
@@ -68,7 +69,8 @@ def _identity(operation: Operation) -> object:
 
 
 def _producers(operation: Operation) -> list[Operation]:
-    return [view.producer for view in operation.bases if view.producer is not None]
+    bases = [*operation.bases, *(base for view in operation.captured for base in view.bases)]
+    return [view.producer for view in bases if view.producer is not None]
 
 
 def _written(job: Job) -> Iterable[Part]:

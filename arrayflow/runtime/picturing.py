@@ -12,6 +12,7 @@ from arrayflow.runtime import explain
 from arrayflow.runtime.checking import application, state_of
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
+from arrayflow.runtime.receipts import candidates
 from arrayflow.runtime.runner import Settings
 from arrayflow.stores.lanes import each_result
 
@@ -61,10 +62,12 @@ def _map(job: Job, deadline: float) -> str:
 
 def _states(job: Job, stage: Stage, tasks: list[Task], deadline: float) -> list[str]:
     try:
-        claim, settings = application(job), Settings("")
+        claim, settings = application(job)[0], Settings("")
 
         def check(task: Task) -> str:
-            return state_of(job, stage, task, claim, settings) if time.monotonic() < deadline else "unchecked"
+            if time.monotonic() >= deadline:
+                return "unchecked"
+            return state_of(job, candidates(job, stage, task), claim, settings)
 
         return list(each_result(check, tasks, job.home.read_lanes))
     except ArrayflowError:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import importlib
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from arrayflow.array.handle import Array, xarray_support
-from arrayflow.errors import ConfigError, PlanError, require, suggest
+from arrayflow.errors import ArrayflowError, ConfigError, PlanError, require, suggest
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.checking import StatusCheck, Verify
 from arrayflow.runtime.cleaning import clean_jobs
+from arrayflow.runtime.context import warn_of_hidden
 from arrayflow.runtime.explain import explain
+from arrayflow.runtime.growth import grown_sources
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import order_jobs
@@ -26,6 +29,7 @@ from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
 from arrayflow.runtime.runner import Settings
 from arrayflow.runtime.running import Run
 from arrayflow.runtime.schedule import Schedule
+from arrayflow.runtime.snapshots import snapshot
 from arrayflow.runtime.table import TableTarget
 
 R = TypeVar("R")
@@ -53,6 +57,8 @@ class Plan:
     def __init__(self, operations: tuple[Operation, ...], again: Callable[[], Plan] | None = None) -> None:
         self._operations, self._again = operations, again
         self._jobs = order_jobs(operations)
+        self._follow: Callable[[], Plan] | None = None
+        self._lag = ""  # says which source it has not been able to follow
 
     @property
     def output(self) -> Any:
@@ -100,27 +106,33 @@ class Plan:
             client: for "dask", a Client or a scheduler's address.
             options: for "beam", a list of Beam's flags or a PipelineOptions.
             check: "receipts" skips each task that has a receipt, without looking whether its objects changed.
-            again: apply an in-place plan once more, though it has finished.
+            again: apply an in-place plan though it has finished, or though it may be one that has been applied.
         """
         started = time.perf_counter()
-        report = self._execute(self._run(retries, check, again), engine, Placement(workers, progress, client, options))
+        run = self._run(retries, check, again, deferred=False)
+        with ExitStack() as stack:
+            for function in run.functions:
+                stack.enter_context(function.running())
+            report = _execute(run, engine, Placement(workers, progress, client, options))
         return replace(report, seconds=time.perf_counter() - started)
 
     def status(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
     ) -> Status:
-        """Count the tasks that are done, stale and missing. No chunk data is read, and nothing is written."""
-        return self._execute(
-            StatusCheck(self._renewed(), Settings(uuid.uuid4().hex)), engine, Placement(workers, False, client, options)
-        )
+        """Count the tasks of each step that are done, stale and missing, and say why they are stale.
+
+        It reads no chunk and writes nothing. So after a copy or a move it calls tasks stale that a run, which compares
+        checksums, will find done.
+        """
+        check = StatusCheck(self._snapshot(), Settings(uuid.uuid4().hex))
+        return _execute(check, engine, Placement(workers, False, client, options))
 
     def verify(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
     ) -> Verification:
         """Read the output and check it against the receipts. The next run repairs what this finds."""
-        return self._execute(
-            Verify(self._renewed(), Settings(uuid.uuid4().hex)), engine, Placement(workers, None, client, options)
-        )
+        check = Verify(self._snapshot(), Settings(uuid.uuid4().hex))
+        return _execute(check, engine, Placement(workers, None, client, options))
 
     def clean(self, *, marker_days: float = 7) -> Cleaning:
         """Remove this plan's scratch, and the temporary files and old markers in its targets. No data is removed.
@@ -130,54 +142,72 @@ class Plan:
         return clean_jobs(self._jobs, marker_days)
 
     def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
-        """A Delayed that runs the plan and computes to its report."""
-        run = self._run(retries, check, again)
-        with self._current():
-            return _engine("dask").to_delayed(run)
+        """A Delayed that runs the plan and computes to its report. It runs your functions as they are now."""
+        return _engine("dask").to_delayed(self._run(retries, check, again))
 
     def to_beam(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """A PTransform that runs the plan and yields its report. Applied to a PCollection, it waits for all of that."""
-        run = self._run(retries, check, again)
-        with self._current():
-            return _engine("beam").RunSchedule(run)
+        return _engine("beam").RunSchedule(self._run(retries, check, again))
 
     def __repr__(self) -> str:
         steps = dict.fromkeys(job.operation.whole_step for job in self._jobs)
         return f"<Plan {', '.join(step.label for step in steps)}: {self.task_count:,} tasks>"
 
     def _repr_html_(self) -> str:
-        jobs = self._renewed()
-        with self._current():
-            return plan_html(jobs)
+        return plan_html(self._snapshot())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_follow": None}
 
     def _renewed(self) -> list[Job]:
-        """A dataset's plan follows its coordinates, so it is built anew for each use."""
+        """A dataset's plan follows its coordinates, so it is built anew for each use. Others are if a source grew."""
         if self._again is not None:
-            operations = self._again()._operations
-            if len({operation.whole_step for operation in operations}) == 1:
-                operations[0].whole_step.step = self._operations[0].whole_step.step
-            self._operations, self._jobs = operations, order_jobs(operations)
+            self._become(self._again())
+        grown, obstacle = grown_sources(self._jobs), ""
+        if grown and self._follow is not None:
+            try:
+                self._become(self._follow())
+                grown = grown_sources(self._jobs)
+            except (ArrayflowError, RecursionError) as error:
+                obstacle = f" ({error})"
+        self._lag = f"{grown[0]} since this plan was built, and the plan cannot follow it{obstacle}" if grown else ""
         return self._jobs
 
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for job in self._jobs:
-                stack.enter_context(job.operation.current())
-                for view in job.operation.bases:
-                    view.volume.forget()
-            yield
+    def _become(self, plan: Plan) -> None:
+        operations = plan._operations
+        if len({operation.whole_step for operation in operations}) == 1:
+            operations[0].whole_step.step = self._operations[0].whole_step.step
+        self._operations, self._jobs = operations, plan._jobs
 
-    def _execute(self, schedule: Schedule[R], engine: str, placement: Placement) -> R:
-        _check_placement(engine, placement)
-        with self._current():
-            return schedule.conclude(_engine(engine).execute(schedule, placement))
+    def _snapshot(self, deferred: bool = False) -> list[Job]:
+        """The jobs for one use of the plan, with its sources and functions as they are now."""
+        jobs = snapshot(self._renewed(), deferred=deferred)
+        if self._lag:
+            advice = "open the source again, and build the plan again"
+            warnings.warn(f"{self._lag}, so it covers only the old part; {advice}", stacklevel=3)
+        for job in jobs:
+            job.operation.check()
+            warn_of_hidden(job.operation)
+            for volume in job.operation.volumes.values():
+                volume.forget()
+        return jobs
 
-    def _run(self, retries: int, check: Check, again: bool) -> Run:
+    def _run(self, retries: int, check: Check, again: bool, deferred: bool = True) -> Run:
         if check not in ("versions", "receipts"):
             raise ConfigError(f"check={check!r} is not known; {suggest(check, ['versions', 'receipts'])}")
         (retries,) = whole_numbers("retries", [retries], 0)
-        return Run(self._renewed(), Settings(uuid.uuid4().hex, retries, check == "receipts", again))
+        return Run(self._snapshot(deferred), Settings(uuid.uuid4().hex, retries, check == "receipts", again))
+
+
+def _execute(schedule: Schedule[R], engine: str, placement: Placement) -> R:
+    _check_placement(engine, placement)
+    return schedule.conclude(_engine(engine).execute(schedule, placement))
+
+
+def follow_with(plan: Plan, again: Callable[[], Plan]) -> Plan:
+    """Have the plan replaced by what `again` builds, whenever it finds that a source has grown."""
+    plan._follow = again
+    return plan
 
 
 def operations_of(plan: Plan) -> tuple[Operation, ...]:

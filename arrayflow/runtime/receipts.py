@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from arrayflow.array.commit import commit
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import digest
+from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.job import SCRATCH, Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.stores import ABSENT, Version
 
 VERSION = 1
+RUN = "run"
+"""In the context of a function that holds an opaque object, the run's id. So no other run takes the task as done."""
 
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """The tables are by the job's name for a volume, then by key."""
+    """The tables are by the job's name for a volume, then by key. docs/formats.md describes each field."""
 
     signature: str
     epoch: int
@@ -28,21 +31,78 @@ class Receipt:
     outputs: dict[str, dict[str, Stamp]]
     figures: dict[str, int]
 
+    # Receipts of the first release lack the rest.
+    plan: str = ""
+    portable: str = ""
+    context: dict[str, str] | None = None
+    positions: dict[str, str] = field(default_factory=dict)
+    checksums: dict[str, dict[str, str]] = field(default_factory=dict)  # by position
+    first_seal: str = ""
+
     @property
-    def seal(self) -> int:
-        """A number that sums, in any order, to a fingerprint of many receipts."""
-        return int(digest(json.dumps([self.signature, self.inputs, self.outputs], sort_keys=True)), 16)
+    def seal(self) -> str:
+        """These sum, in any order, to a fingerprint of many receipts. A receipt keeps its seal when it is renewed."""
+        return self.first_seal or digest(
+            json.dumps([self.signature, self.inputs, _pairs(self.outputs)], sort_keys=True)
+        )
 
-    def inputs_unchanged(self, job: Job, need_scratch: bool = True) -> bool:
-        return _unchanged(job, self.inputs, need_scratch)
+    def has_context(self, job: Job, run: str) -> bool:
+        if self.context is not None:
+            return self.context == context(job, run)
+        # The first release knew of no opaque objects, and did not track the arrays that a function captures.
+        function = job.operation.function
+        return not job.is_opaque and not (function and function.given_version is None and job.operation.captured)
 
-    def outputs_unchanged(self, job: Job, need_scratch: bool = True) -> bool:
+    def changed_inputs(self, job: Job, need_scratch: bool = True) -> Iterator[str]:
+        """The names of the tables in which an object has another version now."""
+        for name, position in self.positions.items():
+            if name not in job.identities or job.positions[job.identities[name]] != position:
+                yield name
+        yield from _changed(job, self.inputs, need_scratch)
+
+    def changed_outputs(self, job: Job, need_scratch: bool = True) -> Iterator[str]:
         versions = {name: {key: stamp.version for key, stamp in table.items()} for name, table in self.outputs.items()}
-        return _unchanged(job, versions, need_scratch)
+        return _changed(job, versions, need_scratch)
 
 
-def signature(job: Job, task: Task, nonce: str | None) -> str:
-    return digest(job.operation.fingerprint, task.box, task.detail, [box for _, box in task.writes], nonce)
+def signature(job: Job, task: Task, claim: Claim | None, fingerprint: str | None = None) -> str:
+    """An in-place plan goes on under the fingerprint of its claim, which may be from before an upgrade."""
+    fingerprint = fingerprint or (claim.fingerprint if claim else job.operation.fingerprint)
+    return digest(fingerprint, task.box, task.detail, [box for _, box in task.writes], claim.nonce if claim else None)
+
+
+def portable_signature(job: Job, task: Task) -> str:
+    return signature(job, task, None, job.operation.portable)
+
+
+def context(job: Job, run: str) -> dict[str, str]:
+    return job.context | {RUN: run} if job.is_opaque else job.context
+
+
+def made(
+    job: Job,
+    task: Task,
+    claim: Claim,
+    reads: Trace,
+    outputs: dict[str, dict[str, Stamp]],
+    figures: dict[str, int],
+    context: dict[str, str] | None,
+) -> Receipt:
+    # A function may read the plan's own target, and that is no reason to run it again.
+    read = [identity for identity, versions in reads.seen.items() if versions and identity not in job.only_written]
+    names, positions = job.names, job.positions
+    return Receipt(
+        signature(job, task, claim),
+        claim.epoch,
+        {names[identity]: reads.seen[identity] for identity in read},
+        outputs,
+        figures,
+        claim.fingerprint,
+        portable_signature(job, task),
+        context,
+        {names[identity]: positions[identity] for identity in read if names[identity] != positions[identity]},
+        {positions[identity]: reads.checksums[identity] for identity in read if reads.checksums.get(identity)},
+    )
 
 
 def box_key(box: Box) -> str:
@@ -56,15 +116,28 @@ def load(job: Job, stage: Stage, task: Task) -> Receipt | None:
         fields: dict[str, Any] = json.loads(entry.data) if entry.version else {"version": None}
         if fields["version"] != VERSION:
             return None
-        outputs = {name: {k: Stamp(*v) for k, v in table.items()} for name, table in fields["outputs"].items()}
-        inputs = {name: dict(table) for name, table in fields["inputs"].items()}
-        return Receipt(fields["signature"], int(fields["epoch"]), inputs, outputs, dict(fields["figures"]))
+        return Receipt(
+            fields["signature"],
+            int(fields["epoch"]),
+            {name: dict(table) for name, table in fields["inputs"].items()},
+            {name: _stamps(table, fields.get("sizes", {}).get(name)) for name, table in fields["outputs"].items()},
+            dict(fields["figures"]),
+            fields.get("plan", ""),
+            fields.get("portable", ""),
+            dict(fields["context"]) if "context" in fields else None,
+            dict(fields.get("positions", {})),
+            {name: dict(table) for name, table in fields.get("checksums", {}).items()},
+            fields.get("first_seal", ""),
+        )
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
 def save(job: Job, stage: Stage, task: Task, receipt: Receipt) -> None:
     fields = {"version": VERSION, **{name: getattr(receipt, name) for name in Receipt.__slots__}}
+    sizes = {name: [stamp.size for stamp in table.values()] for name, table in receipt.outputs.items()}
+    fields |= {"outputs": _pairs(receipt.outputs), "sizes": sizes}
+    fields = {name: value for name, value in fields.items() if value not in (None, "")}
     commit(job.receipts, _key(stage, task), json.dumps(fields, separators=(",", ":")).encode(), Trace(threads=1))
 
 
@@ -74,17 +147,34 @@ def candidates(job: Job, stage: Stage, task: Task) -> list[tuple[Task, Receipt]]
     return [(each, receipt) for each in tasks if (receipt := load(job, stage, each))]
 
 
+def present_versions(
+    job: Job, identity: str, recorded: Mapping[str, Version], need_scratch: bool
+) -> dict[str, Version]:
+    """Unless it is needed, scratch that has been cleaned away counts as unchanged."""
+    present = job.versions(identity, recorded)
+    if identity == SCRATCH and not need_scratch:
+        return {key: recorded[key] if version == ABSENT else version for key, version in present.items()}
+    return present
+
+
+def _pairs(outputs: dict[str, dict[str, Stamp]]) -> object:
+    """The first release reads only pairs, so the sizes are stored apart."""
+    return {name: {key: stamp[:2] for key, stamp in table.items()} for name, table in outputs.items()}
+
+
+def _stamps(pairs: dict[str, Any], sizes: list[int | None] | None) -> dict[str, Stamp]:
+    sized = zip(pairs.items(), sizes or [None] * len(pairs), strict=True)
+    return {key: Stamp(version, checksum, size) for (key, (version, checksum)), size in sized}
+
+
 def _key(stage: Stage, task: Task) -> str:
     return f"{stage.name}/{task.shard.name if task.shard else box_key(task.box)}.json"
 
 
-def _unchanged(job: Job, recorded: Mapping[str, Mapping[str, Version]], need_scratch: bool) -> bool:
+def _changed(job: Job, recorded: Mapping[str, Mapping[str, Version]], need_scratch: bool) -> Iterator[str]:
     for name, versions in recorded.items():
-        if name not in job.lookups:
-            return False
-        present = job.lookups[name](versions)
-        if name == SCRATCH and not need_scratch:
-            present = {key: versions[key] if version == ABSENT else version for key, version in present.items()}
-        if present != versions:
-            return False
-    return True
+        if (
+            name not in job.identities
+            or present_versions(job, job.identities[name], versions, need_scratch) != versions
+        ):
+            yield name

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import astuple, dataclass
 
 from arrayflow import markup
 from arrayflow.geometry.sizes import format_bytes
@@ -59,13 +60,58 @@ def _spelled(figures: dict[str, int]) -> str:
     return ", ".join(f"{value:,} {name}" for name, value in figures.items())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Status:
-    """Counts of tasks, each judged by its own inputs as they are now."""
+    """Counts of tasks, each judged by its own inputs as they are now. Printing it shows the steps and the reasons.
+
+    A stale task has run, but something has changed since. A missing one has not run. Two are equal if their counts are.
+    """
 
     done: int
     stale: int
     missing: int
+
+    @property
+    def steps(self) -> dict[str, Status]:
+        """The status of each step, by its name in the job file or else by its target."""
+        return dict(vars(self).get("_steps", {}))
+
+    @property
+    def reasons(self) -> dict[str, int]:
+        """Why tasks are stale, with the number of tasks for each reason. A task may have several."""
+        return dict(vars(self).get("_reasons", {}))
+
+    def __str__(self) -> str:
+        steps, lines = self.steps, [self._counts]
+        for name, step in steps.items() if len(steps) > 1 else [("", self)]:
+            lines += [f"{name}: {step._counts}"] * bool(name)
+            lines += [f"  {count:,} stale: {reason}" for reason, count in step.reasons.items()]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        facts = []
+        for name, step in self.steps.items():
+            facts += [(name, step._counts), *((f"{count:,} stale", reason) for reason, count in step.reasons.items())]
+        return markup.card(self._counts, markup.table(facts))
+
+    @property
+    def _counts(self) -> str:
+        return f"{self.done:,} done, {self.stale:,} stale, {self.missing:,} missing"
+
+
+def step_status(done: int, stale: int, missing: int, reasons: dict[str, int]) -> Status:
+    """The reasons and steps are no fields, so that `dataclasses.astuple` of a Status is its three counts."""
+    status = Status(done, stale, missing)
+    vars(status)["_reasons"] = reasons
+    return status
+
+
+def total_status(steps: dict[str, Status]) -> Status:
+    done, stale, missing = (sum(counts) for counts in zip(*map(astuple, steps.values()), strict=True))
+    reasons = sum((Counter(step.reasons) for step in steps.values()), Counter[str]())
+    status = step_status(done, stale, missing, dict(reasons.most_common()))
+    vars(status)["_steps"] = steps
+    return status
 
 
 @dataclass(frozen=True, slots=True)

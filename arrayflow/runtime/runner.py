@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from arrayflow.array.commit import OvertakenError
 from arrayflow.array.trace import Cancelled, Trace
 from arrayflow.errors import ArrayflowError, ConflictError, TransientError
-from arrayflow.runtime import receipts
+from arrayflow.runtime import receipts, renewal
 from arrayflow.runtime.attempt import Attempt, MissingScratchError
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.job import Job
@@ -39,14 +39,13 @@ def run_task(
     stop: threading.Event | None,
 ) -> Receipt:
     """Make sure that the task is done, and add what that took to `counts`."""
-    spare = max(job.operation.budget - (stage.cost.memory or job.operation.budget), 0)
 
     def until_committed() -> Receipt:
         for _ in retry.attempts():
             found = receipts.candidates(job, stage, task)
-            if done := first_current(job, found, claim, settings):
+            if done := current_or_renewed(job, stage, found, claim, settings, counts, stop):
                 return done
-            trace = Trace(threads=1, spare=spare, stop=stop)
+            trace = Trace(threads=1, spare=_spare(job, stage), stop=stop)
             try:
                 receipt = Attempt(job, claim, trace).run(task, found[0][1] if found else None)
                 receipts.save(job, stage, task, receipt)
@@ -82,19 +81,48 @@ def _retries_after(error: Exception, settings: Settings) -> int:
     return 0 if isinstance(error, ArrayflowError | Cancelled | PermissionError) else settings.retries
 
 
+def current_or_renewed(
+    job: Job,
+    stage: Stage,
+    found: list[tuple[Task, Receipt]],
+    claim: Claim,
+    settings: Settings,
+    counts: Counter[Hashable],
+    stop: threading.Event | None,
+    need_scratch: bool = True,
+) -> Receipt | None:
+    """The receipt, if any, that shows its task done by versions or else by checksums. The latter is saved anew."""
+    if done := first_current(job, found, claim, settings, need_scratch):
+        return done
+    for task, receipt in found:
+        trace = Trace(threads=1, spare=_spare(job, stage), stop=stop)
+        done = renewal.renewed(job, task, receipt, claim, trace, need_scratch)
+        counts.update(trace.counts)
+        if done:
+            receipts.save(job, stage, task, done)
+            return done
+    return None
+
+
+def _spare(job: Job, stage: Stage) -> int:
+    return max(job.operation.budget - (stage.cost.memory or job.operation.budget), 0)
+
+
 def first_current(
     job: Job, found: list[tuple[Task, Receipt]], claim: Claim | None, settings: Settings, need_scratch: bool = True
 ) -> Receipt | None:
-    """The receipt, if any, that shows its task done."""
+    """The receipt, if any, that shows its task done by the versions of its objects."""
     for task, receipt in found:
-        if receipt.signature != receipts.signature(job, task, claim.nonce if claim else None):
+        if receipt.signature != receipts.signature(job, task, claim):
             continue
         if job.operation.in_place:
             return receipt  # Whatever has happened to the objects since, the change was applied.
+        if not receipt.has_context(job, settings.run):
+            continue
         # Scratch may have been cleaned away with no change to any receipt, so that is never taken on trust.
         trusted = settings.trust_receipts and claim and receipt.epoch > claim.trusted_after
         if trusted and not (need_scratch and task.saves):
             return receipt
-        if receipt.outputs_unchanged(job, need_scratch) and receipt.inputs_unchanged(job, need_scratch):
+        if not any(receipt.changed_outputs(job, need_scratch)) and not any(receipt.changed_inputs(job, need_scratch)):
             return receipt
     return None

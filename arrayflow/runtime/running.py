@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Sequence
 
 from arrayflow.errors import NotFoundError
 from arrayflow.geometry import Box
-from arrayflow.runtime import claims, receipts
+from arrayflow.runtime import claims, descriptions, in_place, receipts
 from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.claims import Claim
+from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.reports import COUNTERS, Report
-from arrayflow.runtime.runner import Settings, first_current, run_task
+from arrayflow.runtime.runner import Settings, current_or_renewed, run_task
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
 from arrayflow.runtime.tally import Tally, total
 from arrayflow.stores.lanes import each_result
@@ -21,7 +24,11 @@ from arrayflow.stores.lanes import each_result
 
 class Run(Schedule[Report]):
     def _phases(self, number: int, job: Job) -> list[Phase]:
-        return _JobRun(number, job, self.settings).phases()
+        return _JobRun(number, job, self.settings, self.functions).phases()
+
+    @property
+    def functions(self) -> list[UserFunction]:
+        return list(dict.fromkeys(function for job in self.jobs for function in job.operation.functions))
 
     def _bundled(self, bundle: Bundle, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
         def each(position: int, state: Tally, tally: Tally, stop: Stop) -> None:
@@ -65,8 +72,9 @@ class _JobRun:
     skipped, so cleaning scratch away does not undo a finished run.
     """
 
-    def __init__(self, number: int, job: Job, settings: Settings) -> None:
-        self.number, self.job, self.settings = number, job, settings
+    def __init__(self, number: int, job: Job, settings: Settings, functions: Sequence[UserFunction] = ()) -> None:
+        """`functions` are those of the whole run."""
+        self.number, self.job, self.settings, self._functions = number, job, settings, functions
 
     def phases(self) -> list[Phase]:
         job, label = self.job, self.job.operation.label
@@ -92,21 +100,34 @@ class _JobRun:
 
     def _open(self, index: int, state: Tally, tally: Tally, stop: Stop) -> None:
         tally.started = time.time()
-        operation = self.job.operation
+        job, operation, settings = self.job, self.job.operation, self.settings
+        for function in self._functions if self.number == 0 else ():
+            function.provider.recheck()
         for view in operation.bases:
             view.volume.confirm()
         for file in operation.files:
             if next(file.walk(), None) is None:
                 raise NotFoundError(f"depends_on names {file.url}, which does not exist; every worker must reach it")
         operation.prepare()
-        tally.claims[self.number] = claims.claim(operation, self.job.region, self.settings.run, self.settings.again)
+
+        def recognise(record: list[Claim]) -> str:
+            return (
+                in_place.recognise(job, record, settings.run, settings.again)
+                if operation.in_place
+                else operation.fingerprint
+            )
+
+        claim = tally.claims[self.number] = claims.claim(operation, job.region, settings.run, settings.again, recognise)
+        descriptions.save(operation, claim.fingerprint, in_place.described(job) if operation.in_place else None)
 
     def _resumed(self, state: Tally) -> bool:
         return state.claims[self.number].resumed
 
     def _survey(self, stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
-        found = receipts.candidates(self.job, stage, task)
-        receipt = first_current(self.job, found, state.claims[self.number], self.settings, need_scratch=False)
+        found, claim = receipts.candidates(self.job, stage, task), state.claims[self.number]
+        receipt = current_or_renewed(
+            self.job, stage, found, claim, self.settings, tally.counts, stop, need_scratch=False
+        )
         if receipt is None:
             tally.add(Tally(stale={self.number: task.box}))
         else:
@@ -135,6 +156,8 @@ class _JobRun:
         job, claim = self.job, state.claims[self.number]
         record = claims.check(job.home, claim)
         job.operation.finish()
+        for function in job.operation.functions:
+            function.provider.release()
         if any(each.nonce for each in record) or job.operation.scratch_use == "kept":
             claims.finish(job.home, claim, self._seal(state, "run" if self._has_work(state) else "survey"))
         if record[-1].epoch == claim.epoch:  # A later twin may still be using the scratch.
@@ -145,7 +168,7 @@ class _JobRun:
     def _count(self, receipt: Receipt, source: str, tally: Tally) -> None:
         tally.counts.update({(self.number, source, name): value for name, value in receipt.figures.items()})
         if self.job.operation.scratch_use == "kept":
-            tally.counts[self.number, source] += receipt.seal
+            tally.counts[self.number, source] += int(receipt.seal, 16)
 
     def _seal(self, state: Tally, source: str) -> str:
         return f"{state.counts[self.number, source]:x}"

@@ -18,16 +18,23 @@ from arrayflow.stores import Version
 VERSION = 1
 
 Carried = dict[str, dict[str, Version]]
+"""The versions or the checksums of the objects that the arrays came from, by volume and then by key."""
 
 
-def pack(arrays: Mapping[str, NDArray[Any]], carried: Carried | None) -> bytes:
+def pack(arrays: Mapping[str, NDArray[Any]], carried: Carried | None, checksums: Carried | None = None) -> bytes:
     from numcodecs import zstd  # slow to import
 
     parts = {name: zstd.compress(array.tobytes(), 1) if array.size else b"" for name, array in arrays.items()}
     listed = {name: [array.dtype.str, array.shape, len(parts[name])] for name, array in arrays.items()}
-    header = json.dumps({"version": VERSION, "arrays": listed, "carried": carried}).encode()
+    more = {"checksums": checksums} if checksums else {}
+    header = json.dumps({"version": VERSION, "arrays": listed, "carried": carried, **more}).encode()
     body = b"".join([header, b"\n", *parts.values()])
     return checksum(body).encode() + body
+
+
+def checksum_in(data: bytes) -> str:
+    """The one that a scratch object starts with."""
+    return data[:32].decode("latin-1")
 
 
 class Unpacked(Mapping[str, NDArray[Any]]):
@@ -42,6 +49,7 @@ class Unpacked(Mapping[str, NDArray[Any]]):
         if header["version"] != VERSION:
             raise ValueError("a newer arrayflow wrote it")
         self.carried: Carried | None = header["carried"]
+        self.checksums: Carried = header.get("checksums", {})
         self._arrays = {}
         for name, (dtype, shape, size) in header["arrays"].items():
             self._arrays[name] = (dtype, shape, view[at : at + size])

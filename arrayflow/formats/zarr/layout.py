@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import zlib
 from typing import Any
 
 import numpy as np
@@ -82,6 +84,8 @@ class ZarrLayout(Layout):
             declares_fill=not self.keeps_fill,
         )
         chain = [_meaning(*split_codec(codec), dtype.itemsize) for codec in codecs]
+        if isinstance(self.codec, general.GeneralCodec):
+            self.settings = f"/{zlib.crc32(json.dumps(codecs, sort_keys=True).encode()):08x}"
         keying = separator.join([*prefix, "0", "0"])
         self.encoding = f"{dtype} {memory_order} {chunks} {shards} {fill} {keying} {chain} {index}"
 

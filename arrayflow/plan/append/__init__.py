@@ -107,7 +107,7 @@ def _add(request: Request, writing: Writing, bundle: Appending, old: Dataset, ne
             "scratch": request.options.get("scratch"),
             "block": block and [block.get(each, 1) for each in stored.dims],
         }
-        bundle.add(operation := copying(own, _converted(new.variables[name], stored), place, steps), name)
+        bundle.add(operation := copying(own, _converted(new.variables[name], stored), place, coordinates=steps), name)
         variables[name] = replace(variable_of(replace(whole, producer=operation), {}, name), attrs=stored.attrs)
     bundle.output = described(old.url, variables, old.attrs, format=old.format)
 

@@ -11,12 +11,14 @@ from arrayflow.errors import ConfigError
 from arrayflow.geometry.axes import Axes, PerAxis, cell_shape, find_axes, per_axis, whole_numbers
 from arrayflow.plan.blend.operation import Blend
 from arrayflow.plan.calling import Call, listed_files
+from arrayflow.plan.following import following
 from arrayflow.plan.map_blocks import aligned, mapping_plan
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location
 
 
+@following
 def blend(
     fn: Callable[..., Any],
     source: Source | Sequence[Source],

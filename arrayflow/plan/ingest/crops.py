@@ -15,6 +15,7 @@ from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.axes import PerAxis, per_axis, whole_numbers
 from arrayflow.geometry.sizes import format_bytes
+from arrayflow.plan.following import following
 from arrayflow.plan.ingest.target import SamplesTarget, check_options
 from arrayflow.plan.mask import masked
 from arrayflow.plan.measure import labelled_inputs, measuring_plan
@@ -30,6 +31,7 @@ from arrayflow.stores import Location
 _BATCH_ROWS = 4096
 
 
+@following
 def crops(
     labels: Source,
     target: Location | Table,

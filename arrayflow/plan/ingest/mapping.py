@@ -12,7 +12,7 @@ from arrayflow.errors import ConfigError
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Grid
 from arrayflow.geometry.axes import whole_numbers
-from arrayflow.identity.encoding import checksum, digest
+from arrayflow.identity.encoding import Named, checksum, digest
 from arrayflow.plan.calling import Call, Calling, checked_resources, listed_files
 from arrayflow.plan.ingest.target import SamplesTarget, check_options
 from arrayflow.plan.request import Options, Request
@@ -70,7 +70,7 @@ def map_rows(
             sources=(),
             targets=(out,),
             region=out.view.box,
-            parameters=(table.url, described, call.keywords, [file.url for file in stores]),
+            parameters=Named(table=table.url, columns=described, kwargs=call, depends_on=[file.url for file in stores]),
             tiling={"block": whole_numbers("block", [options.get("block") or usual], 1)},
             scratch_use="kept",
             files=stores,
@@ -86,6 +86,10 @@ def map_rows(
 class MapRows(Calling):
     table: Table
     inherited: dict[str, Field]  # of the columns that are read
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.table.url, *super().urls]
 
     def needs(self, region: Box) -> list[Part]:
         return []

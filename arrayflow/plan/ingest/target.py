@@ -17,13 +17,14 @@ import numpy as np
 
 from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import erase, is_file
+from arrayflow.array.trace import Stamp
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ConflictError, ExistsError, NotFoundError
 from arrayflow.formats.documents import read_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
-from arrayflow.identity.encoding import digest
+from arrayflow.identity.encoding import checksum, digest
 from arrayflow.plan.request import Request
 from arrayflow.runtime.operation import TaskIO
 from arrayflow.runtime.table import TableTarget, TableVolume
@@ -173,7 +174,8 @@ class SamplesTarget(TableTarget):
 
     def _objects(self, io: TaskIO) -> Objects:
         """Whose writes go into the receipt, which also vouches for the table's being there."""
-        io.trace.wrote(self.volume.identity, io.trace.pinned[self.volume.identity])
+        marker = self.store.get(MARKER)
+        io.trace.wrote(self.volume.identity, {MARKER: Stamp(marker.version, checksum(marker.data))})
         return Objects(self.store, trace=io.trace)
 
 

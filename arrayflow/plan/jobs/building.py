@@ -12,10 +12,10 @@ from typing import Any
 import cloudpickle
 
 from arrayflow.errors import ArrayflowError, ConfigError, suggest
+from arrayflow.identity.packages import is_installed
 from arrayflow.plan.jobs.reading import read_yaml
 from arrayflow.plan.jobs.schema import OF_LABELS, Step, parse_steps
 from arrayflow.plan.together import together
-from arrayflow.runtime.fingerprint import is_installed
 from arrayflow.runtime.ordering import MOST_STEPS
 from arrayflow.runtime.plan import Plan, only_step
 from arrayflow.stores import Location

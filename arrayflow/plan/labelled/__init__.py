@@ -18,6 +18,7 @@ from arrayflow.datasets.times import as_counts, holds_times
 from arrayflow.errors import ConfigError, require, suggest
 from arrayflow.geometry.axes import PerAxis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
+from arrayflow.identity.encoding import Named
 from arrayflow.plan.blocks import keep_or_choose
 from arrayflow.plan.calling import Call, checked_resources
 from arrayflow.plan.datasets.members import by_dimension
@@ -85,7 +86,9 @@ def map_blocks(
             outputs=outputs,
             cut=_cut_dims(stored, outputs, dataset),
         )
-        operation.parameters = call.keywords, blocks.parameters, outputs, [file.url for file in operation.files]
+        operation.parameters = Named(
+            kwargs=call, blocks=blocks.parameters, outputs=outputs, depends_on=[file.url for file in operation.files]
+        )
         keep_or_choose(operation, operation.sizing(), members[0].block(targets[0].view, dims))
         writing.group.add(operation, ", ".join(list(outputs)[:3]))
         for name, out in zip(outputs, targets, strict=True):

@@ -21,7 +21,8 @@ from arrayflow.datasets.labelled import UNNAMED, as_xarray_dataset, is_labelled
 from arrayflow.datasets.times import holds_times
 from arrayflow.errors import ConfigError, require
 from arrayflow.geometry import Box
-from arrayflow.runtime.fingerprint import checked_fingerprint
+from arrayflow.identity.encoding import Named
+from arrayflow.identity.fingerprint import fingerprint
 
 Window = Mapping[str, range]
 """A block without its halo. It has the whole of a dimension that it does not name."""
@@ -58,8 +59,9 @@ class Blocks:
 
     @property
     def parameters(self) -> object:
-        attrs = checked_fingerprint([self.attrs, {name: attrs for name, (attrs, _) in self.described.items()}])
-        return attrs, sorted(self.coordinates), sorted(self.halo.items()), sorted(self.modes.items()), self.cval
+        attrs = fingerprint([self.attrs, {name: attrs for name, (attrs, _) in self.described.items()}])
+        halo, modes = sorted(self.halo.items()), sorted(self.modes.items())
+        return Named(attrs=attrs, coords=sorted(self.coordinates), halo=halo, boundary=modes, cval=self.cval)
 
     def padded(self, dims: tuple[Any, ...], window: Window) -> Box:
         spans = [window.get(dim, range(self.sizes[dim])) for dim in dims]

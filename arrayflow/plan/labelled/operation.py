@@ -26,7 +26,9 @@ class Output(NamedTuple):
     dims: tuple[str, ...]
     encoding: Mapping[str, Any]
 
-    HASHED_AS = "Output(dims={dims}, encoding={encoding})"
+    @property
+    def HASHED_AS(self) -> str:
+        return "Output(dims={dims}, encoding={encoding})"
 
 
 @dataclass(eq=False, kw_only=True)

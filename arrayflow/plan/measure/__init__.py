@@ -13,6 +13,8 @@ from arrayflow.errors import ConfigError
 from arrayflow.formats.parquet import libraries
 from arrayflow.geometry import Frame
 from arrayflow.geometry.axes import cell_shape, find_region
+from arrayflow.identity.encoding import Named
+from arrayflow.plan.following import following
 from arrayflow.plan.measure.columns import Columns
 from arrayflow.plan.measure.operation import Measure
 from arrayflow.plan.request import Options, Request, Source
@@ -23,6 +25,7 @@ from arrayflow.stores import Location
 _COORDINATES = ("dims", "voxel_size", "units", "translation")
 
 
+@following
 def measure(labels: Source, target: Location, *, intensity: Source | None = None, **options: Unpack[Options]) -> Plan:
     """Write a Parquet table with each label's size, box and centroid, in the order of the labels. 0 is no object.
 
@@ -80,7 +83,14 @@ def measuring_plan(
         sources=(*inputs, mask.view) if mask else inputs,
         targets=(out,),
         region=region,
-        parameters=(frame, per, None if region == view.box else region, len(inputs), mask and mask.parameters, own),
+        parameters=Named(
+            coordinates=frame,
+            per=per,
+            region=None if region == view.box else region,
+            inputs=len(inputs),
+            mask=mask and mask.parameters,
+            own=own,
+        ),
         scratch_use="kept",
         inputs=inputs,
         mask=mask,

@@ -14,6 +14,8 @@ from arrayflow.datasets.dataset import Dataset
 from arrayflow.errors import ConfigError, suggest
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry.axes import Axes, find_axes
+from arrayflow.identity.encoding import Named
+from arrayflow.plan.following import following
 from arrayflow.plan.reduce.operation import Reduce
 from arrayflow.plan.request import Destination, Labelled, Options, Request
 from arrayflow.runtime.operation import Operation
@@ -25,6 +27,7 @@ GROUP = "group"
 _CHUNK_BYTES, _MOST_GROUPS_A_CHUNK = 2**14, 1024
 
 
+@following
 def reduce(
     source: Labelled,
     target: Destination,
@@ -103,7 +106,9 @@ def reducing(
         sources=(source, mask.view) if mask else (source,),
         targets=(out,),
         region=request.region(out, natural.frame.dims),
-        parameters=(method, len(axes), grouping is None, request.rounding, mask and mask.parameters),
+        parameters=Named(
+            method=method, dim=len(axes), by=grouping is None, dtype=request.rounding, mask=mask and mask.parameters
+        ),
         method=method,
         rank=len(axes),
         codes=grouping.codes if grouping else None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, Unpack
 
 from arrayflow.errors import ConfigError
+from arrayflow.plan.following import following
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.plan.segment import building
@@ -12,6 +13,7 @@ from arrayflow.plan.segment.operation import Segment
 from arrayflow.runtime.plan import Plan
 
 
+@following
 @overlaid
 def segment(
     source: Source,

@@ -14,6 +14,7 @@ from arrayflow.errors import ConfigError, suggest
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Dims, Index
 from arrayflow.geometry.axes import is_whole, whole_numbers
+from arrayflow.identity.encoding import Named
 from arrayflow.plan.request import Destination, Request
 from arrayflow.plan.segment.parts import Parted
 from arrayflow.runtime.plan import Plan
@@ -100,7 +101,12 @@ def labelling(
         sources=(*inputs, mask.view) if mask else inputs,
         targets=(out,),
         region=region,
-        parameters=(settings, detail, None if region == natural.box else region, mask and mask.parameters),
+        parameters=Named(
+            settings=settings,
+            kind=detail,
+            region=None if region == natural.box else region,
+            mask=mask and mask.parameters,
+        ),
         scratch_use="kept",
         mask=mask,
     )

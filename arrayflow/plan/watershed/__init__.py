@@ -10,6 +10,7 @@ from arrayflow.array.naming import lined_up
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
 from arrayflow.geometry.axes import real_numbers
+from arrayflow.plan.following import following
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.plan.segment import building
@@ -20,6 +21,7 @@ from arrayflow.runtime.plan import Plan
 _MOST_JOINED_AXES = 3
 
 
+@following
 @overlaid
 def watershed(
     source: Source,

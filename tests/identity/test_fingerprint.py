@@ -10,7 +10,7 @@ SCRIPT = """
 import dataclasses, enum, functools, logging, re, threading
 import numba, numpy as np, scipy.ndimage
 import helpers
-from arrayflow.runtime.fingerprint import fingerprint
+from arrayflow.identity.fingerprint import fingerprint
 
 GAIN = 2
 NAMES = {"alpha", "beta", "gamma"}
@@ -104,7 +104,7 @@ def test_a_fingerprint_follows_what_a_function_computes_and_nothing_else():
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["np.negative", "scipy.ndimage.median_filter", "np.clip", "operator.neg"])
 def test_library_functions_are_the_same_in_a_new_process(name):
-    code = "import operator, numpy as np, scipy.ndimage, arrayflow.runtime.fingerprint as f\n"
+    code = "import operator, numpy as np, scipy.ndimage, arrayflow.identity.fingerprint as f\n"
     code += f"print(f.fingerprint({name}), f.fingerprint(np.abs))"
     (first, other), (second, _) = (python("-c", code).stdout.split() for _ in range(2))
     assert first == second != other

@@ -1,0 +1,183 @@
+"""Shows a task done by checksums, where the versions or the paths in its receipt are no longer the present ones.
+
+A copy, a move or a new mount gives objects new versions and leaves their content alone. Reading that content again
+is far cheaper than most functions, so the receipt is renewed and the task does not run.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from arrayflow.array.trace import UNKNOWN, Stamp, Trace
+from arrayflow.identity.encoding import checksum, checksum_of_parts, digest
+from arrayflow.runtime import receipts, scratch
+from arrayflow.runtime.claims import Claim
+from arrayflow.runtime.job import FILES, SCRATCH, Job
+from arrayflow.runtime.operation import Task
+from arrayflow.runtime.receipts import Receipt
+from arrayflow.stores import ABSENT, Store, Version
+from arrayflow.stores.lanes import for_each
+
+MOST_FILES, MOST_FILE_BYTES = 1024, 4 * 2**30
+"""Each worker process reads the files of `depends_on` once for their checksum, unless they are more than this."""
+
+_PIECE_BYTES = 2**23
+_MOST_REMEMBERED = 2**14
+
+_files: dict[str, str] = {}  # the checksums of `depends_on`, by a hash of its versions
+_files_lock = threading.Lock()
+_rereads: dict[tuple[str, ...], tuple[dict[str, Version], dict[str, str]] | None] = {}
+
+
+class _DiffersError(Exception):
+    pass
+
+
+class Comparison:
+    """Compares one receipt with what is stored now, and notes the present versions in `trace`."""
+
+    def __init__(self, job: Job, receipt: Receipt, run: str, trace: Trace, need_scratch: bool) -> None:
+        self._job, self._receipt, self._run, self._need_scratch, self.trace = job, receipt, run, need_scratch, trace
+        self.lacks_checksums = False  # whether an input was taken to differ only for want of a checksum
+        trace.aliases, trace.needs_latest = job.operation.aliases, True
+
+    def is_for(self, task: Task) -> bool:
+        """Whether the receipt is of this task and this function, wherever the inputs were stored then."""
+        job, receipt = self._job, self._receipt
+        is_same = receipt.signature == receipts.signature(job, task, None)
+        return (is_same or receipt.portable == receipts.portable_signature(job, task)) and receipt.has_context(
+            job, self._run
+        )
+
+    def has_inputs(self, *, is_same_plan: bool) -> bool:
+        """If it `is_same_plan`, the sources have the URLs that they had, so an equal version spares a read."""
+        try:
+            for name, versions in self._receipt.inputs.items():
+                self._compare_input(name, versions, is_same_plan)
+        except _DiffersError:
+            return False
+        return True
+
+    def outputs(self) -> dict[str, dict[str, Stamp]] | None:
+        """The outputs with their present versions, or None if their content differs."""
+        try:
+            return {name: self._stamps(name, stamps) for name, stamps in self._receipt.outputs.items()}
+        except _DiffersError:
+            return None
+
+    def _compare_input(self, name: str, recorded: Mapping[str, Version], is_same_plan: bool) -> None:
+        job, position = self._job, self._receipt.positions.get(name, name)
+        if (identity := job.identities.get(position)) is None:
+            raise _DiffersError
+        checksums = self._receipt.checksums.get(position, {})
+        present = receipts.present_versions(job, identity, recorded, self._need_scratch)
+        if identity == FILES:
+            found = UNKNOWN if present == recorded else files_checksum(job, present)
+            if present != recorded and (found == UNKNOWN or set(checksums.values()) != {found}):
+                self.lacks_checksums = UNKNOWN in (found, *checksums.values())
+                raise _DiffersError
+            return self.trace.saw(FILES, present, checksums if present == recorded else dict.fromkeys(present, found))
+        volume = job.operation.volumes.get(identity)
+        # The versions of scratch, of xarray's variables and of a concatenation's inputs owe nothing to a URL.
+        is_comparable = volume is None or volume.store is None or (is_same_plan and job.names[identity] == name)
+        same = {key: old for key, old in recorded.items() if present.get(key) == old and (is_comparable or not old)}
+        doubtful = [
+            (key, noted) for key in recorded if key not in same for noted in checksums.get(key, UNKNOWN).split()
+        ]
+        if any(noted == UNKNOWN for _, noted in doubtful):
+            self.lacks_checksums = any(recorded[key] for key, noted in doubtful if noted == UNKNOWN)
+            raise _DiffersError
+        self.trace.saw(identity, same, checksums)
+        store = volume.store if volume else job.scratch
+        lanes = self.trace.lanes(store.read_lanes, len(doubtful), volume.read_overhead if volume else 0) if store else 1
+        return for_each(lambda each: self._reread(identity, *each), doubtful, lanes)
+
+    def _reread(self, identity: str, key: str, noted: str) -> None:
+        self.trace.check()
+        if identity == SCRATCH:
+            entry = self._job.scratch.get(key, slice(len(noted)))
+            if scratch.checksum_in(entry.data) != noted:
+                raise _DiffersError
+            return self.trace.saw(SCRATCH, {key: entry.version}, {key: noted})
+        # In a rechunk, many tasks depend on one object.
+        name = self._run, self._job.operation.fingerprint, identity, key, noted
+        try:
+            found = _rereads[name]
+        except KeyError:
+            is_same = self._job.operation.volumes[identity].reread(key, noted, own := self.trace.helper())
+            self.trace.count("bytes_read", own.counts["bytes_read"])
+            if len(_rereads) >= _MOST_REMEMBERED:
+                _rereads.clear()
+            found = _rereads[name] = (own.seen[identity], own.checksums[identity]) if is_same else None
+        if found is None:
+            raise _DiffersError
+        return self.trace.saw(identity, *found)
+
+    def _stamps(self, name: str, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
+        job = self._job
+        if (identity := job.identities.get(name)) is None:
+            raise _DiffersError
+        recorded = {key: stamp.version for key, stamp in stamps.items()}
+        present = receipts.present_versions(job, identity, recorded, self._need_scratch)
+        doubtful = [key for key in recorded if present[key] != recorded[key]]
+        if any(present[key] == ABSENT or stamps[key].checksum is None for key in doubtful):
+            raise _DiffersError
+        target = next((each.volume for each in job.operation.targets if each.volume.identity == identity), None)
+        store, renewed = target.objects if target else job.scratch, dict(stamps)
+
+        def compare(key: str) -> None:
+            self.trace.check()
+            # Another size spares reading it.
+            if (size := stamps[key].size) is not None and store.head(key).size != size:
+                raise _DiffersError
+            entry = store.get(key)
+            self.trace.count("bytes_read", len(entry.data) if target else 0)
+            if not entry.version or checksum(entry.data) != stamps[key].checksum:
+                raise _DiffersError
+            renewed[key] = stamps[key]._replace(version=entry.version)
+
+        size = target.spec.object_bytes if target else job.operation.budget
+        for_each(compare, doubtful, self.trace.lanes(store.read_lanes, len(doubtful), size))
+        return renewed
+
+
+def renewed(job: Job, task: Task, receipt: Receipt, claim: Claim, trace: Trace, need_scratch: bool) -> Receipt | None:
+    """The receipt with the present versions, if all that the task read and wrote has the content that it had."""
+    comparison = Comparison(job, receipt, claim.run, trace, need_scratch)
+    is_same_plan = receipt.signature == receipts.signature(job, task, None)
+    if job.operation.in_place or not comparison.is_for(task) or not comparison.has_inputs(is_same_plan=is_same_plan):
+        return None
+    if (outputs := comparison.outputs()) is None:
+        return None
+    made = receipts.made(job, task, claim, trace, outputs, receipt.figures, receipt.context)
+    return replace(made, first_seal=receipt.seal)
+
+
+def files_checksum(job: Job, versions: Mapping[str, Version]) -> str:
+    """One checksum of all the files of `depends_on`, if they are still at these versions and within the limits."""
+    if not versions:
+        return UNKNOWN
+    with _files_lock:
+        if (name := digest(dict(versions))) not in _files:
+            found = _checksum_of(job.operation.files)
+            if len(_files) >= _MOST_REMEMBERED:
+                _files.clear()
+            _files[name] = found if job.file_versions() == versions else UNKNOWN
+        return _files[name]
+
+
+def _checksum_of(files: tuple[Store, ...]) -> str:
+    listed = ((number, key) for number, file in enumerate(files) for key, _ in file.walk())
+    keys = sorted(itertools.islice(listed, MOST_FILES + 1))
+    if len(keys) > MOST_FILES or sum(sizes := [files[n].head(key).size for n, key in keys]) > MOST_FILE_BYTES:
+        return UNKNOWN
+
+    def pieces(file: Store, key: str, size: int) -> Iterator[bytes]:
+        return (file.get(key, slice(at, at + _PIECE_BYTES)).data for at in range(0, size, _PIECE_BYTES))
+
+    return digest(
+        [(n, key, checksum_of_parts(pieces(files[n], key, size))) for (n, key), size in zip(keys, sizes, strict=True)]
+    )

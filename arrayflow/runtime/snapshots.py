@@ -1,0 +1,71 @@
+"""Gives each use of a plan its own operations, which hold the user's functions as they are at that moment."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+from arrayflow.array.view import View
+from arrayflow.array.volume import Volume
+from arrayflow.identity.encoding import Named
+from arrayflow.identity.packages import package_of
+from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.functions import UserFunction
+from arrayflow.runtime.job import Job
+from arrayflow.runtime.operation import Operation
+
+
+def snapshot(jobs: list[Job], *, deferred: bool = False) -> list[Job]:
+    """New jobs, in the same order. Their views name no producers, since the order is settled."""
+    operations = [job.operation for job in jobs]
+    if any(operation.functions for operation in operations):
+        in_place = {function for each in operations if each.in_place for function in each.functions}
+        operations = _Copier(deferred, in_place).copy(operations)
+    for operation in operations:
+        # Workers get these ready-made. Pickle changes how a dtype spells its byte order, and that is hashed.
+        _ = operation.fingerprint, operation.portable
+    return [Job(operation, job.region) for operation, job in zip(operations, jobs, strict=True)]
+
+
+class _Copier:
+    """Copies our own objects on the way from an operation to its functions, and shares all others."""
+
+    def __init__(self, deferred: bool, in_place: set[UserFunction]) -> None:
+        self._deferred, self._in_place = deferred, in_place
+        self._copies: dict[int, Any] = {}
+        self._kept: list[object] = []  # so that no id among those is given to another object
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (list, tuple):
+            return kind(map(self.copy, value))
+        if kind is dict:
+            return {key: self.copy(item) for key, item in value.items()}
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, UserFunction):
+            made = self._copies[id(value)] = value.snapshot(deferred=self._deferred, in_place=value in self._in_place)
+            self._kept.append(made.captured)
+            made.captured = self.copy(made.captured)
+            return made
+        return self._fields(value) if _may_hold_functions(value) else value
+
+    def _fields(self, value: Any) -> Any:
+        made = self._copies[id(value)] = copy.copy(value)
+        names = list(vars(value)) if hasattr(value, "__dict__") else [each.name for each in dataclasses.fields(value)]
+        for name in names:
+            if isinstance(getattr(type(value), name, None), cached_property):
+                del vars(made)[name]
+            else:
+                is_producer = isinstance(value, View) and name == "producer"
+                object.__setattr__(made, name, None if is_producer else self.copy(getattr(value, name)))
+        return made
+
+
+def _may_hold_functions(value: object) -> bool:
+    if isinstance(value, Volume):
+        return bool(value.inputs) or value.is_computed
+    is_record = dataclasses.is_dataclass(value) and package_of(type(value).__module__) == "arrayflow"
+    return is_record or isinstance(value, Operation | Bundle | Named)
