@@ -7,7 +7,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
 
-.PHONY: demo test test-long test-frameworks test-install lint bench bench-samples bench-scale chaos minio docs notebooks wheel
+.PHONY: demo test test-long test-compat test-frameworks test-install lint bench bench-samples bench-scale chaos minio docs notebooks wheel
 
 # Starts afresh, so that the chosen engine does all the work.
 demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
@@ -15,10 +15,14 @@ demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
 	$(BIN)/python pipelines/demo.py --engine $(ENGINE)
 
 test: .venv/has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not install and not long and not frameworks"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not install and not long and not frameworks and not compat"
 
 test-long: .venv/has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "long and not install and not frameworks"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "long and not install and not frameworks and not compat"
+
+# Each file stays on one worker, so that a release writes its scenarios only once.
+test-compat: .venv/has-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m compat tests/compat
 
 test-frameworks: .venv/has-frameworks
 	$(BIN)/pytest -m frameworks

@@ -17,16 +17,21 @@ def examples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
-def test_examples_run(page):
+def run_examples(page):
+    """Gives what the page's Python wrote to stderr. A command or a program that fails is an AssertionError."""
     for job in examples(page, "yaml"):
         tifffile.imwrite("scan.tif", noise((20, 40, 50), "uint16"))
         Path("job.yaml").write_text(job)
     for command in "".join(examples(page, "sh")).splitlines():
         python("-m", *shlex.split(command))
     Path("example.py").write_text("\n".join(examples(page, "python")))
-    assert "Traceback" not in python("example.py").stderr
+    return python("example.py").stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
+def test_examples_run(page):
+    assert "Traceback" not in run_examples(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
