@@ -18,7 +18,7 @@ import numpy as np
 
 from arrayflow.identity import objects
 from arrayflow.identity.bytecode import Uses
-from arrayflow.identity.objects import PLAIN, Tracked, is_a
+from arrayflow.identity.objects import Tracked, is_a, is_flat, is_plain
 from arrayflow.identity.packages import is_installed_module
 from arrayflow.identity.survey import Parts, Survey
 from arrayflow.identity.walk import ModuleCopy, cell_value, is_wrapper
@@ -63,6 +63,9 @@ def copied(values: Sequence[Any], surveys: Sequence[Survey], *, code: bool, data
     hidden = {id(each) for survey in surveys for each in survey.hidden}
     seen = [each for survey in surveys for each, _ in survey.known.values()]
     memo: dict[int, Any] = {id(each): each for each in seen if id(each) in hidden or not _is_copied(each, data)}
+    for each in seen:  # This is far quicker than `deepcopy` for a large mapping.
+        if type(each) in (list, dict) and is_flat(each) and (type(each) is list or is_flat(each.values())):
+            memo[id(each)] = each.copy()
 
     def duplicate(original: Any) -> Any:
         try:
@@ -130,12 +133,13 @@ def _items(walks: Sequence[Parts], uses: Uses) -> Iterator[tuple[Any, Any, Any]]
             yield from ((holder, name, holder[name]) for name in list(own))
         only_read = {id(each.value) for each in walk.bindings if each.uses and each.name not in uses.exposed}
         only_read -= {id(each.value) for each in walk.bindings if not each.uses or each.name in uses.exposed}
-        for holder in (each for each in walk.containers if not uses.mutates or id(each) in only_read):
+        assigned = {id(each.value) for each in walk.bindings if each.name in uses.stored}  # as by `|=`
+        for holder in walk.containers:
+            if id(holder) in assigned or (uses.mutates and id(holder) not in only_read):
+                continue
             pairs = enumerate(holder) if type(holder) is list else holder.items()
             first = list(itertools.islice(pairs, _MOST_GUARDED))
-            yield from (
-                (holder, key, value) for key, value in first if isinstance(value, PLAIN) and key not in uses.stored
-            )
+            yield from ((holder, key, value) for key, value in first if is_plain(value) and key not in uses.stored)
 
 
 def _held(holder: Any, key: Any) -> Any:

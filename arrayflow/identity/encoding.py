@@ -61,6 +61,8 @@ def encode(value: Any, aliases: Aliases | None = None) -> str:
         return repr(aliases.get(value, value) if aliases else value)
     if kind is tuple:
         return f"({', '.join([encode(item, aliases) for item in value])}{',' * (len(value) == 1)})"
+    if kind is list and not aliases and len(value) > 8 and set(map(type, value)) == {str}:
+        return repr(value)  # The same as below, but quicker.
     if kind is list:
         return f"[{', '.join([encode(item, aliases) for item in value])}]"
     if kind is dict:

@@ -34,7 +34,7 @@ class Inspection:
         self.value, self.survey = value, Survey(checksums)
         try:
             portable = self.survey.visit(value)
-            whole = Walk(self.survey.checksums).visit(value)
+            whole = portable if self.survey.is_builtin else Walk(self.survey.checksums).visit(value)
         except RecursionError:
             whole = portable = _TOO_DEEP
             self.survey.opaque.append(Opaque("objects that are nested too deeply"))

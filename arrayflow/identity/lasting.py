@@ -6,10 +6,12 @@ has to be recognised by these.
 
 from __future__ import annotations
 
+import os
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +22,7 @@ from arrayflow.identity.objects import Tracked, is_a
 from arrayflow.identity.packages import is_installed, is_installed_module, is_standard, package_of
 from arrayflow.identity.sources import syntax_hash
 from arrayflow.identity.survey import Parts, is_public
+from arrayflow.identity.volatile import steadied
 from arrayflow.identity.walk import Bound, Checksums, Walk, is_own_code, is_wrapper
 
 Verdict = Literal["same", "unsure", "different"]
@@ -35,15 +38,17 @@ class Lasting:
     whole: tuple[str, str | None]  # everything but the versions and the code of installed packages
     code: tuple[str, str | None]  # only the user's code, and the names of the installed functions that it holds
     outline: str  # what is sure to be the same in each process: see `Outline`
+    steady: str  # the same without times, ids and the attributes that the code does not name
 
     @classmethod
     def of(cls, value: object, checksums: Checksums) -> Lasting:
         by_bytecode, by_source = Unversioned(checksums), _BySource(checksums)
         whole, whole_source = by_bytecode.visit(value), by_source.visit(value)
         code, code_source = (digest(sorted(walk.callables)) for walk in (by_bytecode, by_source))
+        outlines = Outline(checksums).visit(value), _AsUsed(checksums, by_bytecode.uses.names).visit(value)
         if by_source.lacks_source:
-            return cls(PYTHON, (whole, None), (code, None), Outline(checksums).visit(value))
-        return cls(PYTHON, (whole, whole_source), (code, code_source), Outline(checksums).visit(value))
+            return cls(PYTHON, (whole, None), (code, None), *outlines)
+        return cls(PYTHON, (whole, whole_source), (code, code_source), *outlines)
 
     def compare(self, earlier: Lasting, upgraded: bool) -> Verdict:
         """`upgraded` says whether any package has another version than it had then."""
@@ -54,16 +59,25 @@ class Lasting:
             return "same"
         if upgraded or which:  # Any captured value may have been computed by what was upgraded.
             return "unsure" if self.code[which] == earlier.code[which] else "different"
-        return "unsure" if self.outline == earlier.outline else "different"
+        return "unsure" if self.outline == earlier.outline or self.steady == earlier.steady else "different"
 
 
 class Unversioned(Parts):
     """Installed code counts by its name alone."""
 
-    def __init__(self, checksums: Checksums | None = None) -> None:
+    def __init__(self, checksums: Checksums | None = None, *, is_steady: bool = False) -> None:
+        """If it `is_steady`, values that look like a time, an id or a folder of the program are left out."""
         super().__init__(checksums)
         self.callables: set[str] = set()
-        self._arrays = 0
+        self._arrays, self._is_steady = 0, is_steady
+
+    def visit(self, value: Any) -> str:
+        files = (each.get("__file__") for each in self.namespaces.values())
+        folders = (os.path.dirname(os.path.abspath(file)) for file in files if isinstance(file, str))
+        return super().visit(steadied(value, folders) if self._is_steady else value)
+
+    def _object(self, value: Any) -> object:
+        return self._all([type(value), value.name]) if issubclass(type(value), Enum) else super()._object(value)
 
     def _hash(self, value: Any) -> str:
         """A package may move a function to another of its modules, or make it another kind of callable."""
@@ -89,6 +103,11 @@ class Unversioned(Parts):
     def _members(self, kind: type) -> dict[str, Any]:
         """What Python and `dataclass` add to a class differs between versions of Python."""
         members = super()._members(kind)
+        if issubclass(kind, Enum):
+            methods = {
+                name: members[name] for name, each in vars(kind).items() if is_own_code(each) and name in members
+            }
+            return methods | {name: each.value for name, each in kind.__members__.items()}
         for name in [name for name in members if name.startswith("__")]:
             if not is_own_code(members[name]) or members[name].__code__.co_qualname.startswith("__create_fn__"):
                 del members[name]
@@ -136,6 +155,21 @@ class Outline(Unversioned):
 
     def _ignores_order(self, keys: list[Any]) -> bool:
         return True
+
+
+class _AsUsed(Outline):
+    """Of a plain object, such as the options of a script, only the attributes count that the code names."""
+
+    def __init__(self, checksums: Checksums, names: set[str]) -> None:
+        super().__init__(checksums, is_steady=True)
+        self._names = names
+
+    def _object(self, value: Any) -> object:
+        if not objects.is_plain_instance(value) or not self._names.isdisjoint(
+            ("getattr", "vars", "__dict__", "asdict")
+        ):
+            return super()._object(value)
+        return self._all([type(value), {name: each for name, each in vars(value).items() if name in self._names}])
 
 
 class FirstRelease(Walk):

@@ -9,7 +9,7 @@ import struct
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Collection, ItemsView, Iterator, KeysView, ValuesView
 from pathlib import PurePath
 from typing import Any
 
@@ -55,6 +55,16 @@ class Tracked(ABC):
     @abstractmethod
     def _hashed(self, portable: bool) -> object:
         """What stands for it in a fingerprint. A `portable` one leaves out where it is stored."""
+
+
+def is_plain(value: object) -> bool:
+    """Unlike `isinstance`, this asks nothing of the object, which may answer every question with an error."""
+    return issubclass(type(value), PLAIN)
+
+
+def is_flat(items: Collection[Any]) -> bool:
+    """Whether they are all Python's or NumPy's own numbers, strings and the like."""
+    return all(issubclass(kind, PLAIN) and kind.__module__ in ("builtins", "numpy") for kind in set(map(type, items)))
 
 
 def type_name(value: object) -> str:

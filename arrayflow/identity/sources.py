@@ -8,6 +8,7 @@ import linecache
 import sys
 import warnings
 from collections.abc import Iterable, Mapping
+from numbers import Number
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -43,7 +44,9 @@ def is_in_set_order(keys: tuple[Any, ...], namespaces: Iterable[Mapping[str, Any
     A dict does not remember that. It is taken to be so if one of these modules has a set of just these keys or
     fills a dict from a set, unless the keys stand in this order in a dict display.
     """
-    if len(keys) < 2 or all(isinstance(key, int | float) for key in keys):  # Numbers hash alike in every process.
+    if len(keys) < 2 or all(
+        issubclass(kind, Number) for kind in set(map(type, keys))
+    ):  # Numbers hash alike in every process.
         return False
     seems_so = False
     for namespace in namespaces:

@@ -12,9 +12,9 @@ import numpy as np
 from arrayflow.identity import objects, packages
 from arrayflow.identity.bytecode import Uses, uses_of
 from arrayflow.identity.encoding import digest
-from arrayflow.identity.objects import PLAIN, Tracked
+from arrayflow.identity.objects import Tracked
 from arrayflow.identity.packages import is_installed, is_installed_module, is_standard, package_of
-from arrayflow.identity.walk import Bound, Checksums, Walk
+from arrayflow.identity.walk import CACHING_WRAPPERS, Bound, Checksums, Walk
 
 _OPTIONS = ("targetoptions", "otypes", "excluded", "signature")  # of Numba's functions and of np.vectorize
 _HOLDS_DATA = {"xarray.core.variable.Variable": "_data", "xarray.core.indexing.MemoryCachedArray": "array"}
@@ -63,8 +63,10 @@ class Parts(Walk):
             self.containers.append(value)
         elif not is_installed(value.__module__) if issubclass(kind, type) else objects.is_plain_instance(value):
             self.attributes.append(vars(value))
-        found, self._library = super()._hash(value), outer
-        return found
+        try:
+            return super()._hash(value)
+        finally:
+            self._library = outer
 
     def _bound(self, bound: Bound) -> str:
         outer, self.name = self.name, bound.name
@@ -72,7 +74,9 @@ class Parts(Walk):
         self.bindings.append(bound)
         value = bound.value
         # A helper has parts of its own, and a package has its version.
-        if issubclass(type(value), types.ModuleType | types.FunctionType | np.ufunc) or self._is_wrapper(value):
+        if issubclass(type(value), types.ModuleType | types.FunctionType | np.ufunc) or objects.type_name(
+            value
+        ).startswith(CACHING_WRAPPERS):
             self._add(Part(bound.module, bound.name), digest(getattr(value, "__name__", None)))
         else:
             self._add(Part(bound.module, bound.name), found)
@@ -108,6 +112,19 @@ class Survey(Parts):
         self._is_library_code = False
 
     @property
+    def may_cache(self) -> bool:
+        """Whether one call may keep something for a later one: in an `lru_cache`, a dict, a global or an attribute."""
+        names = {"self", *(each.name for each in self.bindings)}
+        has_lru = any(hasattr(wrapper, "cache_clear") for wrapper, _ in self.caches)
+        stores = any(uses_of(each.__code__).stored for each in self.functions if not each.__name__.endswith("init__"))
+        return has_lru or stores or not names.isdisjoint(self.uses.filled)
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it met only Python's own containers and NumPy's arrays, for which every walk gives one hash."""
+        return {type(value) for value, _ in self.known.values()} <= {list, tuple, dict, set, np.ndarray}
+
+    @property
     def is_data(self) -> bool:
         """Whether it met nothing but numbers, text, arrays and ufuncs, in lists and tuples or at most one dict."""
         kinds = [type(value) for value, _ in self.known.values()]
@@ -122,6 +139,8 @@ class Survey(Parts):
             self.caches.append((value, found))
             if any(options := [getattr(value, name, None) for name in _OPTIONS]):
                 self._note(f"the options of {getattr(value, '__name__', self.name)}", Walk().visit(options))
+        elif kind is property and value.fset:
+            self._note(f"the setter of {self.name}", self.visit(value.fset))
         elif kind is np.ufunc:
             is_scipys = getattr(sys.modules.get("scipy.special"), "__dict__", {}).get(value.__name__) is value
             self._note_package("scipy" if is_scipys else "numpy")
@@ -146,6 +165,8 @@ class Survey(Parts):
         module = bound.value
         if issubclass(type(module), types.ModuleType) and bound.uses:
             self._note_compiled(module.__name__)
+            if module is sys and "argv" in bound.uses.names:
+                self._note("sys.argv", digest(sys.argv[1:]))
             if is_installed_module(module) and not is_standard(module.__name__):
                 self._note_settings(module, bound.uses.names)
         return super()._bound(bound)
@@ -189,7 +210,7 @@ class Survey(Parts):
     def _note_settings(self, module: types.ModuleType, names: Iterable[str]) -> None:
         """A program may have set a number or a flag of an installed module."""
         for name in sorted(names):
-            if isinstance(value := vars(module).get(name), PLAIN) and value is not None:
+            if objects.is_plain(value := vars(module).get(name)) and value is not None:
                 self._note(str(Part(module.__name__, name)), self.visit(value))
 
 

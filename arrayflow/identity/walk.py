@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import gc
 import importlib.util
+import marshal
 import sys
 import types
 from collections.abc import Iterable, Mapping
@@ -39,8 +40,11 @@ _CLASS_NOISE |= {
     f"__pydantic_{name}__"
     for name in ("core_schema", "validator", "serializer", "setattr_handlers", "parent_namespace")
 }
+_MANY, _MOST_LISTS = 1024, 8
+_long_lists: dict[str, list[str]] = {}  # the hashes of their items, by `_content`
 # These wrap a function, and their other attributes are caches or options.
-_THIN_WRAPPERS = ("functools._lru_cache_wrapper", "numba.", "numpy.", "jax", "torch._dynamo.")
+CACHING_WRAPPERS = ("functools._lru_cache_wrapper", "numba.")
+_THIN_WRAPPERS = (*CACHING_WRAPPERS, "numpy.", "jax", "torch._dynamo.")
 
 
 class Bound:
@@ -90,11 +94,25 @@ class Walk:
             return self._plain(value)
         if id(value) not in self.known:
             self.known[id(value)] = (value, "cycle")
-            self.known[id(value)] = (value, self._hash(value))
+            try:
+                self.known[id(value)] = (value, self._hash(value))
+            except RecursionError:
+                raise
+            except Exception:  # A proxy may raise for any attribute.
+                self._cannot_see(value)
+                self.known[id(value)] = (value, digest(kind.__name__))
         return self.known[id(value)][1]
 
     def _all(self, values: Iterable[Any]) -> list[str]:
-        return list(map(self.visit, values))
+        items = list(values)
+        if len(items) < _MANY or (content := _content(items)) is None:
+            return list(map(self.visit, items))
+        # A run looks at a large mapping several times, and hashing its items one by one is slow.
+        if (found := _long_lists.get(content)) is None:
+            if len(_long_lists) >= _MOST_LISTS:
+                _long_lists.clear()
+            found = _long_lists[content] = list(map(Walk().visit, items))
+        return found
 
     def _hash(self, value: Any) -> str:
         return digest("module" if type(value) is ModuleCopy else type(value).__name__, self._parts(value))
@@ -178,6 +196,8 @@ class Walk:
 
     def _members(self, kind: type) -> dict[str, Any]:
         members = {name: member for name, member in vars(kind).items() if name not in _CLASS_NOISE}
+        for name in [name for name in members if not name.startswith("__")]:
+            members[name] = Bound(None, kind.__module__, f"{kind.__qualname__}.{name}", members[name])
         return self._attributes(members)  # type: ignore[no-any-return]
 
     def _bound(self, bound: Bound) -> str:
@@ -233,6 +253,8 @@ class Walk:
             builtins = uses.globals - set(namespace)
             if ("globals" in builtins and not found) or ({"eval", "exec"} & builtins and not names):
                 self._cannot_see("the names that it looks up as it runs")
+        if "__subclasses__" in uses.names:
+            self._cannot_see("the subclasses that it looks up as it runs")
         if is_dynamic := not uses.names.isdisjoint(("import_module", "__import__")):
             imports += [(text, 0, ("__name__",)) for text in texts if all(map(str.isidentifier, text.split(".")))]
         for name, level, members in imports:
@@ -312,6 +334,15 @@ class Walk:
 
     def _cannot_see(self, what: object, paths: set[str] | None = None) -> None:
         """Called with an object that hides its state, or with the words for something else that is hidden."""
+
+
+def _content(items: list[Any]) -> str | None:
+    """A checksum that is quick to take, for Python's numbers and strings, or for NumPy's numbers of one type."""
+    first, *others = kinds = set(map(type, items))
+    if kinds <= {*_SIMPLE, int}:
+        return checksum(marshal.dumps(items, 2))
+    is_numpy = not others and first.__module__ == "numpy" and issubclass(first, np.number)
+    return digest(first.__name__, array_checksum(np.array(items))) if is_numpy and first is not np.timedelta64 else None
 
 
 def is_wrapper(value: object) -> bool:

@@ -62,7 +62,9 @@ class Keywords:
         self._copies: dict[str, Any] = {}
         for name, value in self.values.items():
             # An empty list or dict is there to be filled.
-            if not isinstance(value, (*PLAIN, np.ndarray)) and not (type(value) in (list, dict, set) and not value):
+            if not issubclass(type(value), (*PLAIN, np.ndarray)) and not (
+                type(value) in (list, dict, set) and not value
+            ):
                 self._keep(name, Inspection(value))
 
     def current(self) -> dict[str, Any]:

@@ -118,7 +118,7 @@ class UserFunction:
         arrays = (each for survey in look.surveys for each in survey.arrays)
         self.captured = tuple(view_of(each) for each in arrays if isinstance(each, Array))
         self.reads_attributes = "attrs" in look.uses.names
-        self._has_cache: bool = any(hasattr(wrapper, "cache_clear") for wrapper, _ in look.code.survey.caches)
+        self._has_cache: bool = any(survey.may_cache for survey in look.surveys)
         self._reads = CapturedReads(self.captured, self._has_cache)
         return look
 

@@ -107,10 +107,12 @@ class Job:
         return bool(hidden(self.operation))
 
     @cached_property
-    def only_written(self) -> set[str]:
-        """The identities of the targets that are not also sources."""
-        operation = self.operation
-        return {each.volume.identity for each in operation.targets} - {each.volume.identity for each in operation.bases}
+    def untracked(self) -> set[str]:
+        """The targets that its function captures. If it reads those, that is no reason to run it again."""
+        operation, function = self.operation, self.operation.function
+        captured = {base.volume.identity for view in (function.captured if function else ()) for base in view.bases}
+        targets = {each.volume.identity for each in operation.targets}
+        return (captured & targets) - {each.volume.identity for each in operation.bases}
 
     def crowd(self, stage: Stage | None = None) -> int:
         """How many tasks are worth running for each core, within one budget. With no stage, they only check."""

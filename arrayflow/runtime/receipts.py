@@ -88,8 +88,7 @@ def made(
     figures: dict[str, int],
     context: dict[str, str] | None,
 ) -> Receipt:
-    # A function may read the plan's own target, and that is no reason to run it again.
-    read = [identity for identity, versions in reads.seen.items() if versions and identity not in job.only_written]
+    read = [identity for identity, versions in reads.seen.items() if versions and identity not in job.untracked]
     names, positions = job.names, job.positions
     return Receipt(
         signature(job, task, claim),

@@ -49,6 +49,8 @@ FUNCTIONS = {
     "global_by_globals": "GAIN = $; fn = lambda x: x * globals()['GAIN']",
     "global_by_eval": "GAIN = $; fn = lambda x: eval('x * GAIN')",
     "global_by_eval_of_a_global": "GAIN, FORMULA = $, 'x * GAIN'; fn = lambda x: eval(FORMULA)",
+    "long_list": "TABLE = [*range(5000), $]; fn = lambda x: x * TABLE[-1]",
+    "long_dict_of_numpy": "TABLE = dict(zip(np.arange(5000), np.arange(5000) * $)); fn = lambda x: x * TABLE[1]",
     "negative_zero": Kind("ZERO = $; fn = lambda x: x + np.copysign(1, ZERO)", values=("0.0", "-0.0")),
     "function_attribute": "fn = lambda x: x * fn.gain; fn.gain = $",
     "nested_helper": """
@@ -194,6 +196,13 @@ CLASSES = {
         class Model(Base):
             def __call__(self, x): return super().__call__(x) + 1
         fn = Model()
+    """,
+    "property_setter": """
+        class Model:
+            gain = property(lambda self: self._gain, lambda self, value: setattr(self, "_gain", value * $))
+        def fn(x):
+            model = Model(); model.gain = 1
+            return x * model.gain
     """,
     "metaclass": """
         class Meta(type): gain = $
@@ -596,6 +605,24 @@ OPAQUE = {
         """,
         data="import sqlite3; db = sqlite3.connect('gains.db'); db.execute('pragma user_version = $'); db.close()",
         opaque="catalogue",
+    ),
+    "opaque_npz": Kind(
+        """
+        import threading
+        weights, LOCK = np.load("weights.npz"), threading.Lock()
+        def fn(x):
+            with LOCK: return x * weights["gain"]
+        """,
+        data="np.savez('weights.npz', gain=$)",
+        opaque="weights",
+    ),
+    "opaque_subclasses": Kind(
+        """
+        class Step: pass
+        class Scale(Step): gain = $
+        fn = lambda x: x * Step.__subclasses__()[0].gain
+        """,
+        opaque="subclasses",
     ),
     "opaque_generator": Kind(
         """

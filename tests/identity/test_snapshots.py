@@ -60,8 +60,9 @@ def on_workers(client, helper):
         ("def f(b): return b * %d", lambda helper: lambda b: helper.f(b)),
         ("GAIN = %d\ndef f(b): return b * GAIN", lambda helper: helper.f),
         ("class Model:\n def __call__(self, b): return b * %d", lambda helper: helper.Model()),
+        ("class Model:\n GAIN = %d\n def __call__(self, b): return b * self.GAIN", lambda helper: helper.Model()),
     ],
-    ids=["function", "attribute", "global", "class"],
+    ids=["function", "attribute", "global", "class", "class attribute"],
 )
 @pytest.mark.parametrize("versioned", [False, True])
 def test_a_worker_with_an_old_module_runs_the_new_code(dask_client, module, text, function, versioned):
@@ -97,11 +98,27 @@ def test_a_worker_that_cannot_get_the_new_code_says_that_its_own_is_old(dask_cli
 
 
 def test_a_model_that_each_worker_loads_into_its_module_is_no_difference(dask_client, module):
-    helper = module("import threading\nLOCK = threading.Lock()\nGAIN = None\ndef f(b):\n with LOCK: return b * GAIN")
+    helper = module("GAIN = None\ndef load():\n global GAIN\n GAIN = 5\ndef f(b): return b * GAIN")
     engine = on_workers(dask_client, helper)
-    dask_client.run(lambda name: setattr(sys.modules[name], "GAIN", np.float32(5)), helper.__name__)
+    dask_client.run(lambda name: sys.modules[name].load(), helper.__name__)
     af.plan.map_blocks(helper.f, ONES, "b.zarr").run(**engine)
     assert value_of("b.zarr") == 5
+
+
+@pytest.mark.parametrize("edit", ["GAINS = None", "GAINS.clear()"])
+def test_a_setting_that_is_emptied_reaches_the_workers(dask_client, module, edit):
+    helper = module("GAINS = [2]\ndef f(b):\n b[:] = GAINS[0] if GAINS else 7\n return b")
+    engine = on_workers(dask_client, helper)
+    exec(edit, vars(helper))
+    af.plan.map_blocks(helper.f, ONES, "b.zarr").run(**engine)
+    assert value_of("b.zarr") == 7
+
+
+def test_a_worker_keeps_its_own_start_time_and_process_id(dask_client, module):
+    text = "import os, threading, time\nT0, PID, LOCK = time.time(), os.getpid(), threading.Lock()\n"
+    helper = module(text + "def f(b):\n with LOCK: return b * (PID == os.getpid() and T0 > 0)")
+    af.plan.map_blocks(helper.f, ONES, "b.zarr").run(**on_workers(dask_client, helper))
+    assert value_of("b.zarr") == 1
 
 
 @dataclasses.dataclass
@@ -155,6 +172,19 @@ def test_a_function_still_fills_the_users_own_lists():
         lambda b, log: log.append(1) or seen.append(1) or b, stored(ONES, 2), "b.zarr", kwargs={"log": log}
     )
     assert (plan.run().tasks_run, plan.run().tasks_run, log, seen) == (2, 0, ["start", 1, 1], [1, 1])
+
+
+def test_a_buffer_or_a_dict_that_the_function_writes_to_is_its_own_side_effect():
+    buffer, counts = np.zeros(1, "f4"), {"calls": 0}
+
+    def count():
+        nonlocal counts
+        counts |= {"calls": counts["calls"] + 1}
+
+    plan = af.plan.map_blocks(lambda b: np.multiply(b, 2, out=buffer), stored(ONES, 1), "b.zarr")
+    assert (plan.run(workers=1).tasks_run, plan.run().tasks_run) == (4, 0)
+    af.plan.map_blocks(lambda b: count() or b, stored(ONES, 1), "c.zarr").run(workers=1)
+    assert counts == {"calls": 4}
 
 
 @pytest.mark.parametrize("in_kwargs", [False, True])
@@ -418,6 +448,22 @@ def test_other_builders_track_captured_arrays(builder):
     flat[0] = 2
     plan.run()
     assert result(plan.output) == 2
+
+
+def test_what_a_function_keeps_in_a_dict_counts_for_all_its_calls():
+    flat, kept = stored(ONES, 1), {}
+
+    def scale(block, box):
+        if not kept:
+            kept["first"] = flat[0].read()
+        return block * flat[box].read() + kept["first"]
+
+    plan = af.plan.map_blocks(scale, stored(ONES, 1), "b.zarr")
+    plan.run(workers=1)
+    flat[0] = 2
+    kept.clear()
+    plan.run(workers=1)
+    assert read_by_all("b.zarr").tolist() == [4, 3, 3, 3]
 
 
 def test_the_plan_that_makes_a_captured_array_runs_first():

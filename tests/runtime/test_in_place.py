@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.interpolate
 
 import arrayflow as af
 from arrayflow.identity import lasting, packages
@@ -144,7 +143,7 @@ def test_code_with_no_source_is_refused_after_an_upgrade_of_python(array, monkey
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_another_state_of_a_packages_object_is_refused(array, in_kwargs, is_finished):
     def plan(stamp):
-        curve = scipy.interpolate.make_interp_spline([0, 9], [1, 10], k=1)
+        curve = np.poly1d([1.0, 1.0])
         curve.fitted_at = stamp
         if in_kwargs:
             return {"fn": lambda b, box, curve: check(box) or curve(b), "kwargs": {"curve": curve}}
@@ -200,6 +199,29 @@ def test_a_cache_that_an_earlier_plan_has_filled_does_not_make_it_another_functi
     apply(fn)
     refusal(program())
     assert values() == [1] * 4
+
+
+VOLATILE = {
+    "time": "T0 = time.time(); fn = lambda b: print(time.time() - T0) or b + 1",
+    "clock": "T0 = time.perf_counter(); fn = lambda b: print(T0) or b + 1",
+    "date": "NAME = f'run-{datetime.datetime.now()}.log'; fn = lambda b: print(NAME) or b + 1",
+    "id": "RUN = uuid.uuid4().hex; fn = lambda b: print(RUN) or b + 1",
+    "folder": "LOG = os.path.abspath('calls.log'); fn = lambda b: print(LOG) or b + 1",
+    "unused option": "args = argparse.Namespace(step=1, workers=workers); fn = lambda b: b + args.step",
+}
+
+
+@pytest.mark.parametrize("kind", VOLATILE)
+def test_a_value_that_differs_in_each_process_does_not_make_it_a_new_plan(array, monkeypatch, kind):
+    def program(workers):
+        os.mkdir(str(workers))
+        monkeypatch.chdir(str(workers))
+        exec("import argparse, datetime, os, time, uuid\n" + VOLATILE[kind], names := {"workers": workers})
+        return names["fn"]
+
+    apply(program(1), array.url)
+    refusal(program(2), array.url)
+    assert values(array.url) == [1] * 4
 
 
 def test_a_list_that_is_in_the_order_of_a_set_is_refused(array):

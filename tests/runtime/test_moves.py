@@ -72,6 +72,7 @@ def segmenter(block):
 PLANS = {
     "map": lambda at: af.plan.map_blocks(logged, at("a.zarr"), at("out"), halo=1),
     "chain": lambda at: af.plan.pyramid(af.plan.map_blocks(logged, at("a.zarr"), at("mid")), at("out"), levels=2),
+    "deep pyramid": lambda at: af.plan.pyramid(at("tall.zarr"), at("out"), levels=5, chunks=2, memory=4000),
     "shards": lambda at: af.plan.map_blocks(logged, at("sharded.zarr"), at("out"), chunks=4, shards=None),
     "file": lambda at: af.plan.map_blocks(logged, at("a.tif"), at("out"), chunks=4),
     "slices": lambda at: af.plan.map_blocks(logged, at("slices"), at("out"), chunks=2),
@@ -99,6 +100,8 @@ def plan_in(folder, name):
 
 def result(plan):
     output = plan.output
+    if repr(plan).startswith("<Plan pyramid"):
+        output = af.open(os.path.dirname(output.url), level=-1)
     if isinstance(output, af.samples.Table):
         return [row["image"].tolist() for row in output]
     return output.to_pydict() if hasattr(output, "to_pydict") else np.asarray(getattr(output, "v", output)).tolist()
