@@ -64,7 +64,9 @@ class FileVolume(Volume):
             lanes = trace.lanes(self.store.read_lanes, self.store.read_lanes, self.read_overhead)
             trace.count("bytes_read", reader.read(file, ranges, out, lanes))
         trace.saw(
-            self.identity, {"": file.version}, {"": values_checksum(ranges, out)} if trace.takes_checksums else {}
+            self.identity,
+            {"": file.version},
+            {"": values_checksum(ranges, out, self.order)} if trace.takes_checksums else {},
         )
 
     def reread(self, key: str, noted: str, trace: Trace) -> bool:
@@ -80,8 +82,9 @@ class FileVolume(Volume):
         return self.store.versions(keys)
 
 
-def values_checksum(ranges: Ranges, values: NDArray[Any]) -> str:
+def values_checksum(ranges: Ranges, values: NDArray[Any], order: Order) -> str:
     """A file may be far larger than what a task reads of it, so the checksum is of the values that were read."""
+    values = values.T if order == "F" else values  # That is how they mostly lie in memory.
     content = digest(values.tolist()) if values.dtype.hasobject else array_checksum(values)
     return f"{','.join(f'{r.start}:{r.stop}:{r.step}' for r in ranges)}={digest(str(values.dtype), content)}"
 

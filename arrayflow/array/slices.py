@@ -67,7 +67,9 @@ class SlicesVolume(Volume):
             trace.count("bytes_read", own.counts["bytes_read"])
             # The checksum says where in the stack the values lie, since a file may get another place in it.
             indices = tuple(axis[at : at + 1] for axis, at in zip(ranges, place, strict=False)) + ranges[count:]
-            checksums = {name: values_checksum(indices, out[(*place, ...)])} if trace.takes_checksums else {}
+            checksums = (
+                {name: values_checksum(indices, out[(*place, ...)], file.order)} if trace.takes_checksums else {}
+            )
             trace.saw(self.identity, {name: own.seen[file.identity][""]}, checksums)
 
         places = list(itertools.product(*map(range, out.shape[:count])))
