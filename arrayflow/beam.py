@@ -21,6 +21,7 @@ from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
 from arrayflow.array.halo import read_padded
 from arrayflow.array.handle import Array, view_of
+from arrayflow.array.masked import unmasked
 from arrayflow.array.opening import open
 from arrayflow.array.patches import Patch
 from arrayflow.array.trace import Trace
@@ -239,7 +240,7 @@ def _checked(pair: Any, view: View) -> tuple[Box, Any]:
     url = view.volume.url
     if not isinstance(pair, tuple) or len(pair) != 2 or not isinstance(pair[0], Box):
         raise ConfigError(f"WriteBlocks takes pairs of a Box and an ndarray, not {type(pair).__name__} of others")
-    given, values = pair[0], np.asarray(pair[1])
+    given, values = pair[0], unmasked(pair[1])
     box = given.core if isinstance(given, Block) else given
     if values.shape not in (given.shape, box.shape):
         raise ConfigError(f"the values for {given} of {url} have shape {values.shape}; give a Box of their shape")

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import os
+import sys
+import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -29,7 +32,10 @@ class NotFoundError(ArrayflowError):
 
 
 class GroupError(NotFoundError):
-    """What was to be an array is a group. The arguments are the message, its store, and its path if that is a file."""
+    """What was to be an array is a group, or many files that each hold one.
+
+    The arguments are the message, and then what `datasets.many.open_group` needs to open it.
+    """
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -49,6 +55,10 @@ class MissingRankError(ArrayflowError, TimeoutError):
 
 class CorruptDataError(ArrayflowError):
     """Stored bytes do not decode."""
+
+
+class UnsupportedError(ConfigError, CorruptDataError):
+    """A file is whole, but uses a feature that we do not read. Callers catch it as either parent."""
 
 
 class StoreError(ArrayflowError):
@@ -88,6 +98,14 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the package {module}; install the extra arrayflow[{extra}] from the checkout, "
             f"wheel or git URL that you installed arrayflow from, for example: pip install '.[{extra}]'"
         ) from error
+
+
+def warn(message: str) -> None:
+    """A UserWarning that points at the first caller outside this package."""
+    frame, level, package = sys._getframe(), 1, os.path.dirname(__file__) + os.sep
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -30,6 +30,7 @@ settings.load_profile("seeded")
 def _own_folder(tmp_path, monkeypatch):
     """Each test works in a folder of its own, so it can use short relative paths."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", f"{tmp_path}-cache")
 
 
 @pytest.fixture

@@ -122,7 +122,10 @@ def test_every_kind_of_work_has_a_job_that_runs_and_fits_the_schema():
             af.plan.load(path, {"DATASET": "sst.nc", "THRESHOLD": 36000, "LEVELS": 2}).run()
     assert ops == set(schema["properties"]["steps"]["additionalProperties"]["properties"]["op"]["enum"])
     assert_same(af.open("out/raw.precomputed").read()[..., 0].T, SCAN)
-    assert_close(read("out/climatology.zarr"), ostia()[["surface_temperature"]].groupby("time.month").mean())
+    assert_close(
+        read("out/climatology.zarr")[["surface_temperature"]],
+        ostia()[["surface_temperature"]].groupby("time.month").mean(),
+    )
     for wrong in ({"op": "segment", "treshold": 1}, {"op": "copy", "chunks": "many"}, {"op": "append"}, {"op": "sum"}):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate({"steps": {"s": {"source": "a", "target": "b", **wrong}}}, schema)

@@ -8,9 +8,10 @@ from typing import Any
 from arrayflow.array.commit import edit_document, require_conditions
 from arrayflow.array.consolidation import refresh
 from arrayflow.array.stored import StoredVolume
+from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError
-from arrayflow.formats.attributes import RESERVED, attributes_key, read_attributes, write_attributes
+from arrayflow.formats.attributes import LINKS, RESERVED, attributes_key, read_attributes, write_attributes
 from arrayflow.formats.documents import Document, read_document
 from arrayflow.stores import Store
 
@@ -55,6 +56,16 @@ class Attributes(MutableMapping[str, Any]):
         volume.confirm(())
         self._values = edit_attributes(volume.home, volume.spec.format, edit)
         refresh(volume.store, volume.spec.format)
+
+
+def source_attributes(view: View) -> dict[str, Any]:
+    """The attributes of a view's own volume, which for a plan's output are those that it will have."""
+    volume = view.volume
+    for target in view.producer.targets if view.producer else ():
+        if target.store.url == volume.url and target.documents is not None:
+            return {**volume.attributes, **target.attributes}
+    links = LINKS if volume.spec.format == "precomputed" else ()
+    return {**volume.attributes, **{name: value for name, value in Attributes(volume).items() if name not in links}}
 
 
 def writable(volume: Volume) -> StoredVolume:

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from arrayflow.array.reduction import Reduction, window_of
+from arrayflow.array.reduction import Reduction, reducible, window_of
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
 from arrayflow.array.volume import DerivedVolume
@@ -18,7 +18,8 @@ _TILE_BYTES = 2**23
 
 
 def downsampled(view: View, factors: Any, method: str | None, nodata: Any) -> View:
-    reduction, window = Reduction.of(method, nodata, view.spec, "", rounding=False), window_of(factors, view.spec)
+    view, method = reducible(view, method, nodata)
+    reduction, window = Reduction.of(method, nodata, view, None, rounding=False), window_of(factors, view.spec)
     if reduction.method == "stride":
         steps = tuple(slice(-start % step, None, step) for start, step in zip(view.box.start, window, strict=True))
         return view.remap(view.map.index(steps))

@@ -11,9 +11,19 @@ from numpy.typing import NDArray
 
 from arrayflow.array.trace import Cancelled, Trace
 from arrayflow.array.volume import Order, Volume
-from arrayflow.errors import ArrayflowError, ConflictError, CorruptDataError, NotFoundError, StoreError
-from arrayflow.formats.files import NESTED, OPENERS, FileReader, detect_file
-from arrayflow.formats.files.reader import REQUEST_BYTES
+from arrayflow.errors import (
+    ArrayflowError,
+    ConflictError,
+    CorruptDataError,
+    NotFoundError,
+    StoreError,
+    UnsupportedError,
+)
+from arrayflow.formats.files import NESTED, OPENERS, Choice, FileReader, detect_file
+from arrayflow.formats.files.foreign import foreign_format
+from arrayflow.formats.files.ome_tiff import Planes
+from arrayflow.formats.files.reader import REQUEST_BYTES, Described
+from arrayflow.formats.files.tiff import LinkedReader
 from arrayflow.geometry import Index, Ranges
 from arrayflow.identity.arrays import array_checksum
 from arrayflow.identity.encoding import digest
@@ -21,26 +31,33 @@ from arrayflow.stores import Store, Version
 from arrayflow.stores.reading import ObjectFile
 
 _MOST_READERS = 64
-_readers: dict[tuple[str, ...], FileReader] = {}
+_readers: dict[tuple[object, ...], FileReader] = {}
+WHOLE = Choice()
 
 
 class FileVolume(Volume):
     store: Store
+    planes: Planes | None
+    """Set for an OME-TIFF image that lies in several files, which only a `LinkedVolume` reads."""
 
-    def __init__(self, store: Store, format: str | None, inner: str = "") -> None:
-        """`inner` is the path of a dataset in the file."""
-        self.store, self.url, self._inner = store, store.locate(inner), inner
-        self.identity = digest(store.identity, *filter(None, [inner]))
-        with explained(self.url):
+    def __init__(self, store: Store, format: str | None, choice: Choice = WHOLE) -> None:
+        self.store, self.url, self.choice = store, store.locate(choice.path), choice
+        part = (choice.series or 0, choice.level) if choice.series or choice.level else None
+        self.identity = digest(store.identity, *filter(None, [choice.path, part]))
+        with explained(store):
             file = ObjectFile(store)
             format = format or detect_file(file)
             if format not in OPENERS:
+                _refuse_foreign(store)
                 raise NotFoundError(
                     f"{store.url} is not a TIFF, HDF5, NetCDF, NIfTI, PNG, JPEG or .npy file; for Zarr, N5 or "
                     "precomputed, give the array's folder"
                 )
-            reader = _reader(format, file, inner)
-        self.spec, self.attributes = reader.spec, getattr(reader, "attributes", {})
+            reader = _reader(format, file, choice)
+        self.spec, self.planes = reader.spec, None
+        if isinstance(reader, Described):
+            self.attributes, self.notes = reader.attributes, [f"{self.url} {note}" for note in reader.notes]
+            self.planes = reader.values.planes if isinstance(reader.values, LinkedReader) else None
 
     @property
     def read_overhead(self) -> int:
@@ -56,9 +73,9 @@ class FileVolume(Volume):
 
     def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         trace.check()
-        with explained(self.url):
+        with explained(self.store):
             file = ObjectFile(self.store)
-            reader = _reader(self.spec.format, file, self._inner)
+            reader = _reader(self.spec.format, file, self.choice)
             if (reader.spec.shape, reader.spec.dtype) != (self.spec.shape, self.spec.dtype):
                 raise ConflictError(f"{self.url} has another shape or dtype than when it was opened; open it again")
             lanes = trace.lanes(self.store.read_lanes, self.store.read_lanes, self.read_overhead)
@@ -73,7 +90,7 @@ class FileVolume(Volume):
         return reread_values(self, noted, trace)
 
     def present_shape(self) -> Index:
-        return FileVolume(self.store, self.spec.format, self._inner).spec.shape
+        return FileVolume(self.store, self.spec.format, self.choice).spec.shape
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
         return ("",)
@@ -102,27 +119,42 @@ def reread_values(volume: Volume, noted: str, trace: Trace) -> bool:
 
 
 @contextmanager
-def explained(url: str) -> Iterator[None]:
+def explained(store: Store) -> Iterator[None]:
     """Turns what a library raises for a file into our errors."""
     try:
         yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot read {store.url}: {error}") from error.__cause__
     except (ArrayflowError, Cancelled, MemoryError):
         raise
     except FileNotFoundError as error:
-        raise NotFoundError(f"{url} does not exist here; every worker must be able to reach it") from error
+        raise NotFoundError(f"{store.url} does not exist here; every worker must be able to reach it") from error
     except Exception as error:
         if isinstance(error, OSError) and error.errno:  # Pillow, h5py and gzip raise it with none for bad data.
-            raise StoreError(f"cannot read {url}: {error.strerror or error}") from error
-        raise CorruptDataError(f"cannot read {url}: {error}; copy or export the file again") from error
+            raise StoreError(f"cannot read {store.url}: {error.strerror or error}") from error
+        _refuse_foreign(store)
+        if isinstance(error, NotImplementedError | ImportError):
+            raise UnsupportedError(f"cannot read {store.url}: {error}; save it in a more usual way") from error
+        raise CorruptDataError(f"cannot read {store.url}: {error}; copy or export the file again") from error
 
 
-def _reader(format: str, file: ObjectFile, inner: str) -> FileReader:
+def _refuse_foreign(store: Store) -> None:
+    if found := foreign_format(ObjectFile(store)):
+        raise NotFoundError(f"{store.url} is {found}") from None
+
+
+def _reader(format: str, file: ObjectFile, choice: Choice) -> FileReader:
     """Parsed once in each process, for each version of the file."""
-    key = format, file.store.identity, file.store.service, file.version, inner
+    key = format, file.store.identity, file.store.service, file.version, choice
     if (reader := _readers.get(key)) is None:
         if len(_readers) >= _MOST_READERS:
             _readers.clear()
-        if inner and format not in NESTED:
-            raise NotFoundError(f"{file.store.url} is a file with no {inner!r} inside; give the file's own path")
-        reader = _readers[key] = NESTED[format](file, inner) if inner else OPENERS[format](file)
+        if choice.path and format not in NESTED:
+            raise NotFoundError(f"{file.store.url} is a file with no {choice.path!r} inside; give the file's own path")
+        if format != "tiff" and (choice.series or choice.level):
+            name, number = ("series", choice.series) if choice.series else ("level", choice.level)
+            raise NotFoundError(f"{file.store.url} is read as one array, and has no {name} {number!r}; leave that out")
+        reader = OPENERS[format](file, choice)
+        if not (isinstance(reader, Described) and isinstance(reader.values, LinkedReader)):  # That depends on others.
+            _readers[key] = reader
     return reader

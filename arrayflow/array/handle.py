@@ -19,6 +19,7 @@ from arrayflow.array.background import Future
 from arrayflow.array.casting import cast
 from arrayflow.array.coarsening import downsampled
 from arrayflow.array.gathering import indexed
+from arrayflow.array.masked import unmasked
 from arrayflow.array.naming import named_like
 from arrayflow.array.picturing import array_html
 from arrayflow.array.reduction import Method
@@ -244,7 +245,7 @@ class Array(Tracked):
             result = fn(values)
             if result is None:
                 raise ConfigError("the function given to update returned None; return the new values")
-            return self._broadcast(cast(np.asarray(result), self._view.volume.spec.dtype, self.url), box.shape)
+            return self._broadcast(cast(unmasked(result), self._view.volume.spec.dtype, self.url), box.shape)
 
         if token is not None and is_bound(self._view):
             raise ConfigError("a transaction keeps no token; update without one, or outside the transaction")

@@ -8,12 +8,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from arrayflow.array.stored import StoredVolume
 from arrayflow.errors import CorruptDataError, GroupError, NoBucketError, NotFoundError, StoreError, TransientError
-from arrayflow.formats import ome
+from arrayflow.formats import ome, positions
+from arrayflow.formats.conventions import FILL, are_categories
+from arrayflow.formats.documents import Document
 from arrayflow.formats.layout import Layout, parsing
 from arrayflow.formats.n5 import coordinates
 from arrayflow.formats.nodes import Node, read_node
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
+from arrayflow.formats.zarr import fills
+from arrayflow.geometry import Frame
 from arrayflow.stores import Store
 
 MOST_LEVELS = 32
@@ -23,6 +28,12 @@ class Opened(NamedTuple):
     store: Store
     layout: Layout
     spec: Spec  # with the coordinates that its group gives it
+    attributes: Document  # those that its group gives it
+
+    def volume(self, *, writable: bool = False, strict: bool = False) -> StoredVolume:
+        volume = StoredVolume(self.store, self.layout, writable=writable, strict=strict, spec=self.spec)
+        volume.attributes = self.attributes
+        return volume
 
 
 @contextmanager
@@ -54,29 +65,51 @@ def open_level(group: Store, node: Node, path: str) -> Opened:
         raise GroupError(f"the level {store.url} is a dataset, not an array; add a variable's name to it", store, None)
     if own is None:
         raise NotFoundError(f"{group.url} lists the level {path!r}, but has no array there; restore it")
-    return _placed(store, own, node, path)
+    return _placed(store, own, group, node, path)
 
 
 def open_alone(store: Store, node: Node) -> Opened:
     """An array that is opened by its own path, which may be a level all the same."""
-    around = None
+    parent, around = store.parent(), None
     with if_readable():
-        parent = store.parent()
-        around = read_node(parent, node.format) if parent else None
-        if around and around.format in ZARR_FORMATS and store.name not in level_paths(store, around):
-            around = None
-    return _placed(store, node, around if around and around.is_group else None, store.name)
+        group = read_node(parent, node.format) if parent else None
+        if group and group.format in ZARR_FORMATS:
+            ome.read_levels(group.attributes, store.url)  # An array opens without a group that does not parse.
+        around = group if group and group.is_group else None
+    return _placed(store, node, parent, around, store.name)
 
 
-def _placed(store: Store, node: Node, group: Node | None, path: str) -> Opened:
-    layout = node.layout(store.url)
+def _placed(store: Store, node: Node, folder: Store | None, group: Node | None, path: str) -> Opened:
+    layout, inherited = node.layout(store.url), Document()
     spec = layout.spec
     if group and node.format == "n5":
         with parsing(store.url):
             spec = replace(spec, frame=coordinates.placement(node.document, group.document, path).frame)
-    elif group and node.format in ZARR_FORMATS:
-        spec = next(level for level in ome.read_levels(group.attributes, store.url) if level.path == path).place(spec)
-    return Opened(store, layout, spec)
+    elif group and folder and node.format in ZARR_FORMATS:
+        levels = ome.read_levels(group.attributes, folder.url)
+        if level := next((level for level in levels if level.path == path), None):
+            holder, spec = ome.holder_of(group.attributes), level.place(spec)
+            inherited = {name: holder[name] for name in ome.OF_IMAGE if name in holder}
+            if spec.kind != "labels" and (ome.OF_LABELS in holder or _is_listed_as_labels(folder)):
+                spec = replace(spec, kind="labels", is_revised=True)
+        else:  # It may be a variable of xarray's, or of GeoZarr.
+            inherited = positions.placing(group.attributes | node.attributes)
+            if FILL in (own := fills.from_zarr(spec, node.attributes)) and FILL not in node.attributes:
+                inherited[FILL] = own[FILL].item()
+    is_unplaced = spec.frame == replace(Frame.plain(len(spec.shape)), dims=spec.frame.dims) and not any(spec.origin)
+    if is_unplaced and (frame := positions.on_grid(spec.frame, inherited | node.attributes)) != spec.frame:
+        spec = replace(spec, frame=frame, is_revised=True)
+    is_flags = spec.kind == "labels" and are_categories(node.attributes)
+    return Opened(store, layout, replace(spec, is_revised=True) if is_flags else spec, inherited)
+
+
+def _is_listed_as_labels(image: Store) -> bool:
+    """The field that says so in the image itself is optional."""
+    if (folder := image.parent()) and folder.name == ome.LABELS:
+        with if_readable():
+            node = read_node(folder, *ZARR_FORMATS)
+            return bool(node and image.name in (ome.holder_of(node.attributes).get(ome.LABELS) or ()))
+    return False
 
 
 def _inside(path: str) -> str:

@@ -11,16 +11,26 @@ from arrayflow.array.cache import Cache, as_cache
 from arrayflow.array.files import FileVolume
 from arrayflow.array.handle import Array
 from arrayflow.array.levels import Opened, if_readable, level_paths, open_alone, open_level
-from arrayflow.array.slices import SlicesVolume
+from arrayflow.array.slices import LinkedVolume, SlicesVolume
 from arrayflow.array.specs import checked_dims
-from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
-from arrayflow.errors import ConfigError, GroupError, NoBucketError, NotFoundError, StoreError, TransientError, suggest
-from arrayflow.formats.files import HDF5_SUFFIXES, OPENERS, SUFFIXES
-from arrayflow.formats.files.series import find_series
+from arrayflow.errors import (
+    ConfigError,
+    GroupError,
+    NoBucketError,
+    NotFoundError,
+    StoreError,
+    TransientError,
+    suggest,
+    warn,
+)
+from arrayflow.formats import ome
+from arrayflow.formats.files import HDF5_SUFFIXES, NETCDF_SUFFIXES, OPENERS, SUFFIXES, Choice
+from arrayflow.formats.files.ome_tiff import sibling
+from arrayflow.formats.files.series import FileSet, as_series, find_files
 from arrayflow.formats.nodes import METADATA_KEYS, Node, read_node, read_scale
-from arrayflow.formats.spec import WRITABLE_FORMATS
+from arrayflow.formats.spec import WRITABLE_FORMATS, ZARR_FORMATS
 from arrayflow.geometry.axes import is_whole
 from arrayflow.stores import Location, Store, open_store
 
@@ -33,6 +43,7 @@ def open(
     *,
     format: str | None = None,
     level: int | None = None,
+    series: int | None = None,
     dims: Sequence[str] | None = None,
     missing: Literal["fill", "error"] = "fill",
     cache: Cache | int | str | None = None,
@@ -45,7 +56,9 @@ def open(
         mode: "r+" to write.
         format: "zarr3", "zarr2", "n5", "precomputed", "tiff", "hdf5", "netcdf", "nifti", "png", "jpeg" or "npy".
             By default it is detected.
-        level: the level of a multiscale image; 0 by default.
+        level: the level of a multiscale image, or a reduced level of a TIFF; 0 by default.
+        series: one of the images in a TIFF file or an OME-Zarr group. If there are several, the default is the
+            first, with a warning.
         dims: names for the axes, in place of the stored ones.
         missing: whether an absent chunk reads as the fill value or is an error.
         cache: a size such as "1GiB" for the chunks to keep in memory, or an `af.Cache`.
@@ -65,53 +78,90 @@ def open(
     store = open_store(url, durable=durable, options=storage_options)
     if mode == "r+":
         store.check_writable()
-    volume = _find(store, format, level)
+    for name, number in (("level", level), ("series", series)):
+        if number is not None and not is_whole(number):
+            raise NotFoundError(f"{store.url} has no {name} {number!r}; give a whole number")
+    volume = _find(store, format, Choice(series=series, level=level or 0))
     if isinstance(volume, Opened):
-        volume = StoredVolume(
-            volume.store, volume.layout, writable=mode == "r+", strict=missing == "error", spec=volume.spec
-        )
-    elif level not in (None, 0):
-        raise _no_levels(store, level)
+        volume = volume.volume(writable=mode == "r+", strict=missing == "error")
+    elif isinstance(volume, FileVolume) and volume.planes:
+        volume = LinkedVolume(volume)
+    for note in volume.notes:
+        warn(note)
     if mode == "r+":
         writable(volume)
     if dims is not None:
+        volume.stored_dims = volume.spec.frame.dims
         frame = replace(volume.spec.frame, dims=checked_dims(dims, len(volume.spec.shape)))
         volume.spec = replace(volume.spec, frame=frame)
     volume.cache = as_cache(cache)
     return Array(View.of(volume))
 
 
-def _find(store: Store, format: str | None, level: int | None) -> Volume | Opened:
+def _find(store: Store, format: str | None, choice: Choice) -> Volume | Opened:
+    def inside(file: Store) -> FileVolume:
+        return FileVolume(file, format, choice._replace(path=store.url.removeprefix(f"{file.url}/")))
+
     # A server may refuse a request for what is not there, so the likelier kind is asked for first.
     is_source = format in OPENERS
     if (is_source or store.name.lower().endswith(SUFFIXES)) and store.head("").version:
-        return FileVolume(store, format)
+        return FileVolume(store, format, choice)
     if file := _file_around(store, any_name=False):
-        return FileVolume(file, format, store.url.removeprefix(f"{file.url}/"))
+        return inside(file)
     if node := None if is_source else _node(store, format):
         if node.is_group:
-            return _open_level(store, node, level)
-        if level not in (None, 0):
-            raise _no_levels(store, level)
+            return _open_level(store, node, choice)
+        _check_alone(store, choice)
         return open_alone(store, node)
     if store.head("").version:
-        return FileVolume(store, format)
+        return FileVolume(store, format, choice)
     with if_readable():
         if format in (None, "precomputed") and (volume := store.parent()) and (scale := read_scale(volume, store.name)):
-            if level not in (None, 0):
-                raise _no_levels(store, level)
+            _check_alone(store, choice)
             return open_level(volume, scale, store.name)
     with if_readable():
         if format in (None, "n5") and store.head("s0/attributes.json").version:  # An N5 group needs no metadata.
-            return _open_level(store, Node("n5", True, {}, {}), level)
-    series = None
+            return _open_level(store, Node("n5", True, {}, {}), choice)
+    files = None
     with if_readable():
-        series = None if format in WRITABLE_FORMATS else find_series(store)
-    if series:
-        return SlicesVolume(store, series, format)
+        files = None if format in WRITABLE_FORMATS else find_files(store)
+    if files:
+        return _open_files(store, files, format, choice._replace(path=files.path))
     if (is_source or store.read_lanes == 1) and (file := _file_around(store, any_name=True)):
-        return FileVolume(file, format, store.url.removeprefix(f"{file.url}/"))
+        return inside(file)
     raise _not_found(store, format)
+
+
+def _open_files(store: Store, files: FileSet, format: str | None, choice: Choice) -> Volume:
+    """Files that each hold an array are its slices. Those that each hold a group are one dataset."""
+    many = GroupError(
+        f"{store.url} is a dataset in {len(files.names):,} files, not an array; give it to a plan that takes datasets, "
+        "with variables=, or to xr.open_dataset with engine='arrayflow'",
+        files,
+    )
+    first = files.folder.child(files.names[0])
+    if first.name.lower().endswith(NETCDF_SUFFIXES):
+        raise many
+    try:
+        volume = FileVolume(first, format, choice)
+    except GroupError:
+        raise many from None
+    if not volume.planes:
+        return SlicesVolume(store, as_series(files), format, choice)
+    linked = {sibling(first, name).url for name in volume.planes.names.flat}
+    if other := next((name for name in files.names if files.folder.locate(name) not in {*linked, first.url}), None):
+        raise ConfigError(
+            f"{first.url} is part of an image in several files, and {other} is not; open either by its own path"
+        )
+    return volume
+
+
+def _check_alone(store: Store, choice: Choice) -> None:
+    for name, number in (("level", choice.level), ("series", choice.series)):
+        if number:
+            raise NotFoundError(
+                f"{store.url} is read as one array, and has no {name} {number!r}; give an image's group"
+            )
 
 
 def _node(store: Store, format: str | None) -> Node | None:
@@ -140,8 +190,16 @@ def _file_around(store: Store, any_name: bool) -> Store | None:
     return around
 
 
-def _open_level(store: Store, node: Node, level: int | None) -> Opened:
-    paths, level = level_paths(store, node), 0 if level is None else level
+def _open_level(store: Store, node: Node, choice: Choice) -> Opened:
+    paths, level = level_paths(store, node), choice.level
+    count = len(ome.holder_of(node.attributes)["multiscales"]) if paths and node.format in ZARR_FORMATS else 1
+    if paths and not -count <= (choice.series or 0) < count:
+        raise NotFoundError(f"{store.url} has no series {choice.series}; choose from 0 to {count - 1}")
+    if count > 1 and choice.series is None:
+        warn(f"{store.url} holds {count} multiscale images, and only the first is read; choose one with series=")
+    elif count > 1:
+        node = replace(node, attributes=ome.with_one_image(node.attributes, choice.series or 0))
+        paths = level_paths(store, node)
     if not paths:
         members = "its members cannot be listed"
         with if_readable():
@@ -150,13 +208,9 @@ def _open_level(store: Store, node: Node, level: int | None) -> Opened:
         raise GroupError(
             f"{store.url} is a group, not an array; add a member's name to the path: {members}", store, None
         )
-    if not is_whole(level) or not -len(paths) <= level < len(paths):
+    if not -len(paths) <= level < len(paths):
         raise NotFoundError(f"{store.url} has no level {level!r}; choose from 0 to {len(paths) - 1}")
     return open_level(store, node, paths[level])
-
-
-def _no_levels(store: Store, level: object) -> NotFoundError:
-    return NotFoundError(f"{store.url} is read as one array, and has no level {level!r}; give an image's group")
 
 
 def _not_found(store: Store, format: str | None) -> NotFoundError:

@@ -125,7 +125,8 @@ def _frame(like: Frame, options: Mapping[str, Any]) -> Frame:
         raise ConfigError(f"voxel_size={options['voxel_size']!r} has a zero; give each element a size")
     if not all(unit is None or isinstance(unit, str) for unit in units):
         raise ConfigError(f"units={options['units']!r} must be text, such as 'nanometer', or None")
-    return Frame(dims, sizes, tuple(unit or None for unit in units), real_numbers("translation", given("translation")))
+    shifts, roles = real_numbers("translation", given("translation")), [each for each in like.roles if each[0] in dims]
+    return Frame(dims, sizes, tuple(unit or None for unit in units), shifts, tuple(roles))
 
 
 def _default_chunks(shape: Index, itemsize: int, frame: Frame) -> Index:

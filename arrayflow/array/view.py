@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.meaning import Meaning
 from arrayflow.array.patches import Edit, Patch
 from arrayflow.array.relay import Relay
 from arrayflow.array.stored import StoredVolume
@@ -26,6 +27,7 @@ class View:
     frame: Frame
     casts: tuple[np.dtype[Any], ...] = ()
     producer: Any = None  # The operation that writes the volume, which has to run first.
+    meaning: Meaning | None = None  # Set for an operation that combines values: see `interpreting`.
 
     @classmethod
     def of(cls, volume: Volume) -> View:
@@ -46,6 +48,11 @@ class View:
     @property
     def objects(self) -> Grid:
         return self.map.grid(self.volume.spec.object_shape)
+
+    @property
+    def file_lengths(self) -> Index:
+        lengths = self.volume.file_lengths
+        return tuple(0 if axis is None else lengths[axis] for axis in self.map.axes)
 
     @property
     def spec(self) -> Spec:
@@ -133,6 +140,10 @@ class View:
         """Whether nothing is stored in `box`, so that all of it is fill. If so, that counts as a read."""
         volume = self.volume
         return bool(box.size) and isinstance(volume, StoredVolume) and volume.is_absent(self.keys(box), trace)
+
+    def present(self, data: NDArray[Any]) -> NDArray[np.bool_]:
+        """False where an element that was read from this view is missing. It broadcasts to the data."""
+        return ~self.meaning.absent(data) if self.meaning else np.ones((), bool)
 
     def empty(self, box: Box) -> NDArray[Any]:
         """Room for `box`, in the order in memory that is quickest to read into."""

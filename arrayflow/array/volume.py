@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 
 from arrayflow.array.cache import Cache
 from arrayflow.array.cached import read_cached
+from arrayflow.array.masked import is_masked, with_nodata
 from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, UnwritableError
+from arrayflow.formats.conventions import FILL
 from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Frame, Index, Ranges
+from arrayflow.geometry import Dims, Frame, Index, Ranges
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import Store, Version
 
@@ -57,7 +59,11 @@ class Volume(ABC):
     is_keyed_by_reads = False
     """Whether each read has a key of its own, so that `keys` of a part of it are not among those that it noted."""
     attributes: Mapping[str, Any] = {}
-    """Those of a source file."""
+    """Those of a source file, or those that a stored array takes from the group around it."""
+    notes: Sequence[str] = ()
+    """What its file holds that it leaves out, for `af.open` to warn of."""
+    stored_dims: Dims = ()
+    """The names by which its attributes know its axes, if it was opened with others."""
 
     def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         """Fill `out`, and note in `trace` the version of each object that it came from."""
@@ -129,6 +135,11 @@ class Volume(ABC):
         return ()
 
     @property
+    def file_lengths(self) -> Index:
+        """Where it lies in many files: on each axis, a length that divides every file's, or 0 if one file spans it."""
+        return (0,) * len(self.spec.shape)
+
+    @property
     def cast_bytes(self) -> int:
         """The memory that a read takes for each element, beside its result."""
         return 0
@@ -159,6 +170,9 @@ class HeldVolume(Volume):
     """A copy of a NumPy array, which travels with the plan that uses it."""
 
     def __init__(self, data: NDArray[Any]) -> None:
+        if is_masked(data):
+            data, nodata = with_nodata(data)
+            self.attributes = {FILL: nodata}
         self.spec = Spec.plain("numpy", data.shape, data.dtype, (1,) * data.ndim, Frame.plain(data.ndim))
         self._data = np.array(data, self.spec.dtype, order="C")
         content = repr(data.tolist()).encode() if data.dtype.hasobject else self._data.tobytes()

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.masked import unmasked
 from arrayflow.checkpoint.trees import Path, named
 from arrayflow.errors import ConfigError, require
 from arrayflow.geometry import Box, Index
@@ -116,7 +117,7 @@ def on_host(value: Any) -> tuple[NDArray[Any], bool]:
         values, is_shared = tensor.numpy(), value.device.type == "cpu"
     else:
         # A JAX array on a CPU may be the very memory of the NumPy array that `device_put` was given.
-        values, is_shared = np.asarray(value), not is_jax(value) or any(d.platform == "cpu" for d in value.devices())
+        values, is_shared = unmasked(value), not is_jax(value) or any(d.platform == "cpu" for d in value.devices())
     return values.view(bits_type(name)) if name in EXTRA_TYPES else values, is_shared
 
 

@@ -67,6 +67,8 @@ class Building:
     compression: Annotated[str | None, typer.Option(help="Such as zstd:3, gzip, jpeg:90 or none.")] = None
     dtype: Annotated[str | None, typer.Option(help="Such as float32.")] = None
     level: Annotated[int | None, typer.Option(help="The level of a multiscale source.")] = None
+    series: Annotated[int | None, typer.Option(help="One of the images in a TIFF source.")] = None
+    concat_dim: Annotated[str | None, text_option("NAME", "The dimension to join many NetCDF files along.")] = None
     dims: Annotated[str | None, text_option("NAME,...", "Names for the axes.")] = None
     voxel_size: Annotated[str | None, text_option("X[,X...]", "In place of the source's.")] = None
     units: Annotated[str | None, text_option("UNIT[,UNIT...]", "Such as nanometer.")] = None
@@ -94,7 +96,7 @@ class Building:
             "storage_options": parsed(self.storage_options),
         } | {
             name: getattr(self, name)
-            for name in ("format", "compression", "dtype", "kind", "mask", "memory", "scratch")
+            for name in ("format", "compression", "dtype", "kind", "mask", "memory", "scratch", "series", "concat_dim")
         }
         return {name: value for name, value in given.items() if value is not None} | {"overwrite": self.overwrite}
 

@@ -22,17 +22,19 @@ Urls = Annotated[list[str], typer.Argument(metavar="URL...", help="Anything that
 def info(
     url: Annotated[str, typer.Argument(metavar="URL", help="An array or dataset.")],
     level: Annotated[int | None, typer.Option(help="The level of a pyramid.")] = None,
+    series: Annotated[int | None, typer.Option(help="One of the images in a TIFF file.")] = None,
+    concat_dim: Annotated[str | None, text_option("NAME", "The dimension to join many NetCDF files along.")] = None,
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
     """Show an array's shape, type, storage and coordinates, or a dataset's variables."""
-    from arrayflow.datasets.opening import open_dataset
+    from arrayflow.datasets.many import open_group
     from arrayflow.geometry.sizes import format_bytes
 
     try:
-        array = af.open(url, level=level, storage_options=parsed(storage_options))
+        array = af.open(url, level=level, series=series, storage_options=parsed(storage_options))
     except GroupError as group:
-        dataset = open_dataset(*group.args[1:])
+        dataset = open_group(group, concat_dim)
         if not dataset.variables:
             raise
         variables: dict[str, Any] = {

@@ -105,7 +105,7 @@ def _run(builder: Callable[..., af.Plan], building: Building, running: Running, 
     source: Any = building.source
     if building.level is not None:
         credentials = shared_options(options.get("storage_options"), building.target, source)(source)
-        source = af.open(source, level=building.level, storage_options=credentials)
+        source = af.open(source, level=building.level, series=options.pop("series", None), storage_options=credentials)
     plan = builder(source, building.target, **own, **options)
     if building.explain:
         show_plan(plan, running.as_json)

@@ -10,17 +10,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.coding import Coding, Recoded
+from arrayflow.array.interpreting import default_fill, meaning_of, unpacked
+from arrayflow.array.meaning import Meaning
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
-from arrayflow.datasets.coding import PACKING, Coding, Recoded, plain, recoded
+from arrayflow.datasets import links
 from arrayflow.errors import ConfigError, suggest
+from arrayflow.formats.conventions import FILL, NETCDF_FILLS, PACKING
 
 MOST_HELD = 2**22
 """The elements of a coordinate, or a variable of times or text, that is worked on in memory."""
 
 TIMING = ("units", "calendar")
-_NO_TIME = np.iinfo(np.int64).min
+NO_TIME = np.iinfo(np.int64).min
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,8 +54,7 @@ class Variable:
     @property
     def is_time(self) -> bool:
         """Whether it holds instants or durations."""
-        counted = re.match(r"\s*\w+\s+since\s", str(self.all_attrs.get("units")))
-        return bool(counted) or "timedelta64" in str(self.attrs.get("dtype")) or self.view.dtype.kind in "mM"
+        return counts_time(self.all_attrs, self.view.dtype)
 
     @property
     def is_text(self) -> bool:
@@ -61,24 +64,31 @@ class Variable:
     def coding(self) -> Coding:
         coding = Coding.of(self.view.dtype, self.attrs, self.view.volume.url)
         if self.is_time and self.view.dtype == np.int64:
-            return replace(coding, missing=(*coding.missing, np.int64(_NO_TIME)))
+            return replace(coding, missing=(*coding.missing, np.int64(NO_TIME)))
         return coding
 
+    @property
+    def meaning(self) -> Meaning | None:
+        """That of its stored numbers."""
+        return None if self.is_time else meaning_of(self.view.dtype, self.attrs, default_fill(self.view))
+
     def unpacked(self) -> Variable:
-        """With the values that the numbers stand for, and NaN for those that are missing."""
-        volume, coding = self.view.volume, self.coding
-        attrs = {name: value for name, value in self.all_attrs.items() if name not in PACKING}
-        if isinstance(volume, Recoded) and volume.before.is_plain and self.view.map == View.of(volume).map:
-            return Variable(volume.inputs[0], attrs)  # Packing them first would round them.
+        """With the values that the numbers stand for, and NaN for those that its packing calls missing.
+
+        The view's meaning says which others are missing.
+        """
+        volume, attrs = self.view.volume, self.all_attrs
         if attrs.get("dtype") == "bool":  # NetCDF has no such type.
-            del attrs["dtype"]
+            attrs = {name: value for name, value in attrs.items() if name not in (*PACKING, "dtype")}
             return Variable(replace(self.view, casts=(*self.view.casts, np.dtype(bool))), attrs)
-        if not coding.is_plain:
-            attrs = {
-                name: value for name, value in attrs.items() if not name.startswith("valid_") or not coding.is_packed
-            }
-        view = recoded(self.view, coding, plain(coding.decoded), volume.url)
-        return Variable(replace(view, frame=self.view.frame), attrs)
+        view, attrs = unpacked(self.view, self.coding, attrs, None if self.is_time else default_fill(self.view))
+        meaning = view.meaning and view.meaning.without_nan()
+        if isinstance(volume, Recoded) and volume.before.is_plain and self.view.map == View.of(volume).map:
+            view = volume.inputs[0]  # Packing them first would round them.
+        if view.dtype.kind == "f" and view.dtype.itemsize > 2 and FILL not in self.attrs and meaning is None:
+            # A copy of a NetCDF file has no attribute that names the default, which is never a measurement.
+            meaning = Meaning((NETCDF_FILLS["f8"],), is_presumed=True)
+        return Variable(replace(view, meaning=meaning), attrs)
 
     def transposed(self, dims: Iterable[str]) -> Variable:
         order = tuple(map(self.dims.index, dims))
@@ -107,6 +117,7 @@ class Dataset:
     attrs: Mapping[str, Any]
     format: str = ""
     groups: tuple[str, ...] = ()  # those inside it
+    is_many: bool = False  # whether it is given as any number of files
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -115,7 +126,9 @@ class Dataset:
     @property
     def main(self) -> Variable:
         """The largest variable, whose axes are those meant by a keyword that names none."""
-        names = [name for name in self.variables if name not in self.coordinates] or self.variables
+        data = [name for name in self.variables if name not in self.coordinates]
+        grid = links.grid_variables(self.variables)
+        names = [name for name in data if name not in grid] or data or self.variables
         return max(map(self.variables.__getitem__, names), key=lambda each: (len(each.dims), each.view.box.size))
 
     def checked(self) -> Dataset:
@@ -130,22 +143,17 @@ class Dataset:
         return self
 
     def select(self, names: str | Sequence[str] | None) -> Dataset:
-        """Those variables, and the coordinates on their dimensions."""
+        """Those variables, the coordinates on their dimensions, and whatever their attributes name."""
         if names is None:
             return self
-        wanted = [names] if isinstance(names, str) else list(names) if isinstance(names, Iterable) else []
-        if not wanted:
-            raise ConfigError(f"variables={names!r} names none; give a list of names, or leave it out for all")
-        for name in wanted:
-            if not isinstance(name, str) or name not in self.variables:
-                raise ConfigError(f"{self.url} has no variable {name!r}; {suggest(name, self.variables)}")
-        dims = {dim for name in wanted for dim in self.variables[name].dims}
-        kept = {
-            name: variable
-            for name, variable in self.variables.items()
-            if name in wanted or (name in self.coordinates and dims.issuperset(variable.dims))
-        }
+        wanted = links.with_companions(
+            links.checked_names(names, self.variables, self.url), self.variables, self.coordinates
+        )
+        kept = {name: variable for name, variable in self.variables.items() if name in wanted}
         return replace(self, variables=kept, coordinates=self.coordinates.intersection(kept), groups=())
+
+    def is_time(self, dim: str) -> bool:
+        return dim.lower() in ("t", "time") or (dim in self.variables and self.variables[dim].is_time)
 
     def find_dim(self, keyword: str, dim: object) -> str:
         if not isinstance(dim, str) or dim not in self.sizes:
@@ -159,15 +167,13 @@ def described(url: str, variables: Mapping[str, Variable], attrs: Mapping[str, A
     """The dataset of stored variables, whose attributes say which are coordinates and which are bounds."""
     found = dict(variables)
     for variable in variables.values():
-        bounds = variable.attrs.get("bounds")
-        if variable.is_time and isinstance(bounds, str) and bounds in found:
-            implied = {name: variable.attrs[name] for name in TIMING if name in variable.attrs}
-            found[bounds] = replace(found[bounds], implied=implied)
-    names = {name for own in (attrs, *(each.attrs for each in found.values())) for name in listed_coordinates(own)}
-    names |= {name for name, variable in found.items() if variable.dims[:1] == (name,)}
-    return Dataset(url, found, frozenset(names.intersection(found)), attrs, **more)
+        for bounds in links.named_by(variable.attrs, *links.BOUNDS):
+            if variable.is_time and bounds in found:
+                implied = {name: variable.attrs[name] for name in TIMING if name in variable.attrs}
+                found[bounds] = replace(found[bounds], implied=implied)
+    return Dataset(url, found, links.coordinates_of(found, attrs), attrs, **more)
 
 
-def listed_coordinates(attrs: Mapping[str, Any]) -> list[str]:
-    text = attrs.get("coordinates")
-    return text.split() if isinstance(text, str) else []
+def counts_time(attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> bool:
+    is_counted = re.match(r"\s*\w+\s+since\s", str(attrs.get("units")))
+    return bool(is_counted) or "timedelta64" in str(attrs.get("dtype")) or dtype.kind in "mM"

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.coding import Coding, plain, recoded
 from arrayflow.array.view import View
-from arrayflow.datasets.coding import FILL, PACKING, Coding, plain, recoded
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.datasets.foreign import ForeignVolume
+from arrayflow.datasets.links import LINKS
 from arrayflow.datasets.times import as_counts, encode_times, holds_times
 from arrayflow.errors import ConfigError, require
+from arrayflow.formats.conventions import FILL, PACKING
 
 UNNAMED = "data"
 
@@ -43,7 +45,7 @@ def from_xarray(value: Any) -> Dataset:
         is_held = (is_small and variable.size <= MOST_HELD) or variable.dtype.hasobject
         found = held(name, variable) if is_held else _lazy(name, variable)
         own = [other for other in others if name not in source.coords and set(source[other].dims) <= set(variable.dims)]
-        links = {key: variable.encoding[key] for key in ("bounds", "grid_mapping") if key in variable.encoding}
+        links = {key: variable.encoding[key] for key in LINKS if key in variable.encoding and key != "coordinates"}
         variables[name] = replace(
             found, attrs=links | ({"coordinates": " ".join(own)} if own else {}) | {**found.attrs}
         )

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
 from arrayflow.array import consolidation
-from arrayflow.array.attributes import Attributes
 from arrayflow.array.files import FileVolume, explained
 from arrayflow.array.levels import if_readable
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
-from arrayflow.datasets import fills
 from arrayflow.datasets.dataset import Dataset, Variable, described
 from arrayflow.errors import ConfigError, ConflictError, NotFoundError
 from arrayflow.formats.attributes import read_attributes
 from arrayflow.formats.documents import read_document
-from arrayflow.formats.files import netcdf
+from arrayflow.formats.files import Choice, netcdf
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, Node, read_node
 from arrayflow.formats.spec import ZARR_FORMATS
+from arrayflow.formats.zarr import fills
 from arrayflow.stores import Store
 from arrayflow.stores.lanes import each_result
 from arrayflow.stores.reading import ObjectFile
@@ -33,11 +32,11 @@ JOURNAL = f"{PRIVATE}/append.json"
 def open_dataset(store: Store, path: str | None = None, *, whole: bool = True) -> Dataset:
     """`path` is that of a group inside the file at `store`. Unless `whole`, an append may be half committed."""
     if path is not None:
-        return _in_file(store, path)
+        return in_file(store, path)
     group = read_node(store)
     if group is None or not group.is_group:
         raise NotFoundError(f"there is no group at {store.url}; check the path")
-    names = _checked_count(store, _members(store, group.format))
+    checked_count(store.url, names := _members(store, group.format))
     nodes = each_result(lambda name: read_node(store.child(name), group.format), names, store.read_lanes)
     members = {name: node for name, node in zip(names, nodes, strict=True) if node}
     variables = {name: _stored(store.child(name), node) for name, node in members.items() if not node.is_group}
@@ -89,17 +88,17 @@ def _check_committed(store: Store, dim: str) -> None:
         raise ConflictError(f"an append along {dim} to {store.url} is half committed; wait for it, or run it again")
 
 
-def _in_file(store: Store, path: str) -> Dataset:
-    with explained(store.url):
+def in_file(store: Store, path: str) -> Dataset:
+    with explained(store):
         found = netcdf.contents(ObjectFile(store), path)
+    checked_count(store.url, found.variables)
     variables = {}
-    for name in _checked_count(store, found.variables):
-        volume = FileVolume(store, "netcdf", f"{path}/{name}".lstrip("/"))
-        variables[name] = variable_of(View.of(volume), Attributes(volume), name)
+    for name in found.variables:
+        volume = FileVolume(store, "netcdf", Choice(f"{path}/{name}".lstrip("/")))
+        variables[name] = variable_of(View.of(volume), volume.attributes, name)
     return described(store.locate(path), variables, found.attributes, format="netcdf", groups=tuple(found.groups))
 
 
-def _checked_count(store: Store, names: list[str]) -> list[str]:
+def checked_count(url: str, names: Sized) -> None:
     if len(names) > MOST_VARIABLES:
-        raise ConfigError(f"{store.url} has over {MOST_VARIABLES:,} members; open its arrays one by one")
-    return names
+        raise ConfigError(f"{url} has over {MOST_VARIABLES:,} members; open its arrays one by one")

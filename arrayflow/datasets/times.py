@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.datasets.coding import PACKING
 from arrayflow.datasets.dataset import TIMING
 from arrayflow.errors import ConfigError, require
+from arrayflow.formats.conventions import PACKING
 
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _EPOCH = "1970-01-01"

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from arrayflow.errors import CorruptDataError
-from arrayflow.formats.attributes import attributes_key, write_attributes
+from arrayflow.formats.attributes import RESERVED, attributes_key, write_attributes
 from arrayflow.formats.documents import Document, read_document
 from arrayflow.formats.layout import Layout
 from arrayflow.formats.spec import WRITABLE_FORMATS, Spec
@@ -85,6 +85,18 @@ def new_array(spec: Spec, attributes: Document, url: str, path: str = "") -> tup
         return Node(spec.format, False, main, stored).layout(url), documents
     write_attributes(main, spec.format, attributes)
     return Node(spec.format, False, main, main, path).layout(url), {attributes_key(spec.format): main}
+
+
+def redescribe(key: str, new: Document, stored: Document) -> None:
+    """Give a stored document of a Zarr or N5 array the coordinates of a new one. Other attributes stay."""
+    fields = {"zarr.json": ("dimension_names",), "attributes.json": ("axes", "resolution", "units", "offset")}
+    holders = [(stored, new, fields.get(key, ()))]
+    if key == "zarr.json":
+        stored, new = stored.setdefault("attributes", {}), new["attributes"]
+    for old, wanted, names in (*holders, (stored, new, RESERVED)):
+        for name in names:
+            old.pop(name, None)
+        old.update({name: wanted[name] for name in names if name in wanted})
 
 
 def new_group(format: str) -> dict[str, Document]:

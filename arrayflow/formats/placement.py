@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from arrayflow.errors import CorruptDataError
+from arrayflow.formats.conventions import are_categories
 from arrayflow.formats.documents import Document
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index
@@ -29,6 +30,7 @@ def record(spec: Spec) -> Document:
         "voxel_size": frame.voxel_size != plain.voxel_size and frame.voxel_size,
         "units": any(frame.units) and frame.units,
         "translation": any(frame.translation) and frame.translation,
+        "roles": dict(frame.roles),
         "kind": spec.kind != "image" and spec.kind,
     }
     return {"version": VERSION, **{name: value for name, value in fields.items() if value}}
@@ -47,8 +49,10 @@ def read_record(holder: Document, ndim: int) -> Placement:
         real_numbers("voxel_size", field("voxel_size", 1.0)),
         names(field("units", None)),
         real_numbers("translation", field("translation", 0.0)),
+        tuple((str(dim), str(role)) for dim, role in ours.get("roles", {}).items()),
     )
-    return Placement(whole_numbers("origin", field("origin", 0), None), frame, ours.get("kind", "image"))
+    kind = ours.get("kind", "labels" if are_categories(holder) else "image")
+    return Placement(whole_numbers("origin", field("origin", 0), None), frame, kind)
 
 
 def names(values: tuple[object, ...]) -> tuple[str | None, ...]:

@@ -55,6 +55,8 @@ class Spec:
     """False for Zarr v2's fill value of null, which xarray needs of a variable that has no missing values."""
     keeps_chunks: bool = False
     """For a source in a format that is not written: whether its chunks are worth passing on to a copy."""
+    is_revised: bool = False
+    """Whether the first release read this source otherwise, so that what it made of it may need repair."""
 
     @classmethod
     def plain(cls, format: str, shape: Index, dtype: np.dtype[Any], chunks: Index, frame: Frame) -> Spec:

@@ -22,6 +22,8 @@ class Frame:
     voxel_size: tuple[float, ...]
     units: tuple[str | None, ...]
     translation: tuple[float, ...]
+    roles: tuple[tuple[str, str], ...] = ()
+    """The name and the role of each axis that is no space, though its name does not show that."""
 
     HASHED_AS = "Frame(dims={dims}, voxel_size={voxel_size}, units={units}, translation={translation})"
 
@@ -37,6 +39,7 @@ class Frame:
             tuple(1.0 if a is None else self.voxel_size[a] for a in axes),
             tuple(None if a is None else self.units[a] for a in axes),
             tuple(0.0 if a is None else self.translation[a] for a in axes),
+            tuple(each for each in self.roles if each[0] in (self.dims[a] for a in axes if a is not None)),
         )
 
     def resample(self, steps: Index, offsets: Iterable[float]) -> Frame:
@@ -56,6 +59,12 @@ class Frame:
         return replace(self, voxel_size=tuple(each[0] for each in found), units=tuple(each[1] for each in found))
 
     def role(self, axis: int) -> str:
-        """Whether an axis is "time", "channel" or "space", going by its name."""
-        name = (self.dims[axis] or "").lower()
-        return "time" if name in _TIME else "channel" if name in _CHANNEL else "space"
+        """Whether an axis is "time", "channel", "space" or "other". Unless its file says so, that goes by its name."""
+        dim = self.dims[axis] or ""
+        usual = "time" if dim.lower() in _TIME else "channel" if dim.lower() in _CHANNEL else "space"
+        return dict(self.roles).get(dim, usual)
+
+    @property
+    def space(self) -> Index:
+        """The axes of space."""
+        return tuple(axis for axis in range(len(self.dims)) if self.role(axis) == "space")

@@ -60,6 +60,33 @@ def downsample(
     return out.view(data.dtype).reshape(shape)
 
 
+def summed(data: NDArray[Any], factors: Index, origin: Index) -> NDArray[Any]:
+    """The sum of each window of floats, less its NaNs. A window with nothing else gives NaN."""
+    totals, counts = np.where(data == data, data, 0).astype(np.float64), data == data
+    for axis, (size, factor, first) in enumerate(zip(data.shape, factors, origin, strict=True)):
+        starts = np.maximum(np.arange(-(first % factor), size, factor), 0)
+        totals, counts = np.add.reduceat(totals, starts, axis), np.logical_or.reduceat(counts, starts, axis)
+    return np.where(counts, totals, np.nan).astype(data.dtype)
+
+
+def around_circle(data: NDArray[Any], factors: Index, origin: Index, nodata: Any, period: float) -> NDArray[Any]:
+    """The mean of each window of angles. One with a jump of over half a turn in it is averaged across that seam."""
+    means = downsample(data, factors, "mean", origin, nodata)
+    angles = data if nodata is None else np.where(data == nodata, np.nan, data)
+    indices = [(np.arange(n) + first % f) // f for n, f, first in zip(data.shape, factors, origin, strict=True)]
+    jumps = np.zeros(data.shape, bool)
+    for axis, windows_of in enumerate(indices):
+        far = np.abs(np.diff(np.moveaxis(angles, axis, -1))) > period / 2
+        np.moveaxis(jumps, axis, -1)[..., 1:] |= far & (np.diff(windows_of) == 0)
+    if not jumps.any():
+        return means
+    least, greatest = (downsample(angles, factors, method, origin, np.nan) for method in ("min", "max"))
+    joined = angles + period * (greatest[np.ix_(*indices)] - angles > period / 2)
+    across = downsample(joined.astype(np.float64), factors, "mean", origin, np.nan)
+    across -= period * np.where(least < 0, across > period / 2, across >= period)
+    return np.where(downsample(jumps, factors, "max", origin), across, means).astype(data.dtype)
+
+
 def _slabs(box: Box, factors: Index, rows: NDArray[Any]) -> Iterator[tuple[Box, NDArray[Any]]]:
     """A large array in parts of whole windows along its first axis, which share one small table."""
     if len(rows) <= _KEPT_ROWS:

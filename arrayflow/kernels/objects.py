@@ -30,8 +30,8 @@ class Rows(NamedTuple):
     floats: Values
 
     @classmethod
-    def none(cls, ndim: int) -> Rows:
-        return cls(np.zeros((0, START + 2 * ndim), np.int64), np.zeros((0, COORDINATES + 2 * ndim)))
+    def none(cls, ndim: int, has_gaps: bool = False) -> Rows:
+        return cls(np.zeros((0, START + 2 * ndim), np.int64), np.zeros((0, COORDINATES + 2 * ndim + 2 * has_gaps)))
 
     @classmethod
     def join(cls, parts: list[Rows]) -> Rows:
@@ -54,19 +54,27 @@ class Rows(NamedTuple):
         return Rows(*_merged(order, self.integers, self.floats))
 
 
-def measured(places: Values, keys: Values, index: int, box: Box, values: Values | None) -> Rows:
-    """The rows of `keys`, where `places` is what `lookup.places` gives for them in `box`."""
+def measured(places: Values, keys: Values, index: int, box: Box, values: Values | None, has_gaps: bool = False) -> Rows:
+    """The rows of `keys`, where `places` is what `lookup.places` gives for them in `box`.
+
+    With `has_gaps`, NaN is left out of the values, and a last sum among the floats counts how often that was.
+    """
     width, shape = box.shape[-1], np.array(box.shape[:-1], np.int64)
     flat = np.zeros((0, 0), np.float32) if values is None else np.require(values, None, ["C", "W"]).reshape(-1, width)
-    rows = Rows(*_measured(places.reshape(-1, width), flat, len(keys), shape, np.array(box.start, np.int64)))
+    rows = Rows(*_measured(places.reshape(-1, width), flat, len(keys), shape, np.array(box.start, np.int64), has_gaps))
     rows.integers[:, INDEX], rows.integers[:, LABEL] = index, keys.view(np.int64)
     return rows
 
 
 @kernel
-def _measured(places: Values, values: Values, count: int, shape: Values, origin: Values) -> tuple[Values, Values]:
+def _measured(
+    places: Values, values: Values, count: int, shape: Values, origin: Values, has_gaps: bool
+) -> tuple[Values, Values]:
     ndim, width = len(origin), places.shape[1]
-    integers, floats = np.zeros((count, START + 2 * ndim), np.int64), np.zeros((count, COORDINATES + 2 * ndim))
+    integers, floats = (
+        np.zeros((count, START + 2 * ndim), np.int64),
+        np.zeros((count, COORDINATES + 2 * ndim + 2 * has_gaps)),
+    )
     integers[:, START : START + ndim], integers[:, START + ndim :] = 2**62, -(2**62)
     floats[:, LEAST], floats[:, GREATEST] = np.inf, -np.inf
     position = np.zeros(len(shape), np.int64)
@@ -88,6 +96,9 @@ def _measured(places: Values, values: Values, count: int, shape: Values, origin:
                 _add(floats, row, COORDINATES + 2 * axis, length * (first + (extent - 1) / 2), 0.0)
             for x in range(start, stop if len(values) else start):
                 value = np.float64(values[y, x])
+                if has_gaps and value != value:
+                    floats[row, -2] += 1
+                    continue
                 _widen(floats, row, value, value)
                 _add(floats, row, SUM, value, 0.0)
                 square, rest = exact_product(value, value)

@@ -21,31 +21,41 @@ _EXTREMES = {"min": np.fmin, "max": np.fmax}
 _WORD = 2**32
 
 
-def start(method: str, dtype: np.dtype[Any], width: int) -> State:
+def start(method: str, dtype: np.dtype[Any], width: int, nodata: int | None = None) -> State:
+    """Here and below, `nodata` is to integers what NaN is to floats."""
     if method not in _EXTREMES:  # The count, then the sum and the sum of squares.
         return np.zeros(({"count": 1, "std": 5}.get(method, 3), width))
+    if nodata is not None:
+        return np.full((1, width), nodata, dtype)
     if dtype.kind in "bf":
         return np.full((1, width), np.nan if dtype.kind == "f" else method == "min", dtype)
     return np.full((1, width), np.iinfo(dtype).max if method == "min" else np.iinfo(dtype).min, dtype)
 
 
-def add(method: str, state: State, rows: NDArray[Any]) -> None:
-    if method in _EXTREMES:
+def add(method: str, state: State, rows: NDArray[Any], nodata: int | None = None) -> None:
+    absent = None if nodata is None else rows == nodata
+    if method in _EXTREMES and absent is not None:
+        best = _EXTREMES[method].reduce(np.where(absent, start(method, rows.dtype, 1), rows), keepdims=True)
+        merge(method, state, np.where(absent.all(0), state, best), nodata)
+    elif method in _EXTREMES:
         _EXTREMES[method](state[0], _EXTREMES[method].reduce(rows), out=state[0])
     elif method == "count":
-        state[0] += np.count_nonzero(rows == rows, axis=0)
+        state[0] += np.count_nonzero(rows == rows if absent is None else ~absent, axis=0)
     elif method == "std":
-        _add_squares(state, _as_floats(rows))
+        _add_squares(state, _as_floats(rows, absent))
     elif rows.dtype.kind in "iu" and rows.itemsize == 8:  # A double holds each half exactly.
         low = rows & (_WORD - 1)
-        _add(state, _as_floats(low), 1.0)
-        _add(state, _as_floats(rows - low), 0.0)
+        _add(state, _as_floats(low, absent), 1.0)
+        _add(state, _as_floats(rows - low, absent), 0.0)
     else:
-        _add(state, _as_floats(rows), 1.0)
+        _add(state, _as_floats(rows, absent), 1.0)
 
 
-def merge(method: str, state: State, other: State) -> None:
+def merge(method: str, state: State, other: State, nodata: int | None = None) -> None:
     if method in _EXTREMES:
+        if nodata is not None:
+            np.copyto(state, other, where=state == nodata)
+            other = np.where(other == nodata, state, other)
         _EXTREMES[method](state, other, out=state)
         return
     state[0] += other[0]
@@ -80,9 +90,12 @@ def _whole(total: NDArray[Any], rest: NDArray[Any], dtype: np.dtype[Any]) -> NDA
     return np.asarray(high.astype(dtype) * _WORD + low.astype(dtype))
 
 
-def _as_floats(rows: NDArray[Any]) -> NDArray[Any]:
-    """So that each kernel compiles for two types only."""
-    return np.require(rows, np.result_type(rows.dtype, np.float32), ["C", "W"])
+def _as_floats(rows: NDArray[Any], absent: NDArray[np.bool_] | None) -> NDArray[Any]:
+    """So that each kernel compiles for two types only. Only integers come with `absent`, so they are copied."""
+    floats: NDArray[Any] = np.require(rows, np.result_type(rows.dtype, np.float32), ["C", "W"])
+    if absent is not None:
+        floats[absent] = np.nan
+    return floats
 
 
 @register_jitable  # type: ignore[untyped-decorator]

@@ -30,6 +30,8 @@ class Sizing:
     memory: Callable[[Index], int]  # the peak of a task whose block, cut to the array, has this shape
     halo: Index | None = None
     versioned: bool = False  # whether each source chunk has a version of its own for the receipt
+    limits: Index = ()
+    """Where not 0, a block grows for its size's sake only to lengths that divide these. So it spans no more files."""
 
     def grid(self, block: Index) -> Grid:
         return replace(self.unit, cell=block)
@@ -70,21 +72,24 @@ class Sizing:
         fewest, most = (FEWEST_TASKS // 8, 2 * BLOCK_BYTES) if any(self.halo or ()) else (FEWEST_TASKS, BLOCK_BYTES)
         while larger := [
             shape
-            for shape in self._larger(block, budget)
+            for shape in self._larger(block, budget, self.limits)
             if math.prod(self.cut(shape)) * self.itemsize <= most and self.grid(shape).count >= fewest
         ]:
             block = min(larger, key=cost)
         return block
 
-    def _larger(self, block: Index, budget: int) -> list[Index]:
+    def _larger(self, block: Index, budget: int, limits: Index = ()) -> list[Index]:
         """The blocks within the budget that are twice as long on one axis, the last axis first."""
         found = []
         for axis in reversed(range(len(block))):
             unit, size = self.unit.cell[axis], block[axis]
             whole = -(-(self.unit.bounds.stop[axis] - self.unit.anchor[axis]) // unit) * unit
-            shape = (*block[:axis], min(2 * size, whole), *block[axis + 1 :])
+            longer, limit = min(2 * size, whole), limits[axis] if limits else 0
+            if limit:
+                longer = next((n for n in range(2 * size, min(limit, 64 * size) + 1, size) if limit % n == 0), size)
+            shape = (*block[:axis], longer, *block[axis + 1 :])
             few = math.prod(shape) <= MOST_CHUNKS * math.prod(self.unit.cell)
-            if size < whole and few and self.peak(shape) <= budget:
+            if size < min(longer, whole) and few and self.peak(shape) <= budget:
                 found.append(shape)
         return found
 

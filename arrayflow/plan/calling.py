@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.masked import unmasked
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
 from arrayflow.runtime.functions import UserFunction
@@ -65,7 +65,7 @@ class Call:
 
     def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, io: TaskIO) -> NDArray[Any]:
         """The function's result, which must have `shape`."""
-        values = np.asarray(self.invoke(blocks, box, io))
+        values = unmasked(self.invoke(blocks, box, io))
         if values.shape != shape:
             raise ConfigError(
                 f"the function returned shape {values.shape} for a block of shape {blocks[0].shape}, but shape "

@@ -57,6 +57,7 @@ class Cascade:
             self.source.dtype.itemsize,
             lambda shape: self._memory(shape, self._least_tile()),
             versioned=self.source.has_chunk_versions,
+            limits=self.source.file_lengths,
         )
 
     def stage(self, name: str, block: Index, regions: list[Box], budget: int) -> Stage:

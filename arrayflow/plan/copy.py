@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
+from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.geometry import Box, Grid, Index
@@ -54,7 +55,7 @@ def copy(
 
 
 def copying(request: Request, view: View, target: Destination, **parameters: object) -> Operation:
-    out = request.target(target, view.spec, carry=view)
+    out = request.target(target, view.spec, Inheritance(view))
     request.per(view.frame.dims)
     mask = request.mask(out.view.box, view.frame)
     operation = Copy(
@@ -195,7 +196,15 @@ class Copy(Operation):
     def _writing(self) -> Sizing:
         overhead = max(self.source.volume.read_overhead, self.targets[0].volume.write_overhead)
         memory, versioned = partial(self._memory, overhead), self.source.has_chunk_versions
-        return Sizing(self.main.objects, self.source.chunks, self.main.dtype.itemsize, memory, versioned=versioned)
+        return Sizing(
+            self.main.objects,
+            self.source.chunks,
+            self.main.dtype.itemsize,
+            memory,
+            None,
+            versioned,
+            self.source.file_lengths,
+        )
 
     def _reading(self) -> Sizing:
         """Slabs of whole source chunks, which are cut into as few pieces as the budget allows."""
@@ -205,7 +214,10 @@ class Copy(Operation):
             piece = math.prod(map(min, shape, blocks.cell)) * itemsize
             return self._memory(max(self.source.volume.read_overhead, 3 * piece), shape)
 
-        return Sizing(self.source.chunks, blocks, itemsize, memory)
+        # A slab that reached into the next block would make a rerun read that one's files too.
+        lengths = zip(self.source.file_lengths, blocks.cell, self.source.box.shape, strict=True)
+        limits = tuple(block if length and block < whole else 0 for length, block, whole in lengths)
+        return Sizing(self.source.chunks, blocks, itemsize, memory, limits=limits)
 
 
 def _name(step: int, piece: Box) -> str:

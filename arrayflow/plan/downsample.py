@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from arrayflow.array.reduction import Method, Reduction, window_of
+from arrayflow.array.inheriting import Inheritance
+from arrayflow.array.reduction import Method, Reduction, reducible, window_of
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.errors import ConfigError
@@ -36,9 +37,10 @@ def downsample(
 
     Args:
         factors: by default, those that even out the voxels. A single number leaves time and channel alone.
-        method: "mode" for labels and "mean" for images by default. Integer means round halves to even, the
-            mode takes the smallest of tied values, and the median the lower middle.
-        nodata: a value to leave out of every window; NaN is allowed. A dataset's missing values are always left out.
+        method: by default "mode" for labels and categories, and "mean" for the rest. Integer means round
+            halves to even, the mode takes the smallest of tied values, and the median the lower middle.
+        nodata: a value to leave out of every window; NaN is allowed. For one array it replaces the missing values
+            that the array declares. A dataset's own missing values are always left out.
         variables: those of a dataset to downsample, with their coordinates. By default, all.
     """
     with Request(downsample, options, target, source) as request:
@@ -47,17 +49,18 @@ def downsample(
             from arrayflow.plan.datasets.coarsening import downsample_dataset
 
             return downsample_dataset(request, view, target, factors, method, nodata)
-        return request.plan(downsampling(request, view, target, factors=factors, method=method, nodata=nodata))
+        view, how = reducible(view, method, nodata)
+        return request.plan(downsampling(request, view, target, factors=factors, method=how, nodata=nodata))
 
 
 def downsampling(
     request: Request, view: View, target: Destination, *, factors: Any, method: str | None, nodata: Any
 ) -> Operation:
     spec, dims = view.spec, view.frame.dims
-    reduction = Reduction.of(method, nodata, spec, request.options.get("kind") or "", request.rounding)
+    reduction = Reduction.of(method, nodata, view, request.options.get("kind"), request.rounding)
     window = window_of(factors, spec, request.per(dims))
     natural = reduction.coarser(spec, window)
-    out = request.target(target, natural, carry=view)
+    out = request.target(target, natural, Inheritance(view))
     try:
         mask = request.mask(natural.box, natural.frame)
     except ConfigError:

@@ -1,9 +1,14 @@
-"""Filters that work out their own halo. A single size leaves time and channel axes alone."""
+"""Filters that work out their own halo. A single size leaves time and channel axes alone.
+
+Values that the source declares missing are left out of every window, and stay missing.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -11,9 +16,14 @@ from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
 from arrayflow.array.handle import Array
+from arrayflow.array.inheriting import Inheritance
+from arrayflow.array.interpreting import as_stored, as_values, coding_of, unpacked, value_attributes
+from arrayflow.array.meaning import Meaning
 from arrayflow.array.specs import checked_dtype, derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, suggest
+from arrayflow.formats.conventions import ABOUT_VALUES, FILL
+from arrayflow.formats.units import spelled_out
 from arrayflow.geometry import Index
 from arrayflow.geometry.axes import PerAxis, per_axis, real_numbers, whole_numbers
 from arrayflow.plan.calling import Call
@@ -53,7 +63,7 @@ def gaussian(
         boundary, cval: as for `map_blocks`.
     """
     with Request(gaussian, options, target, source) as request:
-        view = _real(request, source)
+        given, view = _real(request, source, as_values)
         sigmas = real_numbers(
             "sigma", per_axis("sigma", sigma, view.frame.dims, [0] * view.box.ndim, _fixed(request, view))
         )
@@ -62,7 +72,11 @@ def gaussian(
         dtype = np.result_type(view.dtype, np.float32)
         keywords = {"sigma": _own(request, view, sigmas), "dtype": dtype.str, "whole": _is_whole(request, target)}
         halo = [int(_SIGMAS * each + 0.5) for each in sigmas]
-        return _filter(request, _gaussian, keywords, view, target, halo, dtype, boundary=boundary, cval=cval)
+        nodata = view.meaning and view.meaning.nodata(view.dtype)
+        place = Inheritance(
+            given, whole=False, added={FILL: nodata if keywords["whole"] else np.nan} if view.meaning else {}
+        )
+        return _filter(request, _gaussian, keywords, view, place, target, halo, dtype, boundary=boundary, cval=cval)
 
 
 @following
@@ -77,13 +91,14 @@ def median(
 ) -> Plan:
     """The median of a box of `size` elements, as `scipy.ndimage.median_filter` gives it. A NaN in the box gives NaN."""
     with Request(median, options, target, source) as request:
-        view = _real(request, source)
+        given, view = _real(request, source, _in_order)
         sizes = whole_numbers(
             "size", per_axis("size", size, view.frame.dims, [1] * view.box.ndim, _fixed(request, view)), 1
         )
         _check_footprint(sizes)
         keywords = {"passes": ("median",), "size": _own(request, view, sizes), "is_ball": False}
-        return _filter(request, _ranked, keywords, view, target, [n // 2 for n in sizes], boundary=boundary, cval=cval)
+        place, halo = _with_coding(given, view), [n // 2 for n in sizes]
+        return _filter(request, _ranked, keywords, view, place, target, halo, boundary=boundary, cval=cval)
 
 
 @following
@@ -102,7 +117,7 @@ def morphology(
         radius: in elements. A box is twice that and 1 long, and a ball is the ellipsoid that fits in it.
     """
     with Request(morphology, options, target, source) as request:
-        view = _real(request, source)
+        stored, view = _real(request, source, _in_order)
         for name, value, choices in (
             ("operation", operation, list(_PASSES)),
             ("footprint", footprint, ["box", "ball"]),
@@ -115,7 +130,9 @@ def morphology(
         if footprint == "ball":
             _check_footprint(sizes)
         keywords = {"passes": passes, "size": _own(request, view, sizes), "is_ball": footprint == "ball"}
-        return _filter(request, _ranked, keywords, view, target, [len(passes) * n for n in radii])
+        return _filter(
+            request, _ranked, keywords, view, _with_coding(stored, view), target, [len(passes) * n for n in radii]
+        )
 
 
 @following
@@ -130,13 +147,14 @@ def distance(
     """The Euclidean distance from each element to the nearest zero, as float32 in the units of the voxel size.
 
     It equals `scipy.ndimage.distance_transform_edt` up to `max_distance`, and is `max_distance` beyond.
+    A missing value counts as zero.
 
     Args:
         threshold: the distance is to the nearest value below this, in place of zero.
         options: `voxel_size` replaces the source's.
     """
     with Request(distance, options, target, source) as request:
-        view, (most,) = _real(request, source), real_numbers("max_distance", [max_distance])
+        (stored, view), (most,) = _real(request, source, as_values), real_numbers("max_distance", [max_distance])
         if not 0 < most < 1e30:
             raise ConfigError(
                 f"max_distance={max_distance} must be above 0; give about the radius of the largest object"
@@ -144,23 +162,48 @@ def distance(
         given = {name: options.get(name) for name in ("voxel_size", "units") if options.get(name) is not None}
         frame = derive_spec(view.spec, {**given, "format": "zarr3"}).frame if given else view.frame
         axes = [axis for axis in range(view.box.ndim) if axis not in _fixed(request, view)]
-        if len({frame.units[axis] for axis in axes} - {None}) > 1:
+        if len({spelled_out(unit) for axis in axes if (unit := frame.units[axis])}) > 1:
             raise ConfigError(f"the axes have the units {frame.units}; give voxel_size= and units= in one unit")
         sizes = tuple(abs(size) if axis in axes else 0 for axis, size in enumerate(frame.voxel_size))
         halo = [min(math.ceil(most / size), n) if size else 0 for size, n in zip(sizes, view.box.shape, strict=True)]
         keywords = {"sizes": _own(request, view, sizes), "most": most, "threshold": checked_threshold(threshold)}
         keywords["whole"] = _is_whole(request, target)
         # A repeated edge brings no zero nearer.
-        return _filter(request, _distance, keywords, view, target, halo, np.dtype(np.float32), boundary="nearest")
+        return _filter(
+            request,
+            _distance,
+            keywords,
+            view,
+            Inheritance(stored, whole=False),
+            target,
+            halo,
+            np.dtype(np.float32),
+            boundary="nearest",
+        )
 
 
-def _real(request: Request, source: Source) -> View:
+def _real(request: Request, source: Source, interpret: Callable[[View], View]) -> tuple[View, View]:
+    """The source as it was given, and with its meaning."""
     view = request.source(source)
     if view.dtype.kind not in "biuf" or view.box.ndim == len(request.per(view.frame.dims)):
         raise ConfigError(
             f"{request.name} needs real numbers along one axis or more, not {view.dtype} {view.box.shape}"
         )
-    return view
+    values = interpret(view)
+    return view, replace(values, meaning=values.meaning and replace(values.meaning, period=None).or_none())
+
+
+def _in_order(view: View) -> View:
+    """The stored numbers, if they sort as their values do."""
+    return as_values(view) if (coding_of(view).scale or 1) < 0 else as_stored(view)
+
+
+def _with_coding(given: View, view: View) -> Inheritance:
+    """For a result that is made of the numbers of `view`."""
+    attrs = value_attributes(view)
+    if view.volume is not given.volume:
+        attrs = unpacked(given, coding_of(given), value_attributes(given), None)[1] | {FILL: np.nan}
+    return Inheritance(given, whole=False, added={name: attrs[name] for name in ABOUT_VALUES if name in attrs})
 
 
 def _is_whole(request: Request, target: Destination) -> bool:
@@ -193,54 +236,59 @@ def _filter(
     function: Callable[..., Values],
     keywords: dict[str, Any],
     view: View,
+    place: Inheritance,
     target: Destination,
     halo: list[int],
     dtype: np.dtype[Any] | None = None,
     **edges: Any,
 ) -> Plan:
     inherits = {} if dtype is None else {"dtype": dtype, "fill_value": dtype.type(0), "kind": "image"}
-    call, working = (
-        Call.of(function, 1, keywords, None, 1),
-        18 if function is _distance else 3 * view.dtype.itemsize + 6,
+    working = 18 if function is _distance else 3 * view.dtype.itemsize + 6
+    working += (2 * view.dtype.itemsize + 12) * bool(view.meaning)
+    call = Call.of(
+        functools.partial(function, meaning=view.meaning) if view.meaning else function, 1, keywords, None, 1
     )
     return mapping_plan(
-        request, MapBlocks, call, (view,), target, halo=halo, inherits=inherits, working=working, **edges
+        request, MapBlocks, call, (view,), target, halo=halo, inherits=inherits, working=working, place=place, **edges
     )
 
 
-def _gaussian(block: Values, sigma: tuple[float, ...], dtype: str, whole: bool) -> Values:
-    import scipy.ndimage
+def _absent(block: Values, meaning: Meaning | None) -> Values | None:
+    return absent if meaning and (absent := meaning.absent(block)).any() else None
 
-    values = block.astype(dtype, copy=False)
-    smooth: Values = scipy.ndimage.gaussian_filter(values, sigma, truncate=_SIGMAS, output=values)
+
+def _gaussian(
+    block: Values, sigma: tuple[float, ...], dtype: str, whole: bool, meaning: Meaning | None = None
+) -> Values:
+    from arrayflow.kernels import filters
+
+    absent = _absent(block, meaning)
+    smooth = filters.gaussian(block.astype(dtype, copy=False), sigma, _SIGMAS, absent)
+    if whole and meaning and absent is not None:
+        smooth = np.where(absent, np.float64(meaning.nodata(block.dtype)), smooth)
     return np.rint(smooth, out=smooth) if whole else smooth
 
 
-def _ranked(block: Values, passes: tuple[str, ...], size: Index, is_ball: bool) -> Values:
-    import scipy.ndimage
+def _ranked(
+    block: Values, passes: tuple[str, ...], size: Index, is_ball: bool, meaning: Meaning | None = None
+) -> Values:
+    from arrayflow.kernels import filters
 
-    shape: dict[str, Any] = {"size": size}
-    if is_ball:
-        offsets = np.ix_(*(np.arange(n) - n // 2 for n in size))
-        shape = {"footprint": sum((each / (len(each.flat) // 2 or 1)) ** 2 for each in offsets) <= 1 + 1e-9}
-    values: Values = block.astype(np.float32) if block.dtype == np.float16 else block
-    ranks, unknown = None, None
-    if block.dtype.kind == "f" and np.isnan(block).any():  # What SciPy makes of NaN depends on where a line starts.
-        unknown, values = np.isnan(block), np.where(np.isnan(block), 0, values)
-    elif block.dtype.kind != "f" and block.itemsize == 8 and max(int(block.max()), -int(block.min())) > 2**53:
-        ranks, values = np.unique(block, return_inverse=True)  # SciPy compares doubles.
-    for name in passes:
-        values = getattr(scipy.ndimage, f"{name}_filter")(
-            values.view("u1") if values.dtype == bool else values, **shape
-        )
-        unknown = None if unknown is None else scipy.ndimage.maximum_filter(unknown, **shape)
-    if unknown is not None:
-        values[unknown] = np.nan
-    return cast(values if ranks is None else ranks[values], block.dtype, "the filter")
+    absent = _absent(block, meaning)
+    values = cast(filters.ranked(block, passes, size, is_ball, absent), block.dtype, "the filter")
+    return values if absent is None else np.where(absent, block, values)
 
 
-def _distance(block: Values, sizes: tuple[float, ...], most: float, threshold: float | None, whole: bool) -> Values:
+def _distance(
+    block: Values,
+    sizes: tuple[float, ...],
+    most: float,
+    threshold: float | None,
+    whole: bool,
+    meaning: Meaning | None = None,
+) -> Values:
     from arrayflow.kernels.distance import distances
 
-    found = distances(block != 0 if threshold is None else block >= threshold, sizes, most)
+    inside = block != 0 if threshold is None else block >= threshold
+    found = distances(inside & ~meaning.absent(block) if meaning else inside, sizes, most)
     return np.rint(found, out=found) if whole else found

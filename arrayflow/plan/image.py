@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import methodcaller
+from typing import Any
 
 from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import edit_document
@@ -37,14 +40,15 @@ class Image:
     axes: Arrangement
     method: str
     base: Target | None  # level 0, unless that is the source
+    carried: Mapping[str, Any]  # the source's channels, and the colours of its labels
 
     def check(self) -> bool:
         """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
         return self.base is not None and self.base.check()
 
     def prepare(self) -> None:
-        if self.check():
-            erase(self.store)
+        if self.base and self.check():
+            erase(self.base.folder)
         if (documents := encoded_group(self.specs[0].format)) and read_node(self.store) is None:
             with suppress(ExistsError):
                 write_metadata(self.store, self.specs[0].format, documents)
@@ -56,7 +60,7 @@ class Image:
         """
         format, specs = self.specs[0].format, [spec.take(self.axes) for spec in self.specs]
         if format in ZARR_FORMATS:
-            edit_attributes(self.store, format, lambda attrs: ome.write_levels(attrs, self.paths, specs, self.method))
+            edit_attributes(self.store, format, functools.partial(self._describe, specs))
             if specs[0].kind == "labels" and (folder := self.store.parent()) and folder.name == ome.LABELS:
                 self._register(folder, format)
         elif format == "n5":
@@ -67,6 +71,10 @@ class Image:
         else:
             edit_document(self.store, attributes_key(format), self._drop_old_scales)
         refresh(self.store, format, self.paths, complete=False)
+
+    def _describe(self, specs: list[Spec], attributes: Document) -> None:
+        ome.write_levels(attributes, self.paths, specs, self.method)
+        ome.describe_image(attributes, specs[0], self.carried)
 
     def _register(self, folder: Store, format: str) -> None:
         """As labels of the image around `folder`, if there is one."""
@@ -124,7 +132,9 @@ def image_around(view: View) -> tuple[Store, list[str]]:
         group = volume.home if volume.layout.path else volume.store.parent()
         node = read_node(group, spec.format) if group else None
         paths = level_paths(group, node) if group and node and node.is_group else []
-        if group and paths[:1] == [path]:
+        if group and node and paths[:1] == [path]:
+            if spec.format in ZARR_FORMATS and ome.has_named_systems(node.attributes):
+                raise ConfigError(f"{group.url} is OME-Zarr 0.6, which we only read; give pyramid a target")
             return group, paths
         if group and path not in paths and path == ("s0" if spec.format == "n5" else "0"):
             if spec.format == "zarr3" and not all(spec.frame.dims):

@@ -14,6 +14,7 @@ from arrayflow.array.casting import cast
 from arrayflow.array.commit import require_conditions
 from arrayflow.array.halo import padded_reach, read_padded
 from arrayflow.array.handle import Array, view_of
+from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.naming import lined_up
 from arrayflow.array.opening import open
 from arrayflow.array.specs import checked_dims
@@ -103,6 +104,7 @@ def mapping_plan(
     inherits: Mapping[str, Any] | None = None,
     working: int = 0,
     own: Mapping[str, Any] | None = None,
+    place: Inheritance | None = None,
 ) -> Plan:
     """A new target `inherits` those fields of a Spec in place of the source's. `own` has the fields of `kind`."""
     first, dims = views[0], views[0].frame.dims
@@ -116,7 +118,7 @@ def mapping_plan(
     natural = replace(natural, **(inherits or {}))
 
     in_place = _in_place(request, views, target, natural, halos) if kind.may_overwrite else None
-    out = in_place or request.target(target, natural)
+    out = in_place or request.target(target, natural, place or Inheritance(first, whole=False, dropped=dropped))
     mask, stores = request.mask(natural.box, natural.frame), request.files(files)
     settings = Named(
         kwargs=call,

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.interpreting import as_stored
+from arrayflow.array.naming import without_extra_axes
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
+from arrayflow.formats.units import size_ratio
 from arrayflow.geometry import Box, Frame, Index
 from arrayflow.runtime.operation import Part
 
@@ -36,6 +39,7 @@ class Mask:
     @classmethod
     def over(cls, view: View, bounds: Box, frame: Frame) -> Mask:
         """Fit a mask to an array. Its axes match by name if all have one there, or else the last ones."""
+        view = as_stored(without_extra_axes(view, frame.dims))
         dims, ndim = view.frame.dims, view.box.ndim
         by_name = all(dim is not None and dim in frame.dims for dim in dims)
         axes = tuple(map(frame.dims.index, dims)) if by_name else tuple(range(bounds.ndim - ndim, bounds.ndim))
@@ -43,7 +47,7 @@ class Mask:
             if dim is not None and dim in frame.dims and frame.dims.index(dim) != axis:
                 raise ConfigError(f"a mask with axes {dims} does not fit the axes {frame.dims}; rename its axes")
         fits = [
-            _fit(bounds.take([axis]), view.box.take([m]), view.frame.voxel_size[m] / (frame.voxel_size[axis] or 1))
+            _fit(bounds.take([axis]), view.box.take([m]), size_ratio(view.frame, m, frame, axis))
             for m, axis in enumerate(axes)
             if axis >= 0
         ]
@@ -74,14 +78,14 @@ class Mask:
         cells = self.needs(box)[1]
         if not self.view.fill_value and self.view.is_absent(cells, trace):
             return True
-        return cells.size <= most and not self.view.read(cells, trace).any()
+        return cells.size <= most and not self._kept(cells, trace).any()
 
     def keep(self, box: Box, trace: Trace) -> Keep | None:
         """Which elements of `box` are kept, broadcast to its shape; None if there are none."""
         cells = self.needs(box)[1]
         if not self.view.fill_value and self.view.is_absent(cells, trace):
             return None
-        kept: Keep = self.view.read(cells, trace) != 0
+        kept = self._kept(cells, trace)
         if not kept.any():
             return None
         under = box.scale(self.window).intersect(self.bounds)
@@ -94,6 +98,11 @@ class Mask:
                 kept = np.logical_or.reduceat(kept, starts, m)
         others = [axis for axis in range(box.ndim) if axis not in self.axes]
         return np.broadcast_to(np.expand_dims(kept.transpose(np.argsort(self.axes)), others), box.shape)
+
+    def _kept(self, cells: Box, trace: Trace) -> Keep:
+        values = self.view.read(cells, trace)
+        kept: Keep = values != 0
+        return kept & self.view.present(values) if self.view.meaning else kept
 
 
 def masked(data: NDArray[Any], keep: Keep, fill: Any) -> NDArray[Any]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, Unpack
 
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.levels import level_paths, open_level
+from arrayflow.array.naming import without_extra_axes
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, PlanError
 from arrayflow.formats import ome
@@ -25,7 +26,7 @@ from arrayflow.stores import Location, Store
 
 P = ParamSpec("P")
 
-_SHARED = ("memory", "overwrite", "durable", "storage_options")
+SHARED = ("memory", "overwrite", "durable", "storage_options")
 
 
 class Levels(NamedTuple):
@@ -81,7 +82,7 @@ def overlay(labels: Source, image: Location | Plan, *, name: str = "labels", **o
     """
     with Request(overlay, options, image, labels) as request:
         view = request.source(labels)
-        if not isinstance(name, str) or name[:1] in ("", ".", "_") or set(name) & set("/\\\0") or name == "zarr.json":
+        if not is_plain_name(name):
             raise ConfigError(f"name={name!r} cannot name a group; use letters, digits, '-' and '_'")
         levels, after = None, None
         if isinstance(image, Plan):
@@ -101,6 +102,7 @@ def overlay_on(request: Request, view: View, image: Levels, name: str, after: Vi
     """`given` has keywords of `pyramid`."""
     if view.dtype.kind not in "iu":
         raise ConfigError(f"an overlay has integer labels, but these are {view.dtype}; convert them with astype()")
+    view = without_extra_axes(view, image.specs[0].frame.dims) if all(view.frame.dims) else view
     axes, every = image.axes_of(view), tuple(range(len(image.specs[0].shape)))
     missing = [axis for axis in every if axis not in axes]
     view = view_of(Array(view)[(*[None] * len(missing), ...)].transpose(*map([*missing, *axes].index, every)))
@@ -110,6 +112,15 @@ def overlay_on(request: Request, view: View, image: Levels, name: str, after: Vi
         given |= image.steps(every)
     group = image.store.child(f"{ome.LABELS}/{name}", durable=options.get("durable", True))
     return pyramid_of(request, request.source(Array(view)), group, after=after, **given)
+
+
+def is_plain_name(name: object) -> bool:
+    return (
+        isinstance(name, str)
+        and name[:1] not in ("", ".", "_")
+        and not set(name) & set("/\\\0")
+        and name != "zarr.json"
+    )
 
 
 def overlaid(builder: Callable[P, Plan]) -> Callable[P, Plan]:
@@ -132,7 +143,7 @@ def overlaid(builder: Callable[P, Plan]) -> Callable[P, Plan]:
             raise PlanError(f"{levels.store.url} has one level; write the labels elsewhere, and use af.plan.overlay")
         if not view.producer.in_place:
             call.arguments["options"] = levels.keywords(view, axes) | options
-        shared = {name: options[name] for name in _SHARED if name in options}
+        shared = {name: options[name] for name in SHARED if name in options}
         return pyramid(builder(*call.args, **call.kwargs), method="mode", **steps, **shared)
 
     return build

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from arrayflow.array.creating import missing_groups
+from arrayflow.array.inheriting import Inheritance, view_attributes, warn_of_lost
 from arrayflow.array.levels import MOST_LEVELS
-from arrayflow.array.reduction import Method, Reduction, checked_factors
+from arrayflow.array.reduction import Method, Reduction, checked_factors, reducible
 from arrayflow.array.specs import derive_spec
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
-from arrayflow.errors import ConfigError
+from arrayflow.errors import ConfigError, warn
 from arrayflow.formats import ome
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
 from arrayflow.geometry import Box, Index
@@ -27,7 +28,7 @@ from arrayflow.plan.cascade import Cascade
 from arrayflow.plan.following import following
 from arrayflow.plan.image import Image, fixed_axes, image_around, image_axes, new_paths
 from arrayflow.plan.mask import Mask
-from arrayflow.plan.request import Labelled, Options, Request
+from arrayflow.plan.request import Labelled, Options, Request, warn_unless_ome
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.operation import Operation, Part, Stage
 from arrayflow.runtime.plan import Plan
@@ -49,7 +50,8 @@ def pyramid(
     """Write `source` and ever coarser levels of it as a multiscale image. It is read once.
 
     The levels are `target/0`, `target/1`, ... of OME-Zarr, `target/s0`, ... of N5, or the scales of precomputed.
-    Those of a dataset are the groups `target/0`, `target/1`, ...
+    Those of a dataset are the groups `target/0`, `target/1`, ... An OME-Zarr target also gets the source's channel
+    names and colours, and the label images under its `labels/`.
 
     Args:
         target: None adds the levels to the image that `source` is level 0 of.
@@ -67,11 +69,13 @@ def pyramid(
             return pyramid_dataset(request, view, target, levels, factors, method, nodata)
         if not isinstance(target, str | os.PathLike | None):
             raise ConfigError(f"a pyramid's target is the path or URL of a group, not {type(target).__name__}")
+        from arrayflow.plan.label_images import with_labels
         from arrayflow.plan.overlay import image_above, overlay_on
 
         if target and (image := image_above(target, pyramid, options)):
             return overlay_on(request, view, image, request.store(target).name, None, **own)
-        return pyramid_of(request, view, None if target is None else request.store(target), **own)
+        plan = pyramid_of(request, view, None if target is None else request.store(target), **own)
+        return plan if target is None else with_labels(request, view, plan)
 
 
 def pyramid_of(
@@ -85,9 +89,12 @@ def pyramid_of(
     after: View | None = None,
 ) -> Plan:
     """It runs `after` the plan that makes that view."""
-    options = request.options
+    options, given = request.options, view
+    view, method = reducible(view, method, nodata)
     if target is None:
-        group, paths = image_around(view)
+        group, paths = image_around(given)
+        if view.casts:
+            raise ConfigError(f"{view.volume.url} has the attribute _Unsigned; give pyramid a target")
         group = group.child("", durable=options.get("durable", True))
         group.check_writable()
         view = _with_names(view, view.spec.format)
@@ -99,17 +106,22 @@ def pyramid_of(
         missing_groups(group, base.format)
         # Windows follow the coordinates that level 0 will have.
         view = replace(view.move_to(base.origin), frame=base.frame)
-    reduction = Reduction.of(method, nodata, view.spec, base.kind, request.rounding)
+    reduction = Reduction.of(
+        method, nodata, view, "labels" if base.kind == "labels" else options.get("kind"), request.rounding
+    )
     axes = image_axes(base, view.spec if target else base)
     specs, steps = level_steps(base, levels, factors, reduction, request.per(base.frame.dims), fixed_axes(base, axes))
     paths = new_paths(group, paths, [spec.take(axes) for spec in specs])
     if len(set(paths)) < len(paths) or (target is None and not steps):
         raise ConfigError(f"there is no level to add to {group.url}, or its name is taken; give pyramid a target")
 
+    carry = Inheritance(view)
     targets = [
-        request.new_target(group, path, spec, spec.origin, view, axes) for path, spec in zip(paths, specs, strict=True)
+        request.new_target(group, path, spec, spec, carry, axes) for path, spec in zip(paths, specs, strict=True)
     ]
     targets[0] = replace(targets[0], group=None if target is None else group)
+    targets = [each if target is None and not n else request.repaired(each) for n, each in enumerate(targets)]
+    carried = {} if target is None else _of_image(view, group, base)
     image = Image(
         group,
         tuple(paths),
@@ -117,6 +129,7 @@ def pyramid_of(
         axes,
         reduction.method,
         None if target is None else targets[0],
+        carried,
     )
     mask = request.mask(view.box, view.frame)
     operation = Pyramid(
@@ -245,6 +258,21 @@ class Pyramid(Operation):
         for step in reversed(self.steps):
             boxes.insert(0, boxes[0].scale(step))
         return [region, *(box.intersect(spec.box) for box, spec in zip(boxes[1:], self.image.specs[1:], strict=True))]
+
+
+def _of_image(view: View, group: Store, base: Spec) -> dict[str, Any]:
+    """What the image's group takes over from the source. It warns of what will not be as OME-Zarr has it."""
+    attributes = view_attributes(view)[0]
+    found = {name: attributes[name] for name in ome.OF_IMAGE if name in attributes}
+    if base.format not in ZARR_FORMATS:
+        warn_unless_ome(group, f"its format is {base.format}")
+        warn_of_lost(list(found), view.volume.url)
+    elif sum(base.frame.role(axis) in ("channel", "other") for axis in range(len(base.shape))) > 1:
+        warn(
+            f"{group.url} will be no valid OME-Zarr image, which has one axis at most besides time and space, but the "
+            f"axes are {base.frame.dims}; for other readers than arrayflow, take one index of the others with isel()"
+        )
+    return found
 
 
 def _with_names(view: View, format: str) -> View:

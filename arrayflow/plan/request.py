@@ -16,10 +16,12 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.attributes import Attributes, checked_attributes, writable
+from arrayflow.array.attributes import checked_attributes, writable
 from arrayflow.array.creating import missing_groups, with_place_format
 from arrayflow.array.fitting import Arrangement, arrangement, chosen_format, seen_as
 from arrayflow.array.handle import Array, view_of
+from arrayflow.array.inheriting import Inheritance
+from arrayflow.array.interpreting import coding_of
 from arrayflow.array.levels import if_readable
 from arrayflow.array.opening import open
 from arrayflow.array.specs import SpecOptions, check_keywords, checked_dims, checked_dtype, derive_spec
@@ -29,17 +31,20 @@ from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.datasets.labelled import from_xarray, is_labelled
-from arrayflow.datasets.opening import open_dataset
-from arrayflow.errors import ConfigError, GroupError, PlanError
-from arrayflow.formats.attributes import LINKS
+from arrayflow.datasets.many import is_file_list, listed, open_files, open_group
+from arrayflow.errors import ConfigError, GroupError, PlanError, warn
+from arrayflow.formats import ome
+from arrayflow.formats.conventions import FILL
 from arrayflow.formats.documents import dump_document, read_document
 from arrayflow.formats.nodes import new_array
 from arrayflow.formats.spec import Spec
+from arrayflow.formats.units import in_one_unit
 from arrayflow.geometry import Box, Dims, Frame, Index
 from arrayflow.geometry.axes import Axes, PerAxis, Region, cell_shape, find_axes, find_region, is_whole, per_axis
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
 from arrayflow.identity.encoding import digest
 from arrayflow.plan.mask import Mask
+from arrayflow.plan.repairing import repaired
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import overlap
@@ -51,15 +56,18 @@ from arrayflow.stores.urls import shared_options
 
 Source = Location | Array | Plan | NDArray[Any]
 Labelled = Source | Any
-"""A source that may also be a dataset: a Zarr group, a NetCDF file, or an xarray Dataset or DataArray."""
+"""A source that may also be a dataset: a Zarr group, one or many NetCDF files, or an xarray Dataset or DataArray."""
 Destination = Location | Array
 
 _MANY_OBJECTS, _TINY_BYTES = 100_000, 16 * 1024
+_PLACING = ("origin", "voxel_size", "translation", "like")
 
 
 class Options(SpecOptions, total=False):
     """The keywords of every builder. Those of `af.create` apply to a target that is a URL."""
 
+    series: int | None
+    concat_dim: str | None
     region: Region | None
     mask: Source | None
     memory: int | str | None
@@ -81,11 +89,14 @@ class Request:
     ) -> None:
         self.name, self.options, self._builder = builder.__name__, options, builder
         self.again: Callable[[], Plan] | None = None  # for a dataset: makes the same call
+        self.sources: list[View] = []  # all that it has opened
+        self.lineage = ""  # see `Target.lineage`
         with self:
             own = [name for name in inspect.signature(builder).parameters if name != "options"]
             check_keywords(self.name, options, [*own, *Options.__annotations__])
             self.budget = parse_bytes("memory", "512MiB" if options.get("memory") is None else options["memory"])
             others = [options.get(name) for name in ("mask", "like", "scratch")]
+            sources = tuple(each for source in sources for each in (source if is_file_list(source) else [source]))
             self.options_for = shared_options(options.get("storage_options"), target, *sources, *others)
 
     def __enter__(self) -> Request:
@@ -110,31 +121,44 @@ class Request:
         elif isinstance(value, np.ndarray):
             return View.of(HeldVolume(value))
         elif isinstance(value, str | os.PathLike):
-            value = open(value, storage_options=self.options_for(value))
+            series = self.options.get("series") if role == "source" else None
+            value = open(value, series=series, storage_options=self.options_for(value))
         if not isinstance(value, Array):
             raise ConfigError(f"a {role} is a path, URL, Array, plan or NumPy array, not {type(value).__name__}")
         if is_bound(view_of(value)):
             raise ConfigError(f"a plan cannot use {value.url} through a transaction; commit that, and give the array")
+        self.sources.append(view_of(value))
         return view_of(value)
 
     def source(self, value: Source, rename: bool = True) -> View:
         """The source's view. It takes the names in `dims=`, so that other keywords can use them."""
         view = self.view(value)
+        if self.options.get("concat_dim") is not None:
+            raise ConfigError(f"concat_dim= is for many NetCDF files, but {view.volume.url} is one array; leave it out")
+        if self.options.get("series") is not None and not isinstance(value, str | os.PathLike):
+            raise ConfigError("series= is for a source that is a path; give it to af.open instead")
         if rename and self.options.get("dims") is not None:
             return replace(view, frame=replace(view.frame, dims=checked_dims(self.options["dims"], view.box.ndim)))
         return view
 
     def either(self, source: Labelled, target: object, rename: bool = True, **keywords: Any) -> View | Dataset:
         """The source's view, or the dataset that it is. `keywords` are the builder's own, with `variables`."""
+        concat_dim = self.options.get("concat_dim")
         if is_labelled(source):
             found = from_xarray(source)
+        elif is_file_list(source):
+            found = open_files(
+                listed([open_store(each, options=self.options_for(each)) for each in source]),
+                concat_dim,
+                keywords["variables"],
+            )
         elif isinstance(source, Plan) and isinstance(only_step(source), Bundle):
             found = cast(Bundle, only_step(renewed(source))).output
         else:
             try:
                 view = self.source(source, rename)
             except GroupError as group:
-                found = open_dataset(*group.args[1:])
+                found = open_group(group, concat_dim, keywords["variables"])
                 if not found.variables:
                     raise
             else:
@@ -145,12 +169,18 @@ class Request:
             self.repeat(source, target, keywords)
         if not found.variables:
             raise ConfigError(f"{found.url} has no variables; check the source")
+        if concat_dim is not None and not found.is_many:
+            raise ConfigError(f"concat_dim= is for many NetCDF files, but {found.url} is one dataset; leave it out")
+        self.sources += [variable.view for variable in found.variables.values()]
+        self.lineage = digest(self.name, found.url) if found.is_many else ""
         return found.select(keywords["variables"]).checked()
 
     def repeat(self, source: object, target: object, keywords: Mapping[str, Any]) -> None:
         """Have the plan built again for each use, whatever the working directory is by then."""
 
         def absolute(value: object) -> object:
+            if is_file_list(value):
+                return list(map(absolute, value))
             is_path = isinstance(value, str | os.PathLike) and "://" not in str(value)
             return open_store(cast(Location, value)).url if is_path else value
 
@@ -220,29 +250,54 @@ class Request:
         given = self.options.get("dims")
         return natural.frame.dims if given is None else checked_dims(given, len(natural.shape))
 
-    def target(self, value: Destination, natural: Spec, carry: View | None = None) -> Target:
+    def target(self, value: Destination, natural: Spec, carry: Inheritance | None = None) -> Target:
         """The target for values in `natural.box`. A new one gets the attributes of `carry`."""
         if isinstance(value, Array):
             return self._opened(view_of(value), natural)
         if not isinstance(value, str | os.PathLike):
             raise ConfigError(f"a target is a path, a URL or a writable Array, not {type(value).__name__}")
         store = self.store(value)
+        if natural.format == "tiff" and not (carry and (carry.whole or FILL in carry.added)):
+            natural = replace(natural, fill_value=natural.dtype.type(0))  # It does not inherit the no-data value.
         spec = self.spec(store, natural)
         missing_groups(store, spec.format)
-        return self.with_wholes(self.new_target(store, "", spec, natural.origin, carry), natural)
+        warn_unless_ome(store, f"{self.name} writes one plain array")
+        return self.repaired(self.with_wholes(self.new_target(store, "", spec, natural, carry), natural))
+
+    def repaired(self, target: Target) -> Target:
+        return repaired(target, self.name, self.options, self.sources, self._is_revised)
+
+    def _is_revised(self) -> bool:
+        """Whether the first release made something else of the sources."""
+        frames = [view.frame for view in self.sources]
+        return (
+            any(volume.spec.is_revised for view in self.sources for volume in view.volumes)
+            or any(in_one_unit(frame, frame.space)[0] != frame.voxel_size for frame in frames)
+            or any(not coding_of(view).is_plain for view in self.sources)
+        )
 
     def new_target(
-        self, folder: Store, path: str, spec: Spec, origin: Index, carry: View | None, axes: Arrangement | None = None
+        self,
+        folder: Store,
+        path: str,
+        spec: Spec,
+        natural: Spec,
+        carry: Inheritance | None,
+        axes: Arrangement | None = None,
     ) -> Target:
         """The array at `path` in `folder`. With no path, the folder is all the target's own."""
-        attributes = {**(_attributes(carry) if carry else {}), **checked_attributes(self.options.get("attrs") or {})}
-        attributes, axes = json.loads(dump_document(attributes)), axes or arrangement(spec)
+        axes, is_replaced = axes or arrangement(spec), any(self.options.get(name) is not None for name in _PLACING)
+        attributes = carry.attributes(natural, spec.take(axes), axes, is_replaced) if carry else {}
+        if path or spec.format == "precomputed":  # An image's group has these, or no place for them.
+            attributes = {name: value for name, value in attributes.items() if name not in ome.OF_IMAGE}
+        attributes = json.loads(dump_document(attributes | checked_attributes(self.options.get("attrs") or {})))
         layout, documents = new_array(spec.take(axes), attributes, folder.locate(path), path)
         volume = StoredVolume(folder.child(path or layout.path), layout, writable=True)
-        view = View.of(volume).remap(seen_as(spec.box, axes)).move_to(origin)
+        view = View.of(volume).remap(seen_as(spec.box, axes)).move_to(natural.origin)
         encoded = {key: dump_document(document) for key, document in documents.items()}
         group = folder if layout.path and not path else None
-        return Target(view, spec.origin, encoded, attributes, bool(self.options.get("overwrite")), group)
+        target = Target(view, spec.origin, encoded, attributes, bool(self.options.get("overwrite")), group)
+        return replace(target, image=folder if path else None, lineage=self.lineage)
 
     def region(self, target: Target, dims: Dims) -> Box:
         """The region, in the operation's coordinates. `dims` names the axes that the target does not."""
@@ -252,6 +307,7 @@ class Request:
 
     def mask(self, bounds: Box, frame: Frame) -> Mask | None:
         given = self.options.get("mask")
+        given = given.filled(0) if isinstance(given, np.ma.MaskedArray) else given
         return None if given is None else Mask.over(self.view(given, "mask"), bounds, frame)
 
     def block(self, view: View, dims: Dims) -> Index | None:
@@ -321,11 +377,7 @@ def named(view: View, dims: Dims) -> Dims:
     return tuple(own or other for own, other in zip(view.frame.dims, dims, strict=True))
 
 
-def _attributes(view: View) -> Mapping[str, Any]:
-    while view.volume.described_by is not view.volume:
-        view = view.volume.inputs[0]
-    for target in view.producer.targets if view.producer else ():
-        if target.store.url == view.volume.url and target.documents is not None:
-            return dict(target.attributes)
-    links = LINKS if view.volume.spec.format == "precomputed" else ()
-    return {name: value for name, value in Attributes(view.volume).items() if name not in links}
+def warn_unless_ome(target: Store, reason: str) -> None:
+    """For a plan that writes no OME-Zarr image."""
+    if target.name.lower().endswith(".ome.zarr"):
+        warn(f"{target.url} will be no OME-Zarr image, since {reason}; make one with af.plan.pyramid of an array")

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 
+from arrayflow.array.inheriting import Inheritance
+from arrayflow.array.masked import unmasked
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
 from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, real_numbers, whole_numbers
@@ -70,7 +72,7 @@ def segment_with(
         dropped = find_axes("drop_axes", drop_axes, view.frame.dims)
         natural = building.without(view.spec, dropped)
         dims, call = natural.frame.dims, Call.of(fn, 1, kwargs or {}, setup, version)
-        joined = building.joined_axes(request, dims)
+        joined = building.joined_axes(request, natural)
         halos = whole_numbers("halo", per_axis("halo", halo, dims, [0] * len(dims), request.per(dims)), 0)
         if not any(halos) or any(n and not free for n, free in zip(halos, joined, strict=True)):
             raise ConfigError(
@@ -92,7 +94,7 @@ def segment_with(
             SegmentWith,
             (view,),
             natural,
-            building.numbered_target(request, target, natural),
+            building.numbered_target(request, target, natural, Inheritance(view, whole=False, dropped=dropped)),
             settings,
             Named(kwargs=call, depends_on=[file.url for file in stores]),
             connectivity=sum(joined),
@@ -176,7 +178,7 @@ class SegmentWith(Calling, Numbered):
         result = self.call.invoke([values], under, io)
         if isinstance(result, tuple):
             raise ConfigError("the function returned a tuple; return the labels alone, as in model.eval(block)[0]")
-        labels = np.asarray(result)
+        labels = unmasked(result)
         if labels.shape != shape:
             raise ConfigError(
                 f"the function returned shape {labels.shape} for a block of shape {values.shape}, but labels of shape "

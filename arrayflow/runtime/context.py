@@ -1,7 +1,8 @@
 """What a result depends on besides the plan's fingerprint and the objects that a task reads.
 
-That is the versions of the packages that a function uses, and the shapes of the arrays that it captures. Each receipt
-holds them by name. They are kept out of the fingerprint so that outputs of the first release stay done.
+That is the versions of the packages that a function uses, the shapes of the arrays that it captures, and which
+values of the sources are missing. Each receipt holds them by name. They are kept out of the fingerprint so
+that outputs of the first release stay done.
 """
 
 from __future__ import annotations
@@ -17,12 +18,16 @@ from arrayflow.identity.survey import Opaque
 from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.operation import Operation
 
+MEANING = "the set of missing values of a source"
+
 
 def context_of(operation: Operation) -> dict[str, str]:
     found: dict[str, str] = {}
     for each in (each for function in operation.functions for each in function.fingerprints):
         for name, value in each.context.items():
             found[name] = value if found.get(name, value) == value else digest(found[name], value)
+    if views := operation.interpreted:
+        found[MEANING] = digest([view.meaning for view in views])
     own = {target.volume.identity for target in operation.targets}
     shapes = [
         _described(view, operation, function.reads_attributes)

@@ -106,6 +106,11 @@ class Job:
         """Whether one of its functions holds an object that we cannot see into."""
         return bool(hidden(self.operation))
 
+    @property
+    def is_misread(self) -> bool:
+        """Whether the first release may have taken missing values of its sources for numbers."""
+        return bool(self.operation.interpreted) and not self.operation.is_unaffected
+
     @cached_property
     def untracked(self) -> set[str]:
         """The targets that its function captures. If it reads those, that is no reason to run it again."""

@@ -131,6 +131,10 @@ class Operation(ABC):
     in_place: bool = False
     step: str | None = None  # its name in a job file
     notes: list[str] = field(default_factory=list)
+    is_unaffected: bool = False  # whether its sources hold none of the values that the first release misread
+
+    followers: list[Operation] = field(default_factory=list)
+    """They run after it, unless another step of the plan writes what they read or write."""
 
     bundle: Bundle | None = None
     member: str = ""  # its name in the bundle
@@ -160,6 +164,12 @@ class Operation(ABC):
     def bases(self) -> list[View]:
         """The stored arrays, files and the like behind its sources."""
         return [base for view in self.sources for base in view.bases]
+
+    @property
+    def interpreted(self) -> list[View]:
+        """The views in its sources whose missing values it leaves out, or whose values lie on a circle."""
+        views = [*self.sources, *(each for view in self.sources for volume in view.volumes for each in volume.inputs)]
+        return [view for view in views if view.meaning and not view.meaning.is_presumed]
 
     @property
     def function(self) -> UserFunction | None:

@@ -30,11 +30,15 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
 
     for root in roots:
         visit(root)
+    written = [(target.view, target.view.box) for each in ordered.values() for target in each.targets]
+    followers = [each for leader in ordered.values() for each in leader.followers if not _clashes(each, written)]
     if (count := len({operation.whole_step for operation in ordered.values()})) > MOST_STEPS:
         raise PlanError(f"a plan has at most {MOST_STEPS} steps, not {count}; run them in several plans")
 
+    ordered |= {_identity(follower): follower for follower in followers}
+
     # None stands for a step's whole region, which is what it runs unless all its readers are cut down.
-    wanted: dict[object, Box | None] = {_identity(root): None for root in roots}
+    wanted: dict[object, Box | None] = {_identity(root): None for root in (*roots, *followers)}
     jobs = []
     for identity, operation in reversed(ordered.items()):
         demand = None if operation.in_place or operation.bundle else wanted[identity]
@@ -61,6 +65,11 @@ def overlap(first: Part, second: Part) -> bool:
         return a.stored_box(box_a).overlaps(b.stored_box(box_b))
     one, other = a.volume.store, b.volume.store
     return one is not None and other is not None and (one.holds(other) or other.holds(one))
+
+
+def _clashes(follower: Operation, written: list[Part]) -> bool:
+    views = [*follower.bases, *(target.view for target in follower.targets)]
+    return any(overlap((view, view.box), part) for view in views for part in written)
 
 
 def _identity(operation: Operation) -> object:
@@ -115,7 +124,11 @@ def _check_folders(operations: list[Operation]) -> None:
         for owner, folder in replaceable:
             stores = [
                 *user.files,
-                *(target.folder for target in user.targets if user.whole_step is not owner.whole_step),
+                *(
+                    target.folder
+                    for target in user.targets
+                    if user.whole_step not in (owner.whole_step, *owner.followers)
+                ),
             ]
             used = [view.volume.url for view in user.bases if view.volume.lies_in(folder) and not _made_by(view, owner)]
             for url in [*used, *(store.url for store in stores if folder.holds(store))]:

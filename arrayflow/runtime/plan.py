@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 from arrayflow.array.handle import Array, xarray_support
 from arrayflow.errors import ArrayflowError, ConfigError, PlanError, require, suggest
 from arrayflow.geometry.axes import whole_numbers
+from arrayflow.runtime import upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.checking import StatusCheck, Verify
 from arrayflow.runtime.cleaning import clean_jobs
@@ -187,6 +188,7 @@ class Plan:
             warnings.warn(f"{self._lag}, so it covers only the old part; {advice}", stacklevel=3)
         for job in jobs:
             job.operation.check()
+            upgrading.look(job.operation)
             warn_of_hidden(job.operation)
             for volume in job.operation.volumes.values():
                 volume.forget()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from arrayflow.formats.documents import Document
 from arrayflow.runtime import descriptions, receipts
-from arrayflow.runtime.context import hidden
+from arrayflow.runtime.context import MEANING, hidden
 from arrayflow.runtime.job import FILES, SCRATCH, Job
 from arrayflow.runtime.operation import Task
 from arrayflow.runtime.receipts import Receipt
@@ -41,6 +41,10 @@ class Reasons:
             for name, new in self._job.context.items():
                 if (old := receipt.context.get(name, new)) != new:
                     yield f"{name} changed" + f" from {old} to {new}" * name.startswith("package ")
+            if MEANING in {*receipt.context} ^ {*self._job.context}:
+                yield f"{MEANING} changed"
+        elif self._job.is_misread:
+            yield "an earlier arrayflow wrote it, and took missing values for numbers, or longitudes for lengths"
         elif not receipt.has_context(self._job, self._run) and not self._job.is_opaque:
             yield "an earlier arrayflow wrote it, and did not track the arrays that the function captures"
 

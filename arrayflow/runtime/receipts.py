@@ -49,6 +49,8 @@ class Receipt:
     def has_context(self, job: Job, run: str) -> bool:
         if self.context is not None:
             return self.context == context(job, run)
+        if job.is_misread:
+            return False
         # The first release knew of no opaque objects, and did not track the arrays that a function captures.
         function = job.operation.function
         return not job.is_opaque and not (function and function.given_version is None and job.operation.captured)

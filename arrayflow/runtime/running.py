@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from arrayflow.errors import NotFoundError
 from arrayflow.geometry import Box
-from arrayflow.runtime import claims, descriptions, in_place, receipts
+from arrayflow.runtime import claims, descriptions, in_place, receipts, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.functions import UserFunction
@@ -109,6 +109,7 @@ class _JobRun:
             if next(file.walk(), None) is None:
                 raise NotFoundError(f"depends_on names {file.url}, which does not exist; every worker must reach it")
         operation.prepare()
+        upgrading.note(operation)
 
         def recognise(record: list[Claim]) -> str:
             return (

@@ -18,8 +18,9 @@ from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
 from arrayflow.formats.documents import Document
 from arrayflow.formats.layout import PRIVATE
-from arrayflow.formats.nodes import METADATA_KEYS, read_node, stored_node
+from arrayflow.formats.nodes import METADATA_KEYS, read_node, redescribe, stored_node
 from arrayflow.formats.precomputed.writing import add_scale, drop_scale
+from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index
 from arrayflow.geometry.sizes import format_shape
 from arrayflow.identity.encoding import digest
@@ -27,6 +28,9 @@ from arrayflow.stores import Store
 
 MARK = f"{PRIVATE}/output.json"
 """Says that a plan created the array, so that a later plan may write it."""
+
+COORDINATES = frozenset({"dims", "voxel_size", "units", "translation", "kind"})
+"""The facts about an array that its chunks do not depend on."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,6 +43,9 @@ class Target:
     group: Store | None = None  # a precomputed volume or an image, if this is its first level and the plan makes it
     is_member: bool = False  # of a dataset, whose plan writes the metadata of the group
     wholes: dict[str, list[int | None]] = field(default_factory=dict)  # what -1 in chunks= and shards= came to
+    image: Store | None = None  # the group that it is a level of
+    lineage: str = ""  # names its source in the mark, where a later plan has to know its own output
+    redescribes: bool = False  # whether an earlier output with other coordinates gets these
 
     @property
     def volume(self) -> StoredVolume:
@@ -83,15 +90,28 @@ class Target:
             if node is None or node.is_group:
                 ours = names <= {PRIVATE, *self.documents} or self._encoding.encode() in mark.data
                 return None if ours and not node else "an output with no metadata"
-            found = node.layout(self.store.url).spec
+            changes = self._differences(node.layout(self.store.url).spec)
         except CorruptDataError:
             return "an output with damaged metadata"
-        wanted, differs = self.volume.spec, int.__gt__ if layout.resizable else int.__ne__
+        if "shape" in changes:
+            return f"an earlier output of {changes['shape']}"
+        if self.redescribes and changes.keys() <= COORDINATES:
+            return None
+        return f"an earlier output with {'; '.join(changes.values())}" if changes else None
+
+    def differences(self) -> dict[str, str]:
+        """How the array that is there differs from this one, with a phrase for each fact."""
+        node = stored_node(self.store, self.volume.layout)
+        return self._differences(node.layout(self.store.url).spec) if node and not node.is_group else {}
+
+    def _differences(self, found: Spec) -> dict[str, str]:
+        layout, wanted = self.volume.layout, self.volume.spec
+        differs = int.__gt__ if layout.resizable else int.__ne__
+        theirs, mine = found.facts(), layout.spec.facts()
+        changes = {name: f"{name} {theirs[name]}, not {mine[name]}" for name in mine if theirs[name] != mine[name]}
         if len(found.shape) != len(wanted.shape) or any(map(differs, found.shape, wanted.shape)):
-            return f"an earlier output of shape {found.shape}, not {wanted.shape}"
-        theirs, mine = found.facts(), self.volume.layout.spec.facts()
-        changes = [f"{name} {theirs[name]}, not {mine[name]}" for name in mine if theirs[name] != mine[name]]
-        return f"an earlier output with {'; '.join(changes)}" if changes else None
+            return {"shape": f"shape {found.shape}, not {wanted.shape}"}
+        return changes
 
     def check(self) -> bool:
         """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
@@ -111,6 +131,9 @@ class Target:
             if stored_node(self.store, layout) is None:
                 self._describe(self.documents)
                 refuse(self.folder, self.obstacle(), overwrite=False)
+            if self.redescribes:
+                for key, encoded in self.documents.items():
+                    edit_document(self.store, key, functools.partial(redescribe, key, json.loads(encoded)))
             if layout.resizable:
                 edit_document(self.store, layout.metadata_key, self._grow)
             if carried:
@@ -121,7 +144,7 @@ class Target:
 
     def _mark(self, mark: Document) -> None:
         names = sorted({*mark.get("attributes", ()), *self.attributes})
-        mark.update(version=1, encoding=self._encoding, attributes=names, wholes=self.wholes)
+        mark.update(version=1, encoding=self._encoding, attributes=names, wholes=self.wholes, lineage=self.lineage)
 
     def _carry(self, names: list[str], stored: Document) -> None:
         """One that an earlier run carried and the source has since lost, such as a scale factor, goes too."""

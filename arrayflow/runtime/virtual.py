@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from arrayflow.array.casting import cast
 from arrayflow.array.creating import blank_spec
 from arrayflow.array.handle import Array
+from arrayflow.array.masked import unmasked
 from arrayflow.array.patches import as_slices
 from arrayflow.array.specs import check_keywords, derive_spec
 from arrayflow.array.strips import pieces
@@ -85,5 +86,5 @@ class Virtual(Volume):
             if result is None or np.shape(result) not in (box.shape, ()):
                 found = "None" if result is None else f"shape {np.shape(result)}"
                 raise ConfigError(f"the function of {self.url} returned {found} for {box}; return shape {box.shape}")
-            values = np.broadcast_to(cast(np.asarray(result), self.spec.dtype, self.url), box.shape)
+            values = np.broadcast_to(cast(unmasked(result), self.spec.dtype, self.url), box.shape)
             out[piece.places] = values[as_slices(piece.ranges)]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from arrayflow.array.casting import cast
+from arrayflow.array.masked import unmasked
 from arrayflow.errors import ConfigError
 from arrayflow.geometry.axes import is_whole
 from arrayflow.samples import chunks, encoding
@@ -80,7 +81,7 @@ class Column:
         if rest:
             if not isinstance(whole := self[rows], np.ndarray):
                 raise ConfigError(f"column {self.name!r}, row {rows} holds no array; assign a whole sample")
-            whole[tuple(rest)] = cast(np.asarray(value), whole.dtype, f"column {self.name!r}, row {rows}")
+            whole[tuple(rest)] = cast(unmasked(value), whole.dtype, f"column {self.name!r}, row {rows}")
             value = whole
         self._table[rows] = {self.name: value}
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
+from arrayflow.array.masked import unmasked
 from arrayflow.array.specs import check_keywords, checked_dtype
 from arrayflow.errors import ConfigError, suggest
 from arrayflow.formats.spec import MAX_AXES
@@ -70,7 +71,7 @@ class Field:
         ):
             value = np.reshape(list(map(self._class, np.ravel(value).tolist())), np.shape(value))
         try:
-            values = np.asarray(value)
+            values = unmasked(value)
             is_huge = isinstance(value, list | tuple) and values.dtype.kind == "f" and (values >= 2**63).any()
             if is_huge and all(isinstance(each, int) for each in np.array(value, object).flat):
                 values = np.array(value, np.uint64)  # NumPy takes a mix of small and huge integers for floats.

@@ -12,7 +12,8 @@ from xarray.backends import BackendEntrypoint
 class Backend(BackendEntrypoint):  # type: ignore[misc]
     """Opens lazily whatever `af.open` does, as the variable "data", and Zarr groups and NetCDF files as datasets.
 
-    `xr.open_dataset` also takes `level=`, `group=` and `storage_options=`. `xr.open_datatree` gives a node for each
+    Many NetCDF files, as a glob, a folder or a list, are one dataset. `xr.open_dataset` also takes `level=`,
+    `series=`, `concat_dim=`, `group=` and `storage_options=`. `xr.open_datatree` gives a node for each
     level of a pyramid, and for each group.
     """
 
@@ -32,14 +33,19 @@ class Backend(BackendEntrypoint):  # type: ignore[misc]
         decode_timedelta: Any = None,
         group: str | None = None,
         level: int | None = None,
+        series: int | None = None,
+        concat_dim: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Any:
         from arrayflow.xarray.lazy import lazy_dataset
         from arrayflow.xarray.nodes import open_node
 
+        dropped = [drop_variables] if isinstance(drop_variables, str) else list(drop_variables or ())
         return lazy_dataset(
-            open_node(filename_or_obj, group, level, storage_options),
-            drop_variables=drop_variables,
+            open_node(
+                filename_or_obj, group, storage_options, dropped, level=level, series=series, concat_dim=concat_dim
+            ),
+            drop_variables=dropped,
             mask_and_scale=mask_and_scale,
             decode_times=decode_times,
             concat_characters=concat_characters,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from arrayflow.array.handle import Array, view_of
+from arrayflow.array.inheriting import view_attributes
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.datasets.labelled import for_xarray
 from arrayflow.datasets.opening import variable_of
+from arrayflow.formats import positions
 
 MOST_COORDINATES = 2**24
 """A longer axis gets none, since xarray holds them in memory."""
@@ -35,23 +37,37 @@ class _Lazy(BackendArray):  # type: ignore[misc]
 
 def lazy_array(array: Array, name: str | None) -> Any:
     view = variable_of(view_of(array), {}).view
-    return xr.DataArray(_variable(view, dict(array.attrs)), _coordinates(view, always=True), name=name)
+    attrs = view_attributes(view_of(array))[0]
+    return xr.DataArray(_variable(view, attrs), _coordinates(view, always=True) | _grid_mapping(attrs), name=name)
 
 
 def lazy_dataset(dataset: Dataset, drop_variables: str | Iterable[str] | None = None, **decoding: Any) -> Any:
     """`decoding` has the keywords of `xr.decode_cf`."""
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
-    variables, physical = {}, dict[Any, Any]()
+    variables, physical, mappings = {}, dict[Any, Any](), dict[str, Any]()
     for name, variable in dataset.variables.items():
         if name not in dropped:
             variables[name] = _variable(variable.view, {**variable.attrs})
             physical |= _coordinates(variable.view, always=dataset.format == "array")
+            mappings |= _grid_mapping(variable.attrs) if dataset.format == "array" else {}
     found = xr.decode_cf(xr.Dataset(variables, attrs=dataset.attrs), **decoding)
     found = found.assign_coords(
         {dim: each for dim, each in physical.items() if dim not in {*variables, *dropped} and dim in found.dims}
+        | mappings
     )
     found.encoding["source"] = dataset.url
     return found
+
+
+def _grid_mapping(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """The coordinate in which rioxarray looks for the CRS and the transform, for an array with GeoZarr's attributes."""
+    if (transform := positions.corner_transform(attrs)) is None:
+        return {}
+    a, b, c, d, e, f = transform
+    mapping = {positions.GDAL_TRANSFORM: " ".join(map(repr, (c, a, b, f, d, e)))}
+    if crs := attrs.get("proj:wkt2") or attrs.get("proj:code"):
+        mapping["spatial_ref"] = crs
+    return {"spatial_ref": xr.Variable((), 0, mapping)}
 
 
 def _variable(view: View, attrs: dict[str, Any]) -> Any:

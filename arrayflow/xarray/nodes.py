@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from arrayflow.array.attributes import Attributes
 from arrayflow.array.handle import Array, view_of
+from arrayflow.array.inheriting import view_attributes
 from arrayflow.array.levels import level_paths, open_level
 from arrayflow.array.opening import open
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset, described
 from arrayflow.datasets.labelled import UNNAMED
+from arrayflow.datasets.many import is_file_list, listed, open_files, open_group
 from arrayflow.datasets.opening import open_dataset, variable_of
 from arrayflow.errors import ConfigError, GroupError, NotFoundError
 from arrayflow.formats.attributes import read_attributes
+from arrayflow.formats.files.series import FileSet
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import ZARR_FORMATS
 from arrayflow.stores import Store, open_store
@@ -25,14 +28,22 @@ _DEEPEST = 32
 StorageOptions = Mapping[str, Any] | None
 
 
-def open_node(source: Any, group: str | None, level: int | None, options: StorageOptions) -> Dataset:
+def open_node(
+    source: Any, group: str | None, options: StorageOptions, dropped: Collection[str], **choice: Any
+) -> Dataset:
+    """`choice` has `level`, `series` and `concat_dim`."""
+    concat_dim = choice.pop("concat_dim")
+    if is_file_list(source):
+        files = listed([open_store(each, options=options) for each in source])
+        return open_files(replace(files, path=(group or "").strip("/")), concat_dim, dropped=dropped).checked()
     try:
-        array = source if isinstance(source, Array) else open(_url(source, group), level=level, storage_options=options)
+        array = source if isinstance(source, Array) else open(_url(source, group), storage_options=options, **choice)
     except GroupError as error:
-        store, path = error.args[1:]
-        if level and store.url == open_store(_url(source, group), options=options).url:
-            raise NotFoundError(f"{store.url} is no pyramid, so it has no level {level}; leave level out") from None
-        return open_dataset(store, path).checked()
+        if choice["level"] and error.args[1].url == open_store(_url(source, group), options=options).url:
+            raise NotFoundError(
+                f"{error.args[1].url} is no pyramid, so it has no level {choice['level']}; leave level out"
+            ) from None
+        return open_group(error, concat_dim, dropped=dropped).checked()
     return _alone(view_of(array))
 
 
@@ -41,6 +52,8 @@ def open_tree(source: Any, group: str | None, options: StorageOptions) -> dict[s
     try:
         array = open(url, storage_options=options)
     except GroupError as error:
+        if isinstance(error.args[1], FileSet):
+            return {"/": open_group(error).checked()}
         store, path = error.args[1:]
         # For a pyramid of datasets, the error is about its first level.
         return dict(_walk(open_store(url, options=options) if path is None else store, path, "/"))
@@ -64,8 +77,8 @@ def _walk(store: Store, path: str | None, name: str) -> Iterator[tuple[str, Data
     if node and opened:
         attrs = read_attributes(node.attributes if node.format == "zarr2" else node.document, node.format)
         yield name, described(store.url, {}, attrs)
-        for level, (place, layout, spec) in opened.items():
-            yield f"{name}{level}", _alone(View.of(StoredVolume(place, layout, writable=False, spec=spec)))
+        for level, each in opened.items():
+            yield f"{name}{level}", _alone(View.of(each.volume()))
         groups = ["labels"] if node.format in ZARR_FORMATS and read_node(store.child("labels"), node.format) else []
     else:
         yield name, (dataset := open_dataset(store, path).checked())
@@ -76,11 +89,11 @@ def _walk(store: Store, path: str | None, name: str) -> Iterator[tuple[str, Data
 
 
 def _alone(view: View) -> Dataset:
-    variable = variable_of(view, Attributes(view.volume))
+    variable = variable_of(view, view_attributes(view)[0])
     return Dataset(view.volume.url, {UNNAMED: variable}, frozenset(), {}, format="array")
 
 
 def _url(source: Any, group: str | None) -> str:
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
-        raise ConfigError(f"engine='arrayflow' opens a path or URL, not {type(source).__name__}")
+        raise ConfigError(f"engine='arrayflow' opens a path, a URL or a list of them, not {type(source).__name__}")
     return f"{str(source).rstrip('/')}/{group.strip('/')}" if group and group.strip("/") else str(source)

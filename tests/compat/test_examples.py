@@ -49,7 +49,8 @@ def assert_two_crops(path):
 ANSWERS = {
     "convert": lambda: assert_same(af.open("out/raw.precomputed").read()[..., 0].T, SCAN),
     "daily": lambda: assert_close(
-        read("out/climatology.zarr"), ostia()[["surface_temperature"]].groupby("time.month").mean()
+        read("out/climatology.zarr")[["surface_temperature"]],
+        ostia()[["surface_temperature"]].groupby("time.month").mean(),
     ),
     "demo": lambda: assert_two_crops("out/demo/crops"),
     "filter": lambda: assert_same(af.open("out/denoised.zarr").read(), ndi.median_filter(SCAN, 3)),

@@ -10,6 +10,7 @@ import zarr
 from xarray.testing import assert_identical
 
 import arrayflow as af
+import arrayflow.xarray
 from tests.datasets import OSTIA, PACKED, assert_close, assert_consolidated, ostia, read, to_zarr, weather
 from tests.servers import Server, Web
 from tests.support import files, stored
@@ -37,8 +38,13 @@ def test_results_on_real_sea_temperatures_equal_xarrays(engine):
     assert_identical(read("series.zarr"), expected)
     assert_identical(read("appended.zarr"), expected)
     assert af.open("series.zarr/surface_temperature").chunks == (54, 8, 432)
-    assert_close(read("coarse.zarr"), expected.coarsen(time=4, latitude=4, longitude=5, boundary="pad").mean())
-    assert_close(read("months.zarr"), expected.groupby("time.month").mean())
+    # xarray averages bounds and repeats the grid mapping, and test_cells.py has the right values for those.
+    grid = ["time_bnds", "forecast_reference_time_bnds", "latitude_longitude"]
+    data = expected.drop_vars(grid)
+    assert_close(
+        read("coarse.zarr").drop_vars(grid), data.coarsen(time=4, latitude=4, longitude=5, boundary="pad").mean()
+    )
+    assert_close(read("months.zarr").drop_vars(grid), data.groupby("time.month").mean())
     wrapped = expected.surface_temperature.pad(longitude=2, mode="wrap").rolling(longitude=5, center=True).mean()
     assert_close(read("smooth.zarr"), wrapped.isel(longitude=slice(2, -2)).to_dataset())
 

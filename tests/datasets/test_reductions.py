@@ -94,11 +94,11 @@ def test_reductions_of_a_dataset_equal_xarrays(method):
 
 
 def test_times_and_text_are_reduced_where_that_means_something():
-    source = ostia().assign(word=("time", list("ab" * 27)))
-    for method, names in [("max", ["time_bnds", "word"]), ("mean", ["time_bnds"]), ("std", [])]:
+    source = ostia().assign(word=("time", list("ab" * 27))).rename(time_bnds="observed")
+    for method, names in [("max", ["observed", "word"]), ("mean", ["observed"]), ("std", [])]:
         af.plan.reduce(source, f"{method}.zarr", by="time.year", method=method).run()
         found = read(f"{method}.zarr")
-        assert [name for name in ("time_bnds", "word") if name in found] == names
+        assert [name for name in ("observed", "word") if name in found] == names
         kept = ["surface_temperature", *names]
         expected = quietly(getattr(source[kept].groupby("time.year"), method))
         xr.testing.assert_allclose(found[kept], expected, rtol=1e-4)

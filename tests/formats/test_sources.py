@@ -4,6 +4,7 @@ from pathlib import Path
 
 import h5py
 import imagecodecs
+import netCDF4
 import nibabel
 import numpy as np
 import pytest
@@ -225,3 +226,24 @@ def test_no_target_replaces_a_slice_or_is_named_like_a_file():
             af.plan.copy(source, target, format="zarr3", overwrite=True)
     with pytest.raises(af.PlanError, match="only reads"):
         af.plan.copy("p/t0", "out.h5")
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_netcdf_metadata_and_values_are_what_netcdf4_reads(is_nested):
+    with netCDF4.Dataset("a.nc", "w") as file:
+        for dim, size in {"time": None, "x": 3, "bare": 2}.items():
+            file.createDimension(dim, size)
+        group = file.createGroup("in") if is_nested else file
+        group.createVariable("time", "f8", "time")[:] = [1, 2]
+        group.createVariable("long", "i2", ("time", "x"), fill_value=-1)[:] = counting(4, 3)
+        group.createVariable("bare", "u1", "x")[:] = [7, 8, 9]
+        group.createVariable("unwritten", "f4", ("x", "bare"))
+        group.createVariable("scalar", "i4")[...] = 5
+        group.createVariable("words", str, "x")[:] = np.array(["a", "bé", ""], object)
+        group["long"].setncatts({"one": np.float32(1.5), "two": [1, 2], "text": "°C", "empty": "", "names": ["a", "b"]})
+        group.set_auto_mask(False)
+        expected = {name: (each.dimensions, each[...], vars(each)) for name, each in group.variables.items()}
+    for name, (dims, values, attrs) in expected.items():
+        array = af.open(f"a.nc/{'in/' * is_nested}{name}")
+        assert (array.dims or (), array.read().tolist()) == (dims, np.asarray(values).tolist())
+        np.testing.assert_equal(dict(array.attrs), attrs)

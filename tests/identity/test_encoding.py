@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from arrayflow.array.coding import Coding
 from arrayflow.array.reduction import Reduction
-from arrayflow.datasets.coding import Coding
 from arrayflow.geometry import Box, Frame, Grid
 from arrayflow.geometry.selection import Line
 from arrayflow.identity.arrays import array_checksum

@@ -7,25 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from arrayflow.formats.documents import LIMIT, Document
-from arrayflow.geometry import Index
+from arrayflow.formats.files.reader import Entry
 from arrayflow.stores.reading import ObjectFile
 
 MAGIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 _DTYPES = dict(enumerate(("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8"), 1))
-
-
-class Stored(NamedTuple):
-    dims: tuple[str, ...]
-    shape: Index
-    dtype: np.dtype[Any]
-    attributes: Document
-    offset: int
-    record_size: int | None  # from one index of the unlimited dimension to the next, if it has that
 
 
 def is_classic(file: ObjectFile) -> bool:
@@ -42,7 +33,7 @@ class Header:
         records = self._number()
         dims = [(self._name(), self._number()) for _ in self._items()]
         self.attributes = self._attributes()
-        self.variables: dict[str, Stored] = {}
+        self.variables: dict[str, Entry] = {}
         slabs: dict[str, int] = {}  # the bytes that each variable has in a record
         for _ in self._items():
             name, own = self._name(), [dims[self._number()] for _ in range(self._number())]
@@ -50,7 +41,7 @@ class Header:
             self._number()  # its size, which overflows for a large variable
             offset = self._number(4 if version == 1 else 8)
             shape = tuple(size or records for _, size in own)
-            self.variables[name] = Stored(tuple(dim for dim, _ in own), shape, dtype, attributes, offset, None)
+            self.variables[name] = Entry(tuple(dim for dim, _ in own), shape, dtype, attributes, offset)
             if own and not own[0][1]:
                 slabs[name] = math.prod(shape[1:]) * dtype.itemsize
         # The slabs of a record are padded, unless there is only one.
@@ -58,9 +49,9 @@ class Header:
         for name, found in self.variables.items():
             size = math.prod(found.shape) * found.dtype.itemsize
             if name in slabs:
-                self.variables[name] = found._replace(record_size=record_size)
+                self.variables[name] = replace(found, record_size=record_size)
                 size = size and (records - 1) * record_size + slabs[name]
-            if size and found.offset + size > file.size:
+            if size and (found.offset or 0) + size > file.size:
                 raise ValueError(f"the file ends before its variable {name} does")
 
     def _bytes(self, count: int) -> bytes:

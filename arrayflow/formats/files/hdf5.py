@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import deflate
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.errors import ConfigError, GroupError, NotFoundError, require
-from arrayflow.formats.files.reader import FileReader, RawReader
+from arrayflow.errors import ConfigError, GroupError, NotFoundError, UnsupportedError, require
+from arrayflow.formats.conventions import ABOUT_VALUES, are_categories
+from arrayflow.formats.documents import Document
+from arrayflow.formats.files.reader import Described, FileReader, RawReader
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Ranges
 from arrayflow.geometry.axes import real_numbers
+from arrayflow.geometry.grid import split_range
 from arrayflow.stores.local import LocalStore
 from arrayflow.stores.reading import ObjectFile
 
 _MOST_LISTED = 20
+_DEFLATE, _SHUFFLE = 1, 2  # HDF5's filters
+_WORTH_INFLATING = 2**14
 
 
 def open_hdf5(file: ObjectFile, path: str = "") -> FileReader:
@@ -39,7 +47,24 @@ def open_hdf5(file: ObjectFile, path: str = "") -> FileReader:
         check_readable(dataset, root, file.store.locate(path))
         shape, frame = tuple(dataset.shape), _frame(dataset)
         rows = RawReader.of("hdf5", shape, dataset.dtype, frame, 0, "C").spec
-        return Hdf5Reader(replace(rows, chunks=tuple(dataset.chunks or rows.chunks)), dataset.name)
+        reader = Hdf5Reader(replace(rows, chunks=tuple(dataset.chunks or rows.chunks)), dataset.name)
+        attributes = {name: as_text(dataset.attrs[name]) for name in ABOUT_VALUES if name in dataset.attrs}
+        return described(reader, {name: np.squeeze(each).tolist() for name, each in attributes.items()})
+
+
+def described(reader: FileReader, attributes: Document) -> Described:
+    """With CF's attributes, whose flags make labels of it."""
+    is_labels = are_categories(attributes)
+    return Described(
+        replace(reader.spec, kind="labels", is_revised=True) if is_labels else reader.spec, reader, attributes
+    )
+
+
+def as_text(value: Any) -> Any:
+    """An attribute's value, with text in place of bytes."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SO":
+        return as_text(value.item()) if not value.ndim else [as_text(item) for item in value.tolist()]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def check_readable(dataset: Any, root: Any, url: str) -> None:
@@ -49,7 +74,7 @@ def check_readable(dataset: Any, root: Any, url: str) -> None:
     settings = dataset.id.get_create_plist()
     for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
         if not require("h5py", "files", "Reading HDF5").h5z.filter_avail(code):
-            raise ValueError(f"it needs the HDF5 filter {code} {name.decode()!r}, which HDF5_PLUGIN_PATH lacks")
+            raise UnsupportedError(f"it needs the HDF5 filter {code} {name.decode()!r}, which HDF5_PLUGIN_PATH lacks")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +83,42 @@ class Hdf5Reader:
     path: str
 
     def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
-        index = tuple(slice(r.start, r.stop, r.step) for r in ranges)
-        with opened(file) as root:
+        return read_dataset(file, self.path, ranges, out)
+
+
+def read_dataset(file: ObjectFile, path: str, ranges: Ranges, out: NDArray[Any]) -> int:
+    with opened(file) as root:
+        dataset, index = root[path], tuple(slice(r.start, r.stop, r.step) for r in ranges)
+        if not _inflate(dataset, ranges, out):
             if out.flags.c_contiguous:
-                root[self.path].read_direct(out, index or None)
+                dataset.read_direct(out, index or None)
             else:
-                out[...] = root[self.path][index]
-        return out.nbytes
+                out[...] = dataset[index]
+    return out.nbytes
+
+
+def _inflate(dataset: Any, ranges: Ranges, out: NDArray[Any]) -> bool:
+    """Read chunks of the usual compression, and say whether that worked.
+
+    HDF5 would inflate them under its one lock, so that threads could not read side by side.
+    """
+    settings, dtype, chunks = dataset.id.get_create_plist(), dataset.dtype, dataset.chunks
+    filters = tuple(settings.get_filter(n)[0] for n in range(settings.get_nfilters()))
+    size = math.prod(chunks or ()) * dtype.itemsize
+    if filters not in ((_DEFLATE,), (_SHUFFLE, _DEFLATE)) or dtype.kind not in "iuf" or size < _WORTH_INFLATING:
+        return False
+    for piece in itertools.product(*map(split_range, ranges, chunks)):
+        cell, inner, places = zip(*piece, strict=True)
+        try:
+            skipped, data = dataset.id.read_direct_chunk(tuple(map(int.__mul__, cell, chunks)))
+            if skipped or len(raw := np.frombuffer(deflate.zlib_decompress(data, size), np.uint8)) != size:
+                return False
+        except (RuntimeError, OSError, deflate.DeflateError):  # HDF5 fills an absent chunk, and names any damage.
+            return False
+        if _SHUFFLE in filters:  # NumPy is twice as quick at this as numcodecs, and lets go of the GIL.
+            raw = np.stack(list(raw.reshape(dtype.itemsize, -1)), axis=1)
+        out[places] = raw.view(dtype).reshape(chunks)[tuple(slice(r.start, r.stop, r.step) for r in inner)]
+    return True
 
 
 @contextmanager

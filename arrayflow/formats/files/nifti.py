@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.errors import require
-from arrayflow.formats.files.reader import FileReader, RawReader
+from arrayflow.errors import UnsupportedError, require
+from arrayflow.formats.files.reader import Described, FileReader, RawReader
+from arrayflow.formats.positions import AFFINE, AFFINE_AXES
 from arrayflow.formats.spec import MAX_CHUNK_BYTES, Spec
 from arrayflow.geometry import Frame, Ranges
 from arrayflow.stores.reading import ObjectFile
 
 _UNITS = {1: "meter", 2: "millimeter", 3: "micrometer", 8: "second", 16: "millisecond", 24: "microsecond"}
+_LABEL_INTENTS = (1002, 1003)  # LABEL and NEURONAME
 _SLAB_BYTES = 2**24
 
 
@@ -27,6 +29,8 @@ def open_nifti(file: ObjectFile) -> FileReader:
     kind = nibabel.Nifti2Header if start[4:7] == b"n+2" else nibabel.Nifti1Header
     header = kind(start[: kind.sizeof_hdr], check=False)
     if header["magic"] != kind.single_magic:
+        if header["magic"] == kind.pair_magic:
+            raise UnsupportedError("it is the header of a NIfTI pair; save both as one .nii file with nibabel")
         raise ValueError("it has no header of a NIfTI file that holds its own values")
     shape, dtype = tuple(map(int, header.get_data_shape())), header.get_data_dtype()
     offset = max(header.get_data_offset(), kind.single_vox_offset)
@@ -34,13 +38,19 @@ def open_nifti(file: ObjectFile) -> FileReader:
         raise ValueError(f"its header gives the shape {shape} and the type {dtype}")
     if offset + math.prod(shape) * dtype.itemsize > file.size * (1032 if is_gzipped else 1):  # the most that gzip does
         raise ValueError("it is shorter than its array")
-    raw = RawReader.of("nifti", shape, dtype, _frame(header, len(shape)), offset, "F")
+    affine = _affine(header)
+    raw = RawReader.of("nifti", shape, dtype, _frame(header, affine, len(shape)), offset, "F")
     reader: FileReader = GzipReader.of(raw) if is_gzipped else raw
     slope, intercept = header.get_slope_inter()
-    if slope in (None, 1) and not intercept:
-        return reader
-    scaled = np.result_type(dtype, np.float64)
-    return ScaledReader(replace(reader.spec, dtype=scaled, fill_value=scaled.type(0)), reader, slope, intercept or 0)
+    if slope not in (None, 1) or intercept:
+        scaled = np.result_type(dtype, np.float64)
+        spec = replace(reader.spec, dtype=scaled, fill_value=scaled.type(0))
+        reader = ScaledReader(spec, reader, slope, intercept or 0)
+    axes = [*reader.spec.frame.dims[:3], None, None][:3]
+    attributes = {} if affine is None else {AFFINE: affine.tolist(), AFFINE_AXES: axes}
+    is_labels, is_flipped = int(header["intent_code"]) in _LABEL_INTENTS, min(reader.spec.frame.voxel_size) < 0
+    spec = replace(reader.spec, kind="labels" if is_labels else "image", is_revised=is_labels or is_flipped)
+    return Described(spec, reader, attributes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +79,7 @@ class GzipReader:
         shape = raw.spec.shape
         plane = math.prod(shape[:2]) * raw.dtype.itemsize
         if plane > MAX_CHUNK_BYTES:
-            raise ValueError("its planes are over the limit of 2 GB")
+            raise UnsupportedError("its planes are over the limit of 2 GB; unpack it with gunzip")
         chunks = (*shape[:2], *(min(n, _SLAB_BYTES // max(plane, 1)) for n in shape[2:3]), *[1] * (len(shape) - 3))
         return cls(replace(raw.spec, chunks=tuple(max(n, 1) for n in chunks)), raw)
 
@@ -86,12 +96,25 @@ class GzipReader:
             return source.tell()
 
 
-def _frame(header: Any, ndim: int) -> Frame:
+def _affine(header: Any) -> NDArray[np.float64] | None:
+    """The sform, or else the qform. A header with neither places nothing."""
+    affine = header.get_best_affine() if header["sform_code"] or header["qform_code"] else None
+    return affine if affine is not None and np.isfinite(affine).all() else None
+
+
+def _frame(header: Any, affine: NDArray[np.float64] | None, ndim: int) -> Frame:
     space, time = int(header["xyzt_units"]) & 0x07, int(header["xyzt_units"]) & 0x38
     sizes = [float(str(size)) if np.isfinite(size) and size else 1.0 for size in header.get_zooms()]
     units = (*[_UNITS.get(space)] * 3, _UNITS.get(time), None, None, None)[:ndim]
-    # A frame has no rotation or flip, so only an affine without them gives a position.
-    affine = header.get_best_affine() if header["sform_code"] or header["qform_code"] else np.zeros((4, 4))
-    is_upright = np.allclose(affine[:3, :3][:ndim, :ndim], np.diag(sizes[:3])) and np.isfinite(affine).all()
-    shifts = (*(affine[:3, 3].tolist() if is_upright else [0.0] * 3), 0.0, 0.0, 0.0, 0.0)[:ndim]
-    return Frame(("x", "y", "z", "t", None, None, None)[:ndim], tuple(sizes), units, shifts)
+    shifts, count = [0.0] * ndim, min(ndim, 3)
+    # A frame can flip an axis but not rotate it, so for a rotation only the attribute gives the position.
+    block = np.zeros((count, count)) if affine is None else affine[:count, :count]
+    steps = block.diagonal()
+    if affine is not None and steps.all() and np.allclose(block, np.diag(steps), atol=1e-6 * np.abs(steps).min()):
+        shifts[:count] = affine[:count, 3].tolist()
+        for axis, step in enumerate(steps):
+            is_same = math.isclose(abs(step), sizes[axis], rel_tol=1e-5)
+            sizes[axis] = math.copysign(sizes[axis], step) if is_same else float(str(np.float32(step)))
+    if ndim > 3 and np.isfinite(header["toffset"]):
+        shifts[3] = float(str(header["toffset"]))
+    return Frame(("x", "y", "z", "t", None, None, None)[:ndim], tuple(sizes), units, tuple(shifts))

@@ -8,6 +8,7 @@ import struct
 
 import numpy as np
 
+from arrayflow.errors import UnsupportedError
 from arrayflow.formats.files.reader import FileReader, RawReader
 from arrayflow.geometry import Frame
 from arrayflow.stores.reading import ObjectFile
@@ -26,7 +27,7 @@ def open_npy(file: ObjectFile) -> FileReader:
         offset = stream.tell()
     shape, fortran, dtype = np.lib.format.read_array_header_2_0(io.BytesIO(struct.pack("<I", len(header)) + header))
     if dtype.hasobject:
-        raise ValueError("it holds Python objects")
+        raise UnsupportedError("it holds Python objects; save numbers or text of a fixed width")
     if offset + math.prod(shape) * dtype.itemsize > file.size:
         raise ValueError("it is shorter than its array")
     return RawReader.of("npy", shape, dtype, Frame.plain(len(shape)), offset, "F" if fortran else "C")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.errors import require
+from arrayflow.errors import UnsupportedError, require
 from arrayflow.formats.files.reader import FileReader
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Ranges
@@ -46,7 +46,10 @@ class PictureReader:
 def _reader(format: str, file: ObjectFile) -> FileReader:
     with file.buffered() as stream, _image(format, stream) as image:
         if getattr(image, "n_frames", 1) > 1:
-            raise ValueError("it is an animation")
+            raise UnsupportedError("it is an animation; save each frame as a file, and open their folder")
+        is_labels = image.mode == "P" and names_categories(
+            np.frombuffer(image.palette.getdata()[1], "u1").reshape(-1, 3)
+        )
         mode = require("PIL.ImageMode", "files", "Reading images").getmode(image.mode)
         (width, height), channels, dtype = image.size, len(mode.bands), np.dtype(mode.typestr)
     if format == "png" and (header := file.read_at(24, 2))[0] == 16:
@@ -54,7 +57,14 @@ def _reader(format: str, file: ObjectFile) -> FileReader:
     shape = (height, width, channels)[: 2 + (channels > 1)]
     spec = Spec.plain(format, shape, dtype, shape, replace(Frame.plain(len(shape)), dims=("y", "x", "c")[: len(shape)]))
     spec.check_stored()
-    return PictureReader(spec)
+    return PictureReader(replace(spec, kind="labels", is_revised=True) if is_labels else spec)
+
+
+def names_categories(palette: NDArray[Any]) -> bool:
+    """Whether the colours, one in each row, are those of classes. In a scale, each channel only rises or falls."""
+    used = palette[: np.flatnonzero(palette.any(1)).max(initial=0) + 1]  # Writers fill the rest with black.
+    steps = np.diff(used.astype(int), axis=0)
+    return len(used) <= 2 or not ((steps >= 0).all(0) | (steps <= 0).all(0)).all()
 
 
 def _image(format: str, stream: Any) -> Any:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,13 +34,51 @@ class FileReader(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Entry:
+    """A variable, as a NetCDF file's metadata describes it."""
+
+    dims: tuple[str, ...]
+    shape: Index
+    dtype: np.dtype[Any]
+    attrs: Mapping[str, Any]
+    offset: int | None = None  # of its values in the file, if they lie there as they are
+    record_size: int | None = None  # from one index of the unlimited dimension to the next, in a classic file
+    chunks: Index | None = None
+    path: str = ""  # in an HDF5 file
+    is_plain: bool = False  # whether h5py alone reads it
+    fault: str = ""  # why it cannot be read
+
+
+class Choice(NamedTuple):
+    """Which of a file's arrays is meant."""
+
+    path: str = ""  # in HDF5 or NetCDF
+    series: int | None = None  # in TIFF
+    level: int = 0
+    is_pages: bool = False  # all the pages of a TIFF file as one stack, whatever its description says
+
+
+@dataclass(frozen=True, slots=True)
+class Described:
+    """A reader of values, with what the file says of them."""
+
+    spec: Spec
+    values: FileReader
+    attributes: Mapping[str, Any]
+    notes: Sequence[str] = ()
+    """What is left out, for a warning. Each continues a sentence that starts with the file's name."""
+
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+        return self.values.read(file, ranges, out, lanes)
+
+
+@dataclass(frozen=True, slots=True)
 class RawReader:
     spec: Spec
     dtype: np.dtype[Any]  # with the stored byte order
     offset: int
     order: Literal["C", "F"]
     first_stride: int | None = None  # where other data lies between the indices of the first axis
-    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(

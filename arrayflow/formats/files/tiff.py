@@ -4,62 +4,196 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.errors import require
-from arrayflow.formats.files.reader import FileReader, RawReader
+from arrayflow.errors import NotFoundError, UnsupportedError, require
+from arrayflow.formats.documents import LIMIT
+from arrayflow.formats.files.ome_tiff import Description, Planes, sibling
+from arrayflow.formats.files.reader import Choice, Described, FileReader, RawReader
+from arrayflow.formats.files.tiff_metadata import Metadata
 from arrayflow.formats.spec import Spec
-from arrayflow.formats.units import spelled_out
-from arrayflow.geometry import Dims, Frame, Index, Ranges
+from arrayflow.geometry import Frame, Index, Ranges
+from arrayflow.geometry.axes import is_whole
 from arrayflow.geometry.grid import split_range
+from arrayflow.stores import Store
 from arrayflow.stores.lanes import for_each
 from arrayflow.stores.local import LocalStore
 from arrayflow.stores.reading import ObjectFile
 
+COMPANION = ".companion.ome"
+_MOST_LISTED = 8
 
-def open_tiff(file: ObjectFile) -> FileReader:
+
+def open_tiff(file: ObjectFile, choice: Choice) -> FileReader:
+    if file.store.name.lower().endswith(COMPANION):
+        return _linked(file, Description(file.read_at(0, LIMIT), file.store), choice)
     with _opened(file) as tiff:
-        if not tiff.series:
+        if not tiff.pages:
             raise ValueError("it holds no image")
-        series = tiff.series[0]
+        if choice.is_pages:
+            return _pages(tiff, range(len(tiff.pages)), (len(tiff.pages),), choice.level)
+        ome = _description(tiff, file.store)
+        if ome and ome.has_other_files:
+            return _linked(file, ome, choice)
         # tifffile logs a broken chain of pages and goes on with the pages before the break.
         tiff.filehandle.seek(tiff.pages.next_page_offset)
-        if not series.is_truncated and any(tiff.filehandle.read(tiff.tiff.offsetsize)):
+        if any(tiff.filehandle.read(tiff.tiff.offsetsize)) and not tiff.series[0].is_truncated:
             raise ValueError("its list of pages is cut off")
-        shape, axes, parts = tuple(map(int, series.shape)), series.axes, [series]
-        # A stack that was written a page at a time has a series for each.
-        if not tiff.is_ome and len(tiff.series) > 1 and all(each.shape == series.shape for each in tiff.series):
-            shape, axes, parts = (len(tiff.series), *shape), f"I{axes}", tiff.series
-        frame = replace(Frame.plain(len(shape)), dims=_dims(axes)).sized(_known_sizes(tiff))
-        if series.dataoffset is None or len(parts) > 1:
-            return SegmentReader(parts, shape, tiff, frame)
-        if series.dataoffset + series.nbytes > tiff.filehandle.size:
-            raise ValueError("it is shorter than its images")
-        return RawReader.of("tiff", shape, series.dtype.newbyteorder(tiff.byteorder), frame, series.dataoffset, "C")
+        return _series(file, tiff, ome, choice)
 
 
 def slice_spacing(file: ObjectFile) -> tuple[float, str | None] | None:
     """The distance to the next slice, and its unit, which a file of one slice may give."""
     with _opened(file) as tiff:
-        return _known_sizes(tiff).get("z")
+        ome = _description(tiff, file.store)
+        return Metadata(tiff, tiff.pages.first, ome, ome.own_image if ome else 0).sizes().get("z")
+
+
+def description_of(store: Store) -> str:
+    with _opened(ObjectFile(store)) as tiff:
+        return str(tiff.pages.first.description)
+
+
+@dataclass(frozen=True, slots=True)
+class LinkedReader:
+    """An image whose planes lie in several files. It only says where: `LinkedVolume` reads them."""
+
+    spec: Spec
+    planes: Planes
+
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+        raise UnsupportedError("its image lies in several files, so it cannot be one slice; open it by its own path")
+
+
+def _series(file: ObjectFile, tiff: Any, ome: Description | None, choice: Choice) -> FileReader:
+    every, number = tiff.series, _checked(file.store.url, "series", choice.series or 0, len(tiff.series))
+    base, notes = every[number], list[str]()
+    if choice.series is None and not ome and len(every) > 1 and (stack := _as_one_stack(every)):
+        _checked(file.store.url, "level", choice.level, 1)
+        shape, axes = stack
+        full = shape
+        reader: FileReader = SegmentReader([page for each in every for page in each], shape, tiff)
+    else:
+        series = base.levels[_checked(file.store.url, "level", choice.level, len(base.levels))]
+        shape, full, axes = tuple(map(int, series.shape)), tuple(map(int, base.shape)), series.axes
+        if series.dataoffset is None:
+            reader = SegmentReader(list(series), shape, tiff)
+        elif series.dataoffset + series.nbytes > tiff.filehandle.size:
+            raise ValueError("it is shorter than its images")
+        else:
+            dtype = series.dtype.newbyteorder(tiff.byteorder)
+            reader = RawReader.of("tiff", shape, dtype, Frame.plain(len(shape)), series.dataoffset, "C")
+        if choice.series is None and len(every) > 1:
+            shapes = [f"{each.shape}{' (a mask)' * each.keyframe.is_mask}" for each in every[:_MOST_LISTED]]
+            notes.append(_other_series(len(every), 0, shapes))
+        if (
+            base.kind == "generic"
+            and not choice.level
+            and not all(each.keyframe.is_reduced for each in base.levels[1:])
+        ):
+            notes.append(f"also holds {len(base.levels) - 1} smaller images, which are left out; read one with level=")
+        if (
+            tiff.is_imagej
+            and not ome
+            and int(tiff.imagej_metadata.get("images", 0)) > sum(each.size for each in every) // base.keyframe.size
+        ):
+            raise ValueError("it has fewer images than its description says")
+    if ome and len(ome.images) != len(every):  # tifffile passes over an image that has no pages.
+        names = [image.get("Name") for image in ome.images]
+        number = names.index(base.name) if base.name and base.name in names else min(number, len(names) - 1)
+    metadata = Metadata(tiff, base.keyframe, ome, number, notes)
+    spec = metadata.describe(reader.spec, axes, full if len(full) == len(shape) else shape)
+    is_joined = len(every) > 1 and shape != base.shape
+    return Described(
+        replace(spec, is_revised=spec.is_revised or is_joined), reader, metadata.attributes, metadata.notes
+    )
+
+
+def _as_one_stack(every: list[Any]) -> tuple[Index, str] | None:
+    """The shape and axes of a stack that was written a page or a batch at a time, and so has a series for each."""
+    first = every[0]
+    if any(each.keyframe.hash != first.keyframe.hash for each in every):
+        return None
+    if all(each.shape == first.shape for each in every):
+        return (len(every), *map(int, first.shape)), f"I{first.axes}"
+    longest = max(every, key=lambda each: each.ndim)
+    inner = tuple(map(int, longest.shape[1:]))
+    if len(inner) < first.keyframe.ndim or not all(inner in (each.shape, each.shape[1:]) for each in every):
+        return None
+    return (sum(each.size for each in every) // math.prod(inner), *inner), longest.axes
+
+
+def _linked(file: ObjectFile, ome: Description, choice: Choice) -> FileReader:
+    count = len(ome.images)
+    number = _checked(file.store.url, "series", ome.own_image if choice.series is None else choice.series, count)
+    planes, store = ome.planes(number), file.store
+    names = list(dict.fromkeys(planes.names.flat))
+    for name in (name for name in names if not sibling(store, name).head("").version):
+        raise NotFoundError(
+            f"{store.url} is one image with {name}, which is missing; put that beside it, under that name"
+        )
+    with _opened(ObjectFile(sibling(store, names[0]))) as tiff:
+        page, is_whole_here = tiff.pages[int(planes.pages.flat[0])], names == [store.name]
+        numbers, lead = (planes.pages.ravel().tolist(), planes.pages.shape) if is_whole_here else ([page.index], ())
+        reader: FileReader = _pages(tiff, numbers, lead, choice.level)
+        spec = reader.spec.take((*[None] * (planes.pages.ndim - len(lead)), *range(len(reader.spec.shape))))
+        spec = replace(spec, shape=(*planes.pages.shape, *spec.shape[planes.pages.ndim :]))
+        notes = [_other_series(count, number, [])] if count > 1 and choice.series is None else []
+        metadata = Metadata(tiff, page, ome, number, notes)
+        spec = metadata.describe(spec, planes.axes + page.axes, (*planes.pages.shape, *page.shape))
+    spec = replace(spec, is_revised=True)
+    return Described(spec, reader if is_whole_here else LinkedReader(spec, planes), metadata.attributes, metadata.notes)
+
+
+def _pages(tiff: Any, numbers: Any, lead: Index, level: int) -> SegmentReader:
+    """Those pages, or their reduced levels, in an array whose first axes have the shape `lead`."""
+    if max(numbers) >= len(tiff.pages):
+        raise ValueError("it has fewer pages than its OME-XML says")
+    pages = [tiff.pages.get(number) for number in numbers]
+    if level:
+        level = _checked(tiff.filename, "level", level, 1 + len(pages[0].pages or ()))
+        pages = [page.pages[level - 1] if level else page for page in pages]
+    return SegmentReader(pages, (*lead, *map(int, pages[0].shape)), tiff)
+
+
+def _other_series(count: int, chosen: int, shapes: list[str]) -> str:
+    listed = f", of the shapes {', '.join(shapes)}{', ...' * (count > len(shapes))}" if shapes else ""
+    return f"holds {count} series{listed}, and only series {chosen} is read; choose one with series="
+
+
+def _checked(url: str, name: str, number: Any, count: int) -> int:
+    if not is_whole(number) or not -count <= number < count:
+        raise NotFoundError(f"{url} has no {name} {number!r}; choose from 0 to {count - 1}")
+    return int(number) % count
+
+
+def _description(tiff: Any, store: Store) -> Description | None:
+    """tifffile reads a file whose XML does not parse as a plain stack, and so do we."""
+    try:
+        found = Description(tiff.ome_metadata, store) if tiff.is_ome else None
+    except SyntaxError:
+        return None
+    return found if found and found.images else None
 
 
 class SegmentReader:
-    """The series' axes are those that count pages, then those of one page."""
+    """The array's axes are those that count pages, then those of one page."""
 
-    def __init__(self, parts: list[Any], shape: Index, tiff: Any, frame: Frame) -> None:
-        first, pages = parts[0].keyframe, list(itertools.chain(*parts))
-        if any(each.keyframe.hash != first.hash for each in parts):
-            raise ValueError("its pages differ in type or compression")
-        if any(page is None or page.parent is not tiff for page in pages):
-            raise ValueError("some of its pages are missing or in other files")
+    def __init__(self, pages: list[Any], shape: Index, tiff: Any) -> None:
+        if any(page is None for page in pages):
+            raise ValueError("some of the pages that its description lists are missing")
+        if any(page.parent is not tiff for page in pages):
+            raise UnsupportedError("its pages lie in several files that no OME-XML links; export it as OME-TIFF")
+        first, tifffile = pages[0].keyframe, require("tifffile", "files", "Reading TIFF")
+        if any(page.keyframe.hash != first.hash for page in pages):
+            raise UnsupportedError("its pages differ in type or compression; save them all alike")
+        if first.dtype is None or first.compression not in tifffile.TIFF.DECOMPRESSORS:
+            name = getattr(first.compression, "name", first.compression)
+            raise UnsupportedError(f"tifffile cannot decode its type, or its compression {name}; save it with another")
         # A page is (separate samples, depth, length, width, contiguous samples), less the axes of size 1.
         tile = (first.tiledepth, first.tilelength, first.tilewidth)
         segment = (1, *(tile if first.is_tiled else (1, first.rowsperstrip, first.imagewidth)), first.shaped[4])
@@ -72,12 +206,14 @@ class SegmentReader:
             raise ValueError(f"its {len(pages)} pages of {first.shape} do not make up its shape {shape}")
         sizes = dict(zip(in_page, inside, strict=True))
         chunks = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
-        self.spec = Spec.plain("tiff", shape, parts[0].dtype, chunks, frame)
+        self.spec = Spec.plain("tiff", shape, first.dtype, chunks, Frame.plain(len(shape)))
         self._offsets = np.concatenate([page.dataoffsets for page in pages])
         self._lengths = np.concatenate([page.databytecounts for page in pages])
         self._counts = tuple(-(-n // chunk) for n, chunk in zip(shape, chunks, strict=True))
         if len(self._offsets) != math.prod(self._counts):
             raise ValueError("its pages have the wrong number of strips or tiles")
+        if int(np.max(self._offsets + self._lengths)) > tiff.filehandle.size:
+            raise ValueError("it is shorter than its images")
         self._per_page = len(self._offsets) // len(pages)
         self._page_shape, self._in_page = first.shaped, in_page
         self._decode, self._tables, self._nodata = first.decode, first.jpegtables, first.nodata
@@ -90,8 +226,6 @@ class SegmentReader:
             number = int(np.ravel_multi_index(cell, self._counts))
             offset, length = int(self._offsets[number]), int(self._lengths[number])
             data = file.read_at(offset, length)
-            if len(data) < length:
-                raise ValueError("it is shorter than its images")
             out[places] = (
                 self._segment(data, number)[tuple(slice(r.start, r.stop, r.step) for r in inner)]
                 if data
@@ -112,39 +246,3 @@ def _opened(file: ObjectFile) -> Any:
     # By its path, tifffile finds the other files of a series, so that we can refuse it.
     source = file.store.url if isinstance(file.store, LocalStore) else file.buffered()
     return require("tifffile", "files", "Reading TIFF").TiffFile(source)
-
-
-def _dims(axes: str) -> Dims:
-    names = {"T": "t", "Z": "z", "Y": "y", "X": "x", "C": "c", "S": "sample" if "C" in axes else "c"}
-    unknown = [letter for letter in axes if letter not in names]
-    if len(unknown) == 1 and "Z" not in axes:
-        names[unknown[0]] = "z"  # a plain stack of pages
-    return tuple(names.get(letter) if axes.count(letter) == 1 else None for letter in axes)
-
-
-def _known_sizes(tiff: Any) -> dict[str, tuple[float, str | None]]:
-    """By axis. An image is whole without one, so a bad one is passed over."""
-    sizes: dict[str, tuple[float, str | None]] = {}
-    with suppress(ArithmeticError, LookupError, SyntaxError, TypeError, ValueError):
-        for name, size, unit in _sizes(tiff):
-            if size and math.isfinite(float(size)) and float(size) > 0:
-                sizes[name] = float(size), unit and spelled_out(str(unit).replace("\\u00B5", "u"))
-    return sizes
-
-
-def _sizes(tiff: Any) -> Iterator[tuple[str, Any, str | None]]:
-    if tiff.is_ome:
-        pixels = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Pixels")[0]
-        for name in "XYZ":
-            yield name.lower(), pixels.get(f"PhysicalSize{name}"), pixels.get(f"PhysicalSize{name}Unit", "um")
-        yield "t", pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s")
-        return
-    page, imagej = tiff.pages.first, tiff.imagej_metadata or {}
-    # Inches are left out: they are the default of a printer's resolution, and no measurement.
-    unit = imagej.get("unit") or {3: "cm", 4: "mm", 5: "um"}.get(page.resolutionunit)
-    unit = None if unit in ("pixel", "pixels") else unit
-    yield "z", imagej.get("spacing"), imagej.get("zunit", unit)
-    yield "t", imagej.get("finterval"), imagej.get("tunit", "s")
-    for name in "XY" if unit or imagej else ():
-        count, length = page.tags[f"{name}Resolution"].value
-        yield name.lower(), length / count, imagej.get(f"{name.lower()}unit", unit)

@@ -9,16 +9,18 @@ from typing import Unpack
 
 import numpy as np
 
+from arrayflow.array.coding import recoded
 from arrayflow.array.handle import Array
 from arrayflow.array.view import View
-from arrayflow.datasets.coding import recoded
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable, described
+from arrayflow.datasets.links import checked_names
+from arrayflow.datasets.many.volume import FilesVolume
 from arrayflow.datasets.opening import open_dataset, variable_of
 from arrayflow.errors import ConfigError
 from arrayflow.formats.nodes import read_node
 from arrayflow.identity.encoding import digest
 from arrayflow.plan.append.journal import Appending, Growing, as_committed
-from arrayflow.plan.append.placing import check_alike, extended, position
+from arrayflow.plan.append.placing import check_alike, check_same_steps, extended, position
 from arrayflow.plan.copy import copying
 from arrayflow.plan.datasets.writing import Writing, bundle_plan, check_apart
 from arrayflow.plan.request import Labelled, Options, Request
@@ -62,6 +64,9 @@ def append(
             old, bundle = as_committed(old, store, dim).checked(), Appending(store, node.format, dim, None)
             if node.format not in ("zarr3", "zarr2"):
                 raise ConfigError(f"{store.url} is {node.format}; append writes to Zarr")
+            if variables is not None:  # What only comes along with them is left out if the target does not have it.
+                kept = {*old.variables, *checked_names(variables, new.variables, new.url), *new.coordinates}
+                new = replace(new, variables={name: each for name, each in new.variables.items() if name in kept})
             check_alike(old, new, dim)
         else:
             old, bundle = _created(writing, new, dim), Appending(store, format, dim, writing.group)
@@ -82,21 +87,23 @@ def _created(writing: Writing, new: Dataset, dim: str) -> Dataset:
         member, variable = writing.member(new, name)
         full = member.target(writing.group.store.url, variable.view.spec)
         spec = replace(full.volume.spec, shape=tuple((variable.sizes | {dim: 0}).values()))
-        empty = replace(member.new_target(full.store, "", spec, spec.origin, None), is_member=True, overwrite=False)
+        empty = replace(member.new_target(full.store, "", spec, spec, None), is_member=True, overwrite=False)
         writing.group.arrays[name], found[name] = empty, variable_of(empty.view, empty.attributes, name)
     writing.group.check()
     return writing.output(found)
 
 
 def _add(request: Request, writing: Writing, bundle: Appending, old: Dataset, new: Dataset, dim: str) -> None:
-    start = position(old, new, dim)
+    check_same_steps(old, new, dim, start := position(old, new, dim))
     length, variables = max(old.sizes[dim], start + new.sizes[dim]), dict(old.variables)
     along = {name: variable for name, variable in old.variables.items() if dim in variable.dims}
     small = [n for n, v in along.items() if n == dim or (v.is_time and _size(v, dim, length) <= MOST_HELD)]
     bundle.expect({name: along[name] for name in small}, ledger := extended(old, new, small, dim, start), length)
     variables |= ledger
     # Two appends of other steps to one place are rivals, even if their sources go by the same name.
-    steps = digest(new.variables[dim].read().tolist(), new.variables[dim].attrs.get("units"))
+    # Many files count by their first step, so that one more file leaves the tasks on the others done.
+    counts = new.variables[dim].read()[: 1 if isinstance(new.main.view.volume, FilesVolume) else None]
+    steps = digest(counts.tolist(), new.variables[dim].attrs.get("units"))
     for name, stored in along.items():
         if name in small:
             continue

@@ -25,14 +25,14 @@ from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
-from arrayflow.datasets import fills
-from arrayflow.datasets.coding import FILL
 from arrayflow.datasets.dataset import Dataset, Variable, described
 from arrayflow.datasets.opening import JOURNAL, open_variable
 from arrayflow.errors import ConflictError, CorruptDataError
+from arrayflow.formats.conventions import FILL
 from arrayflow.formats.documents import Document, dump_document, read_document
 from arrayflow.formats.layout import parsing
 from arrayflow.formats.nodes import new_array, read_node
+from arrayflow.formats.zarr import fills
 from arrayflow.geometry import Index
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.plan.datasets.group import Group

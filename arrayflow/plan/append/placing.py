@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.datasets.coding import PACKING
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.datasets.labelled import in_memory
+from arrayflow.datasets.links import BOUNDS, named_in
 from arrayflow.datasets.times import encode_times, holds_times
 from arrayflow.errors import ConfigError
+from arrayflow.formats.conventions import PACKING
 
 
 def check_alike(old: Dataset, new: Dataset, dim: str) -> None:
@@ -67,6 +68,33 @@ def position(old: Dataset, new: Dataset, dim: str) -> int:
             "break that; append the steps in order, or copy both into a new dataset"
         )
     return start
+
+
+def check_same_steps(old: Dataset, new: Dataset, dim: str, start: int) -> None:
+    """Refuse to replace steps that other times show to be other steps, as when `dim` counts from 0 in each file."""
+    count, bounds = min(old.sizes[dim] - start, new.sizes[dim]), named_in(old.variables, *BOUNDS)
+    for name, stored in old.variables.items():
+        is_coordinate = (
+            name in {*old.coordinates, *new.coordinates, *bounds} or stored.attrs.get("standard_name") == "time"
+        )
+        if (
+            count
+            and is_coordinate
+            and name != dim
+            and dim in stored.dims
+            and stored.is_time
+            and stored.view.box.size <= MOST_HELD
+        ):
+            axis = stored.dims.index(dim)
+            had, given = (
+                _values(old, name).take(range(start, start + count), axis),
+                _like(old, new, name).take(range(count), axis),
+            )
+            if not _is_same(had, given):
+                raise ConfigError(
+                    f"{old.url} has the source's first {dim} already, but with another {name}, so another step would "
+                    f"be lost; give each step its own {dim}, or copy all the files at once with concat_dim={dim!r}"
+                )
 
 
 def extended(old: Dataset, new: Dataset, names: Iterable[str], dim: str, start: int) -> dict[str, Variable]:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.halo import padded_reach, read_padded
+from arrayflow.array.masked import unmasked
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.plan.blend.windows import Windows
@@ -144,7 +145,7 @@ class Blend(MapBlocks):
             boxes = some + some[-1:] * (size - len(some))
             batches = [np.stack([block[box.within(hull)].squeeze(self.per) for box in boxes]) for block in blocks]
             given = batches if self.batch else [each[0] for each in batches]
-            values = np.asarray(self.call.invoke(given, boxes if self.batch else boxes[0], io))
+            values = unmasked(self.call.invoke(given, boxes if self.batch else boxes[0], io))
             expected = (size, *shape) if self.batch else shape
             if values.shape != expected or values.dtype.kind not in "biuf":
                 raise ConfigError(

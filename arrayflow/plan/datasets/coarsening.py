@@ -8,19 +8,27 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from arrayflow.array.reduction import Method, Reduction, window_of
-from arrayflow.datasets.coding import Coding
+from arrayflow.array.coarsening import Coarsened
+from arrayflow.array.coding import Coding
+from arrayflow.array.reduction import TOTAL, Method, Reduction, checked_nodata, usual_method, window_of
+from arrayflow.array.view import View
+from arrayflow.datasets import links
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.datasets.labelled import held, in_memory
 from arrayflow.errors import ConfigError
+from arrayflow.formats.conventions import VALID, are_categories, is_longitude
 from arrayflow.geometry.axes import find_axes, whole_numbers
+from arrayflow.plan.datasets import cells
 from arrayflow.plan.datasets.members import by_dimension
-from arrayflow.plan.datasets.writing import Maker, Writing, with_nan
+from arrayflow.plan.datasets.writing import Maker, Writing, with_nan, without_flags
 from arrayflow.plan.downsample import downsampling
 from arrayflow.plan.pyramid import level_steps
 from arrayflow.plan.request import Request
 from arrayflow.runtime.plan import Plan
+
+_LONGITUDES = ("lon", "longitude")
 
 
 def downsample_dataset(
@@ -32,7 +40,7 @@ def downsample_dataset(
         window = dict(zip(given, whole_numbers("factors", given.values(), 1), strict=True))
     else:
         window = dict(zip(main.dims, window_of(factors, main.view.spec, _per(writing, main)), strict=True))
-    return writing.plan(writing.write(*_coarser(source, window, method, nodata)))
+    return writing.plan(writing.write(*_coarser(source, window, method, nodata, request.options.get("kind"))))
 
 
 def pyramid_dataset(
@@ -50,12 +58,14 @@ def pyramid_dataset(
     first = level = writing.write(source, {}, "0")
     spec = first.main.view.spec
     fixed = [axis for axis in range(len(spec.shape)) if spec.frame.role(axis) != "space"]
-    reduction = Reduction.of(method, None, spec, "", rounding=False)
+    reduction = Reduction.of(method, None, first.main.view, None, rounding=False)
     steps = level_steps(spec, levels, factors, reduction, _per(writing, first.main), fixed)[1]
     writing.options["mask"] = None  # Level 0 has applied it.
     for number, step in enumerate(steps, 1):
         window = dict(zip(first.main.dims, step, strict=True))
-        level = writing.write(*_coarser(level, window, method, nodata), str(number), wave=number)
+        level = writing.write(
+            *_coarser(level, window, method, nodata, request.options.get("kind")), str(number), wave=number
+        )
     listed = [{"path": str(number)} for number in range(len(steps) + 1)]
     writing.group.attributes[""] = {"multiscales": [{"datasets": listed, "type": reduction.method}]}
     return writing.plan(first)
@@ -66,35 +76,70 @@ def _per(writing: Writing, main: Variable) -> tuple[int, ...]:
 
 
 def _coarser(
-    source: Dataset, window: Mapping[str, int], method: Method | None, nodata: Any
+    source: Dataset, window: Mapping[str, int], method: Method | None, nodata: Any, kind: str | None
 ) -> tuple[Dataset, dict[str, Maker]]:
     variables, makers = dict(source.variables), dict[str, Maker]()
+    bounds, measures = cells.bounded(source), links.named_in(source.variables, links.MEASURES)
     for name, variable in source.variables.items():
         factors = {dim: window[dim] for dim in variable.dims if window.get(dim, 1) > 1}
         if not factors:
             continue
         is_coordinate, is_small = name in source.coordinates, variable.view.box.size <= MOST_HELD
-        own = "mean" if is_coordinate and method != "stride" else method
-        if is_small and (variable.is_time or variable.is_text or (is_coordinate and len(variable.dims) == 1)):
-            variables[name] = _in_memory(source, name, factors, own or "mean")
-            continue
-        own = "stride" if variable.is_text else own or ("mode" if variable.view.spec.kind == "labels" else "mean")
-        variables[name], absent = _reducible(variable, own, None if is_coordinate else nodata)
-        makers[name] = functools.partial(downsampling, factors=factors, method=own, nodata=absent)
-    return replace(source, variables=variables), makers
+        is_measure = name in measures or variable.attrs.get("standard_name") == "cell_area"
+        is_flags = are_categories(variable.attrs)
+        own: str | None = "mean" if is_coordinate and not is_flags and method != "stride" else method
+        if name in bounds and method != "stride":
+            ends = {dim: _ends(variable.sizes[dim], factor) for dim, factor in factors.items()}
+            if joined := cells.joined_bounds(variable, bounds[name], ends):
+                variables[name] = joined
+            else:
+                del variables[name]
+        elif is_measure and method != "stride" and variable.view.dtype.kind in "iuf":
+            variables[name], makers[name] = _total(source, variable, factors)
+        elif is_small and (variable.is_time or variable.is_text or (is_coordinate and len(variable.dims) == 1)):
+            variables[name] = _in_memory(source, name, factors, own or ("stride" if is_flags else "mean"))
+        else:
+            spec = replace(variable.view.spec, kind="labels", is_revised=True) if is_flags else variable.view.spec
+            own = "stride" if variable.is_text else own or usual_method(spec, "image" if kind == "image" else None)
+            variables[name], absent = _reducible(variable, own, None if is_coordinate else nodata)
+            if is_flags and own == "mean":
+                variables[name] = without_flags(variables[name], name)
+            makers[name] = functools.partial(downsampling, factors=factors, method=own, nodata=absent)
+    steps = {dim: (0 if method == "stride" else (n - 1) / 2, n) for dim, n in window.items() if n > 1}
+    result = replace(source, variables=variables, coordinates=source.coordinates.intersection(variables))
+    return cells.with_grid_moved(source, result, steps), makers
+
+
+def _ends(size: int, factor: int) -> cells.Ends:
+    firsts = np.arange(0, size, factor)
+    return firsts, np.minimum(firsts + factor, size) - 1
+
+
+def _total(source: Dataset, measure: Variable, factors: Mapping[str, int]) -> tuple[Variable, Maker]:
+    """Areas and volumes add up in space. Where they change with time, they are averaged over that."""
+    variable = _reducible(measure, "mean", None)[0]
+    if times := {dim: factor for dim, factor in factors.items() if source.is_time(dim)}:
+        view = variable.view
+        window, reduction = window_of(times, view.spec), Reduction.of("mean", np.nan, view, None, rounding=False)
+        variable = replace(variable, view=View.of(Coarsened(view, window, reduction)))
+    attrs = {name: value for name, value in variable.attrs.items() if name not in VALID}
+    space = {dim: 1 if dim in times else factor for dim, factor in factors.items()}
+    return replace(variable, attrs=attrs), functools.partial(downsampling, factors=space, method=TOTAL, nodata=np.nan)
 
 
 def _reducible(variable: Variable, method: str, nodata: Any) -> tuple[Variable, Any]:
-    """The values to reduce, and the one among them to leave out."""
+    """The values to reduce, and the one among them to leave out besides those that their meaning names."""
     if method == "stride":
         return variable, None
     if nodata is not None:
-        missing = [*variable.coding.missing, Reduction.of(None, nodata, variable.view.spec, "", False).nodata]
+        missing = [*variable.coding.missing, checked_nodata(nodata, variable.view.dtype)]
         variable = replace(variable, attrs={**variable.attrs, "missing_value": missing if missing[1:] else missing[0]})
     coding: Coding = variable.coding
     is_whole = coding.dtype.kind in "biu" and coding.signed == coding.dtype and not coding.is_packed
     if method != "mean" and is_whole and len(coding.missing) <= 1:  # Picking one of them keeps integers exact.
-        return variable, next(iter(coding.missing), None)
+        if meaning := variable.meaning:
+            meaning = replace(meaning, missing=tuple(set(meaning.missing) - set(coding.missing))).or_none()
+        return replace(variable, view=replace(variable.view, meaning=meaning)), next(iter(coding.missing), None)
     variable = variable.unpacked()
     if variable.view.dtype.kind in "biu":
         if method != "mean":
@@ -116,5 +161,19 @@ def _in_memory(source: Dataset, name: str, factors: Mapping[str, int], method: s
         coarse = offsets.copy(data=first + offsets.values.astype("m8[us]").astype(object))
     else:
         coarse = variable.coarsen(factors, method, boundary="pad")
+        if method == "mean" and (
+            is_longitude(variable.attrs) or (name in _LONGITUDES and "units" not in variable.attrs)
+        ):
+            coarse = coarse.copy(data=_across_the_seam(variable.values, coarse.values, *factors.values()))
     coarse.attrs, coarse.encoding = variable.attrs, variable.encoding if source.variables[name].is_time else {}
     return held(name, coarse)
+
+
+def _across_the_seam(longitudes: NDArray[Any], means: NDArray[Any], factor: int) -> NDArray[Any]:
+    """The means, mended where a window holds both 179 and -179, or both 359 and 1."""
+    if not (np.abs(np.diff(longitudes.astype(float))) > 180).any():
+        return means
+    from arrayflow.kernels.downsample import around_circle
+
+    mended = around_circle(longitudes.astype(float), (factor,), (0,), np.nan, 360)
+    return np.where(np.abs(mended - means) > 1e-3, mended, means).astype(means.dtype)

@@ -15,6 +15,7 @@ from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, read_node
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.target import MARK, Target, refuse
+from arrayflow.runtime.upgrading import is_from_first_release
 from arrayflow.stores import Store
 from arrayflow.stores.lanes import each_result
 
@@ -25,6 +26,7 @@ class Group(Bundle):
         self.format = format
         self.arrays: dict[str, Target] = {}  # by path
         self.attributes: dict[str, Mapping[str, Any]] = {}  # of each group by path, the outermost last
+        self.grid: set[str] = set()  # the source's bounds, grid mappings and cell measures
 
     def check(self) -> bool:
         """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
@@ -34,6 +36,9 @@ class Group(Bundle):
     def prepare(self) -> None:
         if self.check():
             erase(self.store)
+        for path in self.attributes:
+            for name in self._outdated(path):
+                erase(self.store.child(path).child(name))
         create_groups(self.store, self.format)
 
     def finish(self) -> None:
@@ -54,6 +59,11 @@ class Group(Bundle):
             path.removeprefix(prefix) for path in (*self.attributes, *self.arrays) if path.startswith(prefix) and path
         ]
 
+    def _outdated(self, path: str) -> list[str]:
+        """The variables of the grid that the first release averaged, and that this plan leaves out as untrue."""
+        names = self.grid - set(self._inside(path))
+        return [name for name in names if is_from_first_release(self.store.child(path).child(name))]
+
     def _obstacle(self, path: str) -> str | None:
         if (target := self.arrays.get(path)) is not None:
             found = target.obstacle()
@@ -69,7 +79,7 @@ class Group(Bundle):
             return "damaged metadata"
         if node and not (node.is_group and node.format == self.format):
             return f"a {node.format} {'group' if node.is_group else 'array'}"
-        others = sorted(set(store.names()) - {*METADATA_KEYS, *self._inside(path)})
+        others = sorted(set(store.names()) - {*METADATA_KEYS, *self._inside(path), *self._outdated(path)})
         return f"{', '.join(others[:5])}, which this plan does not write" if others else None
 
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from arrayflow.array.casting import cast
+from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.specs import derive_spec
-from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
-from arrayflow.datasets import fills
-from arrayflow.datasets.coding import FILL
 from arrayflow.datasets.dataset import Dataset, Variable
 from arrayflow.errors import ConfigError
+from arrayflow.formats.conventions import FILL
 from arrayflow.formats.nodes import METADATA_KEYS
 from arrayflow.formats.spec import Spec
+from arrayflow.formats.zarr import fills
 from arrayflow.geometry import Box, Frame
 from arrayflow.geometry.axes import is_sequence, per_axis
 from arrayflow.plan.datasets.group import Group
@@ -71,18 +71,28 @@ def is_label(name: str, variable: Variable, dataset: Dataset) -> bool:
 class Member(Request):
     """Its target is an array in the group, with the variable's attributes."""
 
+    had_flags = False  # whether the source's attributes make categories of it
+    is_grid = False  # whether it is bounds, a grid mapping or the like
+
     def __init__(
         self, request: Request, options: Mapping[str, Any], group: Group, path: str, variable: Variable, is_data: bool
     ) -> None:
         vars(self).update(vars(request))
         name = path.rpartition("/")[2]
-        if name in ("", *METADATA_KEYS) or name.startswith((".", "__")) or "\\" in name or "\0" in name:
+        if (
+            name in ("", *METADATA_KEYS)
+            or name.startswith(".")
+            or (name.startswith("__") and not name.startswith("__xarray_"))
+            or "\\" in name
+            or "\0" in name
+        ):
             raise ConfigError(f"Zarr cannot store a variable named {name!r}; rename it, or leave it out")
         self._group, self._path, self._variable, self._is_data = group, path, variable, is_data
         self._given = {key: value for key, value in options.items() if is_data or key not in _FOR_DATA}
         self.options = self._narrowed(variable.dims)
+        self.sources = [variable.view, *request.sources]
 
-    def target(self, value: Destination, natural: Spec, carry: View | None = None) -> Target:
+    def target(self, value: Destination, natural: Spec, carry: Inheritance | None = None) -> Target:
         self.options = self._narrowed(natural.frame.dims)
         store, attrs = self._group.store.child(self._path), dict(self._variable.attrs)
         options = {**self.kept_wholes(store, natural), "format": self._group.format}
@@ -93,16 +103,25 @@ class Member(Request):
         if options.get("mask") is not None and spec.dtype.kind == "f":
             attrs.setdefault(FILL, np.nan)
         spec = self._with_fill(spec, attrs)
+        if self.had_flags and not options.get("kind"):  # Flags say what it is, and xarray would show our record.
+            spec = replace(spec, kind="image")
         if self._is_plain:  # Its coordinates say where it lies.
             spec = replace(spec, frame=replace(Frame.plain(len(spec.shape)), dims=spec.frame.dims))
-        self.options = {**self.options, "attrs": fills.to_zarr(spec, attrs), "overwrite": not self._is_data}
-        target = replace(self.new_target(store, "", spec, natural.origin, None), is_member=True)
-        self._group.arrays[self._path] = target = self.with_wholes(target, natural)
+        self.options = {
+            **self.options,
+            "attrs": fills.to_zarr(spec, attrs),
+            "overwrite": not self._is_data or self.is_grid,
+        }
+        target = replace(self.new_target(store, "", spec, natural, None), is_member=True)
+        self._group.arrays[self._path] = target = self.repaired(self.with_wholes(target, natural))
         return target
 
     def mask(self, bounds: Box, frame: Frame) -> Mask | None:
         given = self.options.get("mask")
         return None if given is None else Mask.over(given, bounds, frame)
+
+    def _is_revised(self) -> bool:
+        return bool(self.lineage) or self.had_flags
 
     def check_target(self, target: Target) -> None:
         """The group checks all of its members."""

@@ -12,17 +12,21 @@ from numpy.typing import NDArray
 
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.joining import stack
+from arrayflow.datasets import links
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.datasets.labelled import held, in_memory, is_labelled
 from arrayflow.errors import ConfigError, require, suggest
+from arrayflow.formats.conventions import are_categories
 from arrayflow.geometry.axes import is_sequence
-from arrayflow.plan.datasets.writing import Maker, Writing, with_nan
+from arrayflow.plan.datasets import cells
+from arrayflow.plan.datasets.writing import Maker, Writing, with_nan, without_flags
 from arrayflow.plan.reduce import GROUP, Grouping, reducing
 from arrayflow.plan.request import Request
 from arrayflow.runtime.plan import Plan
 
 _OF_TIMES = ("mean", "min", "max", "count")
 _OF_TEXT = ("min", "max", "count")
+_CELL_METHODS = {"min": "minimum", "max": "maximum", "std": "standard_deviation"}
 
 
 def reduce_dataset(request: Request, source: Dataset, target: object, dim: Any, method: str, by: Any) -> Plan:
@@ -38,10 +42,20 @@ def reduce_dataset(request: Request, source: Dataset, target: object, dim: Any, 
         variables[name] = held(name, xr.Variable(name, grouping.labels))
     dims = list(source.sizes) if dims is None else dims
 
+    bounds, measures = cells.bounded(source), links.named_in(source.variables, links.MEASURES)
+    grid = links.grid_variables(source.variables) | links.named_in(source.variables, "formula_terms")
     for name, variable in source.variables.items():
-        own = [each for each in dims if each in variable.dims]
+        own = [each for each in dims if each in bounds.get(name, variable).dims]
         groups = grouping if dims and dims[0] in own else None
-        if name in source.coordinates or name in variables:
+        if name in grid and not own and name not in variables:
+            variables[name] = variable
+        elif name in bounds:
+            variables |= _extent(name, variable, bounds[name], own, groups)
+        elif name in measures and name not in source.coordinates and len({*map(source.is_time, own)}) == 1:
+            how, values = "mean" if source.is_time(own[0]) else "sum", variable.unpacked()
+            variables[name] = _result(values, variable, how, own)
+            makers[name] = functools.partial(reducing, dim=own, method=how, grouping=groups)
+        elif name in source.coordinates or name in variables or name in measures:
             variables |= {} if own or name in variables else {name: variable}
         elif own and method not in (_OF_TIMES if variable.is_time else _OF_TEXT if variable.is_text else (method,)):
             continue  # Times have no sum, and text no mean.
@@ -50,13 +64,45 @@ def reduce_dataset(request: Request, source: Dataset, target: object, dim: Any, 
         elif not own and method not in ("std", "count"):
             variables[name] = _repeated(variable, grouping)
         else:
-            values = _repeated(variable.unpacked(), None if groups else grouping)
-            attrs = {key: value for key, value in values.attrs.items() if key not in _meaningless(variable, method)}
-            variables[name] = with_nan(replace(values, attrs=attrs))
+            variables[name] = _result(
+                _repeated(variable.unpacked(), None if groups else grouping), variable, method, own
+            )
+            if are_categories(variable.attrs) and method not in ("min", "max"):
+                variables[name] = without_flags(variables[name], name)
             makers[name] = functools.partial(reducing, dim=own, method=method, grouping=groups)
     coordinates = source.coordinates.union([grouping.name] if grouping else []).intersection(variables)
     writing = Writing(request, source, target, (grouping.name,) if grouping else ())
-    return writing.plan(writing.write(replace(source, variables=variables, coordinates=coordinates), makers))
+    result = replace(source, variables=variables, coordinates=coordinates)
+    return writing.plan(writing.write(cells.with_grid_moved(source, result, dict.fromkeys(dims, (None, 1))), makers))
+
+
+def _result(values: Variable, stored: Variable, method: str, dims: list[str]) -> Variable:
+    """The values to reduce, with the attributes that their result will have."""
+    attrs = {key: value for key, value in values.attrs.items() if key not in _meaningless(stored, method)}
+    if isinstance(before := attrs.get("cell_methods"), str) and dims:
+        done = f"{' '.join(f'{dim}:' for dim in dims)} {_CELL_METHODS.get(method, method)}"
+        attrs["cell_methods"] = before if before.endswith(done) else f"{before} {done}".strip()
+        if method == "count":
+            del attrs["cell_methods"]
+    return with_nan(replace(values, attrs=attrs))
+
+
+def _extent(
+    name: str, bounds: Variable, coordinate: Variable, dims: list[str], groups: Grouping | None
+) -> dict[str, Variable]:
+    """The bounds of all that is reduced, or of each group. Those of a coordinate on several axes go with it."""
+    size = coordinate.view.box.size
+    codes = groups.codes if groups else np.zeros(size, int)
+    members = [np.flatnonzero(codes == code) for code in range(len(groups.labels) if groups else 1)]
+    if len(coordinate.dims) > 1 or not size:
+        return {}
+    ends = np.array([each[0] for each in members]), np.array([each[-1] for each in members])
+    if (joined := cells.joined_bounds(bounds, coordinate, {dims[0]: ends})) is None:
+        return {}
+    values, rest = np.moveaxis(joined.read(), joined.dims.index(dims[0]), 0), [d for d in joined.dims if d != dims[0]]
+    return {
+        name: Variable.holding([groups.name, *rest] if groups else rest, values if groups else values[0], joined.attrs)
+    }
 
 
 def _meaningless(variable: Variable, method: str) -> Sequence[str]:
@@ -113,4 +159,5 @@ def _repeated(variable: Variable, grouping: Grouping | None) -> Variable:
     if variable.is_text or variable.is_time or (not variable.dims and is_there):
         return Variable.holding(dims, np.stack([variable.read()] * count), variable.all_attrs)
     view = view_of(stack([Array(variable.view)] * count))
-    return Variable(replace(view, frame=replace(view.frame, dims=dims)), variable.all_attrs)
+    view = replace(view, frame=replace(view.frame, dims=dims), meaning=variable.view.meaning)
+    return Variable(view, variable.all_attrs)

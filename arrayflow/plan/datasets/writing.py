@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,16 +13,17 @@ import numpy as np
 from arrayflow.array.attributes import checked_attributes
 from arrayflow.array.creating import missing_groups, with_place_format
 from arrayflow.array.view import View
-from arrayflow.datasets.coding import FILL
-from arrayflow.datasets.dataset import Dataset, Variable, described, listed_coordinates
+from arrayflow.datasets import links
+from arrayflow.datasets.dataset import Dataset, Variable, described
 from arrayflow.datasets.opening import variable_of
-from arrayflow.errors import ConfigError
+from arrayflow.errors import ConfigError, warn
+from arrayflow.formats.conventions import FILL, FLAGS, are_categories
 from arrayflow.formats.documents import dump_document
 from arrayflow.formats.spec import ZARR_FORMATS
 from arrayflow.plan.copy import copying
 from arrayflow.plan.datasets.group import Group
 from arrayflow.plan.datasets.members import Member, dataset_options, is_label
-from arrayflow.plan.request import Destination, Request
+from arrayflow.plan.request import Destination, Request, warn_unless_ome
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.plan import Plan
@@ -48,7 +48,12 @@ class Writing:
         self.group.source = source.url
         if source.groups:
             left = ", ".join(source.groups[:5])
-            warnings.warn(f"the groups inside {source.url} are left out ({left}); give each a plan", stacklevel=4)
+            warn(
+                f"the groups inside {source.url} are left out ({left}); give each a plan, with its name after the path"
+            )
+        warn_unless_ome(store, "the source is a dataset")
+        self._grid = self.group.grid = links.grid_variables(source.variables)
+        self._attrs = {name: variable.attrs for name, variable in source.variables.items()}
 
     def write(self, dataset: Dataset, makers: Mapping[str, Maker], path: str = "", wave: int = 0) -> Dataset:
         """Add the group at `path`. Each variable goes through its maker, or else is copied. Gives what it will hold."""
@@ -60,7 +65,9 @@ class Writing:
                 operation = makers.get(name, copying)(member, variable.view, self.group.store.url)
             except ConfigError as error:
                 raise type(error)(f"{name}: {error}") from error.__cause__
-            is_same = name not in makers and not any(member.options.get(key) for key in ("region", "mask", "dtype"))
+            is_same = name not in makers and not (
+                name not in self._grid and any(member.options.get(key) for key in ("region", "mask", "dtype"))
+            )
             found = variable_of(operation.output, operation.targets[0].attributes, name)
             return operation, replace(found, twin=(variable.twin or variable.view) if is_same else None)
 
@@ -75,10 +82,12 @@ class Writing:
     def described(self, dataset: Dataset, path: str = "") -> Dataset:
         """Note the group's attributes. The dataset comes back with no mention of coordinates that it lacks."""
         variables = {
-            name: replace(variable, attrs=_listing(variable.attrs, listed_coordinates(variable.attrs), dataset))
+            name: replace(
+                variable, attrs=_listing(variable.attrs, links.named_by(variable.attrs, "coordinates"), dataset)
+            )
             for name, variable in dataset.variables.items()
         }
-        named = {name for variable in variables.values() for name in listed_coordinates(variable.attrs)}
+        named = links.named_in(variables, "coordinates")
         rest = [name for name in sorted(dataset.coordinates - named) if variables[name].dims != (name,)]
         attrs = _listing(dataset.attrs, rest, dataset) | checked_attributes(self.request.options.get("attrs") or {})
         self.group.attributes[path] = json.loads(dump_document(attrs))
@@ -93,7 +102,10 @@ class Writing:
             options |= {"dtype": None, "mask": None, "kind": None}
         elif options.get("dtype") is not None and is_data:
             variable = with_nan(variable.unpacked())
-        return Member(self.request, options, self.group, f"{path}/{name}".lstrip("/"), variable, is_data), variable
+        member = Member(self.request, options, self.group, f"{path}/{name}".lstrip("/"), variable, is_data)
+        member.had_flags = are_categories(self._attrs.get(name, {}))
+        member.is_grid = name in self._grid
+        return member, variable
 
     def output(self, variables: Mapping[str, Variable], path: str = "") -> Dataset:
         return described(
@@ -115,6 +127,12 @@ def copy_dataset(request: Request, source: Dataset, target: object) -> Plan:
 def with_nan(variable: Variable) -> Variable:
     """For values that are computed, among which NaN is the missing one. A target of integers drops it again."""
     return replace(variable, attrs={**variable.attrs, FILL: np.nan})
+
+
+def without_flags(variable: Variable, name: str) -> Variable:
+    """For categories whose result is none of them."""
+    warn(f"{name} holds categories, and its result will not, so its flag attributes are left out; see method=")
+    return replace(variable, attrs={key: value for key, value in variable.attrs.items() if key not in FLAGS})
 
 
 def check_apart(bundle: Bundle) -> None:

@@ -37,6 +37,8 @@ class Step(_Model):
     source: str
     target: str
 
+    series: Whole | None = None
+    concat_dim: str | None = None
     region: list[Any] | dict[str | int, Any] | str | None = None
     mask: str | None = None
     memory: Number | str | None = None
@@ -65,6 +67,7 @@ class Step(_Model):
 
 
 class CopyStep(Step):
+    source: str | list[str]  # type: ignore[assignment]
     variables: str | list[str] | None = None
 
 
@@ -254,7 +257,7 @@ def json_schema() -> dict[str, Any]:
         return {"anyOf": [own, variable]} if own.get("type") in scalars or "enum" in own else own
 
     steps = {op: loosened(model.model_json_schema()) for op, model in STEPS.items()}
-    shared = {key: steps["copy"]["properties"][key] for key in Step.model_fields}
+    shared = {key: steps["segment"]["properties"][key] for key in Step.model_fields}
     for step in steps.values():
         step["properties"] = {
             key: {"$ref": f"#/$defs/{key}"} if shared.get(key) == value else value

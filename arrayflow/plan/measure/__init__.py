@@ -6,11 +6,13 @@ import os
 from typing import Any, Unpack
 
 from arrayflow.array.commit import require_conditions
-from arrayflow.array.naming import lined_up
+from arrayflow.array.interpreting import as_stored, as_values
+from arrayflow.array.naming import fitted_to
 from arrayflow.array.specs import SpecOptions, derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
 from arrayflow.formats.parquet import libraries
+from arrayflow.formats.units import in_one_unit
 from arrayflow.geometry import Frame
 from arrayflow.geometry.axes import cell_shape, find_region
 from arrayflow.identity.encoding import Named
@@ -32,6 +34,7 @@ def measure(labels: Source, target: Location, *, intensity: Source | None = None
     Args:
         target: becomes a folder of Parquet files, which pandas and pyarrow read as one table.
         intensity: an array of the labels' shape, whose mean, min, max and std in each object are added.
+            Packed numbers are unpacked, and missing values are left out.
         options: `dims`, `voxel_size`, `units` and `translation` replace those of the labels. With `per`, each index
             has rows of its own.
     """
@@ -43,6 +46,7 @@ def measure(labels: Source, target: Location, *, intensity: Source | None = None
         if not isinstance(target, str | os.PathLike):
             raise ConfigError(f"the target of measure is a path or URL, not {type(target).__name__}")
         inputs = labelled_inputs(request, labels, intensity, "intensity")
+        inputs = inputs[0], *map(as_values, inputs[1:])
         view, store = inputs[0], request.store(target)
         given = {name: options.get(name) for name in _COORDINATES[1:] if options.get(name) is not None}
         frame = derive_spec(view.spec, {**given, "format": "zarr3"}).frame if given else view.frame
@@ -53,7 +57,7 @@ def measure(labels: Source, target: Location, *, intensity: Source | None = None
 
 
 def labelled_inputs(request: Request, labels: Source, image: Source | None, role: str) -> tuple[View, ...]:
-    view = request.source(labels)
+    view = as_stored(request.source(labels))
     if view.dtype.kind not in "biu":
         raise ConfigError(
             f"{request.name} needs integer labels, but these are {view.dtype}; convert them with astype()"
@@ -63,7 +67,7 @@ def labelled_inputs(request: Request, labels: Source, image: Source | None, role
         raise ConfigError(f"labels of shape {view.box.shape} have nothing to measure, with {len(per)} axes in per=")
     if image is None:
         return (view,)
-    values = lined_up([view, request.view(image, role)])[1]
+    values = fitted_to(request.view(image, role), view.box.shape, view.frame.dims)
     if values.box.shape != view.box.shape or values.dtype.kind not in "biuf":
         raise ConfigError(
             f"{role} must be real numbers of shape {view.box.shape}, but is {values.dtype} of shape "
@@ -77,6 +81,7 @@ def measuring_plan(
 ) -> Plan:
     view, per, block = inputs[0], request.per(frame.dims), request.options.get("block")
     region, mask = find_region(request.options.get("region"), view.box, frame.dims), request.mask(view.box, view.frame)
+    sizes = in_one_unit(frame, [axis for axis in frame.space if axis not in per])[0]
     operation = kind(
         **request.common(),
         **own,
@@ -90,11 +95,19 @@ def measuring_plan(
             inputs=len(inputs),
             mask=mask and mask.parameters,
             own=own,
+            **({"sizes": sizes} if sizes != frame.voxel_size else {}),
         ),
         scratch_use="kept",
         inputs=inputs,
         mask=mask,
-        columns=Columns(frame, per, region, view.dtype, inputs[1].dtype if inputs[1:] else None),
+        columns=Columns(
+            frame,
+            per,
+            region,
+            view.dtype,
+            inputs[1].dtype if inputs[1:] else None,
+            any(each.meaning for each in inputs[1:]),
+        ),
     )
     request.check(operation.sources, [out])
     operation.tile(None if block is None else cell_shape("block", block, frame.dims, view.box.shape, view.chunks.cell))

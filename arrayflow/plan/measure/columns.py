@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from arrayflow.errors import ConfigError
 from arrayflow.formats.parquet import encode_table
+from arrayflow.formats.units import in_one_unit
 from arrayflow.geometry import Box, Frame, Index
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Columns:
     region: Box
     labels: np.dtype[Any]
     values: np.dtype[Any] | None
+    has_gaps: bool = False  # whether values can be missing
 
     def __post_init__(self) -> None:
         taken = {"label", "size", "physical_size", "mean", "min", "max", "std"}
@@ -67,16 +69,17 @@ class Columns:
         labels = integers[objects.LABEL].astype(f"u{self.labels.itemsize}")
         columns |= {"label": labels if self.labels.kind == "b" else labels.view(self.labels), "size": size}
 
-        def total(method: str, first: int) -> NDArray[Any]:
-            return totals.finish(method, np.vstack([size, floats[first : first + 4]]), np.dtype(float))
+        def total(method: str, first: int, count: NDArray[Any] = size) -> NDArray[Any]:
+            return totals.finish(method, np.vstack([count, floats[first : first + 4]]), np.dtype(float))
 
         starts, stops = np.split(integers[objects.START :], 2)
         centroids = [total("mean", objects.COORDINATES + 2 * n) for n in range(len(self.axes))]
         placed: dict[str, Any] = {"start": starts, "stop": stops, "centroid": centroids}
         for kind, values in placed.items():
             columns |= {f"{kind}_{self._name(axis)}": each for axis, each in zip(self.axes, values, strict=True)}
-        space = [self.frame.voxel_size[axis] for axis in self.axes if self.frame.role(axis) == "space"]
-        columns["physical_size"] = size * abs(np.prod(space))
+        space = [axis for axis in self.axes if self.frame.role(axis) == "space"]
+        sizes = in_one_unit(self.frame, space)[0]
+        columns["physical_size"] = size * abs(np.prod([sizes[axis] for axis in space]))
         for kind, values in placed.items():
             for axis, each in zip(self.axes, values, strict=True):
                 centres = each if kind == "centroid" else each - 0.5  # A box ends at the faces of its elements.
@@ -84,8 +87,12 @@ class Columns:
                 columns[f"physical_{kind}_{self._name(axis)}"] = position
         if self.values is not None:
             dtype = np.dtype(np.float32) if self.values == np.float16 else self.values
-            least, greatest = (floats[row].astype(dtype) for row in (objects.LEAST, objects.GREATEST))
-            mean, std = total("mean", objects.SUM), total("std", objects.SUM)
+            count = size - floats[-2] if self.has_gaps else size
+            if self.has_gaps:  # An object may have no value at all.
+                dtype = np.result_type(dtype, np.float32)
+            extremes = (np.where(count, floats[row], np.nan) for row in (objects.LEAST, objects.GREATEST))
+            least, greatest = (each.astype(dtype) for each in extremes)
+            mean, std = total("mean", objects.SUM, count), total("std", objects.SUM, count)
             columns |= {"mean": mean, "min": least, "max": greatest, "std": std}
         return {name: np.ascontiguousarray(column) for name, column in columns.items()}
 

@@ -92,18 +92,24 @@ class Measure(Operation):
         source, keep = self.inputs[0], self.mask.keep(box, io.trace) if self.mask else np.ones((), bool)
         if keep is None or (not source.fill_value and source.is_absent(box, io.trace)):
             return
-        labels, values = masked(source.read(box, io.trace), keep, 0), None
+        labels, values, has_gaps = source.read(box, io.trace), None, self.columns.has_gaps
+        labels = masked(labels, keep & source.present(labels) if source.meaning else keep, 0)
         for view in self._measured[1:] if labels.any() else ():
             values = view.read(box, io.trace)
+            present = view.present(values)
             if values.itemsize == 8 and values.dtype.kind != "f":
-                values = cast(np.where(labels, values, 0), np.dtype(float), f"the sums of {view.volume.url}")
-            values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+                values = cast(
+                    np.where((labels != 0) & present, values, 0), np.dtype(float), f"the sums of {view.volume.url}"
+                )
+            values = masked(values.astype(np.result_type(values.dtype, np.float32), copy=False), present, np.nan)
         for part in each_index(box, tuple(sorted(self.columns.per))):
             own, index = np.ascontiguousarray(labels[part.within(box)]), self.columns.index(part)
             keys, under = lookup.distinct(own), None if values is None else values[part.within(box)]
             for start in range(0, len(keys), _PASS_PAGES * self._page):
                 some = keys[start : start + _PASS_PAGES * self._page]
-                yield objects.measured(lookup.places(own, some), some, index, part.take(self.columns.axes), under)
+                yield objects.measured(
+                    lookup.places(own, some), some, index, part.take(self.columns.axes), under, has_gaps
+                )
 
     def _merging(self, tree: list[Grid], level: int, index: int) -> Task:
         box, is_top = tree[level][index], level == len(tree) - 1 and self._writes_rows
@@ -133,13 +139,13 @@ class Measure(Operation):
     def _detail(self) -> object:
         """What the index of a row depends on, beside the scratch's own form."""
         later = [self.region.shape[axis] for axis in sorted(self.columns.per)[1:]]
-        return SCRATCH_FORMAT, self.tiling, self.region.start, later
+        return SCRATCH_FORMAT, self.tiling, self.region.start, later, *["gaps"] * self.columns.has_gaps
 
     @property
     def _none(self) -> Rows:
         from arrayflow.kernels.objects import Rows
 
-        return Rows.none(len(self.columns.axes))
+        return Rows.none(len(self.columns.axes), self.columns.has_gaps)
 
     @property
     def _row_bytes(self) -> int:

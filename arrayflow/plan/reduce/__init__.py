@@ -9,9 +9,12 @@ from typing import Any, Literal, NamedTuple, Unpack, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from arrayflow.array.inheriting import Inheritance
+from arrayflow.array.interpreting import as_values
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
-from arrayflow.errors import ConfigError, suggest
+from arrayflow.errors import ConfigError, suggest, warn
+from arrayflow.formats.conventions import FILL
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry.axes import Axes, find_axes
 from arrayflow.identity.encoding import Named
@@ -65,7 +68,16 @@ def reduce(
                 "an array has no coordinates to group by; give dim=, and by= a label for each index on it"
             )
         grouping = None if by is None else Grouping.of(GROUP, np.asarray(by), view.box.shape[axes[0]])
-        return request.plan(reducing(request, view, target, dim=axes, method=method, grouping=grouping))
+        values = as_values(view)
+        if view.spec.kind == "labels" and view.dtype.kind != "b":
+            warn_of_labels(view.volume.url, method)
+        operation = reducing(request, values, target, dim=axes, method=method, grouping=grouping, place=view)
+        return request.plan(operation)
+
+
+def warn_of_labels(name: str, method: str) -> None:
+    if method in ("sum", "mean", "std"):
+        warn(f"{name} holds labels or categories, so its {method} is none of them; use method='min', 'max' or 'count'")
 
 
 class Grouping(NamedTuple):
@@ -88,8 +100,17 @@ class Grouping(NamedTuple):
 
 
 def reducing(
-    request: Request, view: View, target: Destination, *, dim: Axes, method: str, grouping: Grouping | None
+    request: Request,
+    view: View,
+    target: Destination,
+    *,
+    dim: Axes,
+    method: str,
+    grouping: Grouping | None,
+    place: View | None = None,
 ) -> Operation:
+    """The target takes its place in the world from the array `place`."""
+    view = replace(view, meaning=view.meaning and replace(view.meaning, period=None).without_nan())
     axes = find_axes("dim", dim, view.frame.dims)
     kept = tuple(axis for axis in range(view.box.ndim) if axis not in axes)
     if view.dtype.kind not in "biuf" or view.dtype.itemsize > 8:
@@ -97,7 +118,9 @@ def reducing(
     if method in ("min", "max") and not view.box.take(axes).size:
         raise ConfigError(f"an axis of length 0 has no {method}; check the source")
     natural = _result_spec(view.spec, kept, method, grouping)
-    out = request.target(target, natural)
+    is_picked = place and view.meaning and natural.dtype.kind != "f" and method in ("min", "max")
+    declared = {FILL: view.meaning.nodata(view.dtype)} if view.meaning and is_picked else {}
+    out = request.target(target, natural, Inheritance(place or view, whole=False, added=declared, dropped=axes))
     if out.volume.spec.hashing:
         raise ConfigError("reduce cannot write shards that are hashed; use shards= that are boxes")
     mask, source = request.mask(natural.box, natural.frame), view.remap(view.map.transpose((*axes, *kept)))

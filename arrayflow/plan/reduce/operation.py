@@ -132,12 +132,14 @@ class Reduce(Tiled):
         for tile in self._tiles(slab, kept.size, groups):
             box = _joined(tile, kept)
             data = source.read_in_any_order(box, io.trace)
+            if source.meaning:
+                data = source.meaning.replaced(data, np.nan if self.nodata is None else self.nodata)
             codes = self._codes(tile)
             for group in (group for group in np.unique(codes).tolist() if group in groups):
                 rows = data if (codes == group).all() else data[codes == group]
                 if group not in states:
-                    states[group] = totals.start(self.method, source.dtype, kept.size)
-                totals.add(self.method, states[group], rows.reshape(-1, kept.size))
+                    states[group] = totals.start(self.method, source.dtype, kept.size, self.nodata)
+                totals.add(self.method, states[group], rows.reshape(-1, kept.size), self.nodata)
         return states
 
     def _tiles(self, slab: Box, width: int, groups: range) -> Iterator[Box]:
@@ -160,7 +162,7 @@ class Reduce(Tiled):
         for node in nodes:
             for group, state in io.load(_name(level, node, bundle, kept)).items():
                 if int(group) in states:
-                    _totals().merge(self.method, states[int(group)], state)
+                    _totals().merge(self.method, states[int(group)], state, self.nodata)
                 else:
                     states[int(group)] = state.copy()
         return states
@@ -173,7 +175,11 @@ class Reduce(Tiled):
         states, groups, width = compute(), self._groups(box), self._kept(box).size
         values = np.empty((len(groups), width), self.dtype)
         for row, group in enumerate(groups):
-            state = states.pop(group) if group in states else totals.start(self.method, self._source.dtype, width)
+            state = (
+                states.pop(group)
+                if group in states
+                else totals.start(self.method, self._source.dtype, width, self.nodata)
+            )
             try:
                 values[row] = totals.finish(self.method, state, self.dtype)
             except OverflowError:

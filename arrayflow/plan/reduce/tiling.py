@@ -48,6 +48,12 @@ class Tiled(Operation):
         return self.sources[0]
 
     @property
+    def nodata(self) -> int | None:
+        """The number that stands for missing integers. Floats have NaN."""
+        meaning, dtype = self._source.meaning, self._source.dtype
+        return meaning.nodata(dtype) if meaning and dtype.kind != "f" else None
+
+    @property
     def _lead(self) -> int:
         return int(self.codes is not None)
 

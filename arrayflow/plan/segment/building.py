@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.view import View
-from arrayflow.errors import ConfigError, suggest
+from arrayflow.errors import ConfigError, suggest, warn
 from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Dims, Index
+from arrayflow.geometry import Index
 from arrayflow.geometry.axes import is_whole, whole_numbers
 from arrayflow.identity.encoding import Named
 from arrayflow.plan.request import Destination, Request
@@ -23,20 +24,32 @@ from arrayflow.runtime.target import Target
 _NEIGHBOURS = {2: {4: 1, 8: 2}, 3: {6: 1, 18: 2, 26: 3}}
 
 
-def joined_axes(request: Request, dims: Dims, most: int = 6) -> tuple[bool, ...]:
-    per = request.per(dims)
-    joined = tuple(axis not in per for axis in range(len(dims)))
+def joined_axes(request: Request, spec: Spec, most: int = 6) -> tuple[bool, ...]:
+    """Whether elements join along each axis. Where there would be too many, axes of size one are left out."""
+    frame, per = spec.frame, request.per(spec.frame.dims)
+    joined = [axis not in per for axis in range(len(spec.shape))]
+    ones = [axis for axis, n in enumerate(spec.shape) if n == 1 and joined[axis]]
+    for axis in sorted(ones, key=lambda axis: frame.role(axis) == "space")[: max(sum(joined) - most, 0)]:
+        joined[axis] = False
     if not 1 <= sum(joined) <= most:
         raise ConfigError(f"{request.name} joins elements along 1 to {most} axes, not {sum(joined)}; see per=")
-    return joined
-
-
-def checked_rank(connectivity: int, ndim: int) -> int:
-    choices = {rank: rank for rank in range(1, ndim + 1)} | _NEIGHBOURS.get(ndim, {})
-    if not is_whole(connectivity) or connectivity not in choices:
-        raise ConfigError(
-            f"connectivity={connectivity!r} does not fit {ndim} axes; choose from {', '.join(map(str, choices))}"
+    others = [frame.dims[axis] for axis, n in enumerate(spec.shape) if n > 1 and axis not in frame.space]
+    if others and frame.space and request.options.get("per") is None:
+        warn(
+            f"{request.name} joins objects across {' and '.join(map(str, others))} as it does in space; pass "
+            f"per={others} to label each index alone, or per=[] if that is what you want"
         )
+    return tuple(joined)
+
+
+def checked_rank(connectivity: int, joined: tuple[bool, ...], shape: Index) -> int:
+    """A count of neighbours may also be that of the axes that remain without some of size one."""
+    ndim, long = sum(joined), sum(free and n != 1 for free, n in zip(joined, shape, strict=True))
+    choices = {count: rank for axes in range(long, ndim) for count, rank in _NEIGHBOURS.get(axes, {}).items()}
+    choices |= {rank: rank for rank in range(1, ndim + 1)} | _NEIGHBOURS.get(ndim, {})
+    if not is_whole(connectivity) or connectivity not in choices:
+        listed = ", ".join(map(str, sorted(choices)))
+        raise ConfigError(f"connectivity={connectivity!r} does not fit {ndim} axes; choose from {listed}")
     return choices[connectivity]
 
 
@@ -52,7 +65,9 @@ def numbering_settings(min_size: int, ids: str) -> dict[str, Any]:
     return {"min_size": whole_numbers("min_size", [min_size], 0)[0], "stable": ids == "stable"}
 
 
-def numbered_target(request: Request, target: Destination, natural: Spec, apart: tuple[bool, ...] = ()) -> Target:
+def numbered_target(
+    request: Request, target: Destination, natural: Spec, place: Inheritance, apart: tuple[bool, ...] = ()
+) -> Target:
     """A target that no ids can overflow. `apart` has the joined axes, if two objects cannot be side by side."""
 
     def largest_id(shape: Index) -> int:
@@ -61,7 +76,7 @@ def numbered_target(request: Request, target: Destination, natural: Spec, apart:
         return alone * -(-(math.prod(shape) // max(alone, 1)) // 2) if apart else math.prod(shape)
 
     dtype = np.dtype(np.uint32 if largest_id(natural.shape) < 2**32 else np.uint64)
-    out = request.target(target, as_labels(natural, dtype))
+    out = request.target(target, as_labels(natural, dtype), place)
     largest, stored = largest_id(request.region(out, natural.frame.dims).shape), out.view.dtype
     if stored.kind not in "iu" or np.iinfo(stored).max < largest:
         raise ConfigError(

@@ -84,11 +84,13 @@ class Segment(Numbered):
         if not (fill != 0 if self.threshold is None else fill >= self.threshold) and source.is_absent(box, io.trace):
             return nothing
         data = source.read(box, io.trace)
-        if self.multilabel and self.threshold is None and keep is None:
+        if self.multilabel and self.threshold is None and keep is None and not source.meaning:
             return data
         inside = data != 0 if self.threshold is None else data >= self.threshold
         if keep is not None:
             inside &= keep
+        if source.meaning:
+            inside &= source.present(data)
         return masked(data, inside, 0) if self.multilabel else inside
 
     def _part_memory(self, part: Index) -> int:

@@ -6,7 +6,9 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from arrayflow.array.naming import lined_up
+from arrayflow.array.inheriting import Inheritance
+from arrayflow.array.interpreting import as_stored, as_values
+from arrayflow.array.naming import fitted_to
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
 from arrayflow.geometry.axes import real_numbers
@@ -52,13 +54,15 @@ def watershed(
         connectivity, min_size, ids: as for `segment`.
     """
     with Request(watershed, options, target, source, seeds) as request:
-        view = request.source(source, rename=not affinities)
+        given = request.source(source, rename=not affinities)
+        view = as_values(given)
         if view.dtype.kind not in "biuf":
             raise ConfigError(f"watershed needs real numbers, but the source is {view.dtype}; convert it with astype()")
         dropped: tuple[int, ...] = (_channel(view),) if affinities else ()
         natural = building.without(view.spec, dropped)
-        joined = building.joined_axes(request, natural.frame.dims, _MOST_JOINED_AXES)
-        rank = building.checked_rank(connectivity, sum(joined))
+        place = Inheritance(given, whole=False, dropped=dropped)
+        joined = building.joined_axes(request, natural, _MOST_JOINED_AXES)
+        rank = building.checked_rank(connectivity, joined, natural.shape)
         if affinities and (view.box.shape[dropped[0]] != sum(joined) or rank > 1 or invert):
             raise ConfigError(
                 f"affinities=True takes one channel for each of the {sum(joined)} axes, and no connectivity= or "
@@ -77,19 +81,18 @@ def watershed(
             "halo": tuple((3 if affinities else 2) * free for free in joined),
         }
         if seeds is None:
-            out = building.numbered_target(request, target, natural)
+            out = building.numbered_target(request, target, natural, place)
             kind, own = (DeepBasins, {"min_depth": depth}) if depth else (Basins, {})
             return building.labelling(request, kind, (view,), natural, out, settings | numbering | own)
         if depth or min_size or ids != "sequential":
             raise ConfigError("seeds= decides the objects and their ids; leave out min_depth=, min_size= and ids=")
-        markers = request.view(seeds, "seed array")
-        markers = lined_up([View(view.volume, view.map, natural.frame), markers])[1]
+        markers = as_stored(fitted_to(request.view(seeds, "seed array"), natural.shape, natural.frame.dims))
         if markers.box.shape != natural.shape or markers.dtype.kind not in "iu":
             raise ConfigError(
                 f"seeds must be integer labels of shape {natural.shape}, but are {markers.dtype} of shape "
                 f"{markers.box.shape}; label them with af.plan.segment, or slice or cast them to fit"
             )
-        out = request.target(target, building.as_labels(natural, markers.dtype))
+        out = request.target(target, building.as_labels(natural, markers.dtype), place)
         if out.view.dtype.kind not in "iu":
             raise ConfigError(f"labels are integers, but the target is {out.view.dtype}; use {np.dtype(markers.dtype)}")
         inputs = view, markers.move_to(natural.origin)

@@ -104,7 +104,8 @@ class Descending(Parted):
 
     def _put(self, values: Column, keep: Column, out: Column, box: Box) -> None:
         """Turn the values into heights, which are finite, or NaN where there is no element."""
-        url = self.inputs[0].volume.url
+        source, url = self.inputs[0], self.inputs[0].volume.url
+        keep = keep & source.present(values) if source.meaning else keep
         if values.dtype.kind == "f" and (unknown := np.isnan(values) & keep).any():
             at = tuple(map(int, np.add(np.unravel_index(unknown.argmax(), box.shape), box.start)))
             raise ConfigError(f"{url} has NaN at {at}, which is no height; replace it, or leave it out with mask=")
@@ -117,7 +118,7 @@ class Descending(Parted):
             np.negative(out, out=out)
         if values.dtype.kind == "f":
             np.clip(out, np.finfo(out.dtype).min, np.finfo(out.dtype).max, out=out)
-        if self.mask:
+        if self.mask or source.meaning:
             out[~keep] = np.nan
 
     def _seeds(self, part: Box, io: TaskIO) -> Column | None:
@@ -126,6 +127,7 @@ class Descending(Parted):
         box, around, view = part.grow(self.halo), self._around(part), self.inputs[1]
         seeds = np.zeros(box.shape, view.dtype)
         view.read(around, io.trace, seeds[around.within(box)])
+        seeds = view.meaning.replaced(seeds, 0) if view.meaning else seeds
         if seeds.min() < 0:
             raise ConfigError(f"the seeds in {view.volume.url} have the label {seeds.min()}; use labels above 0")
         return seeds.reshape(-1)

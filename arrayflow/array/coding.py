@@ -17,10 +17,8 @@ from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
 from arrayflow.array.volume import DerivedVolume
 from arrayflow.errors import ConfigError
-from arrayflow.geometry import Box, Ranges
-
-FILL = "_FillValue"
-PACKING = (FILL, "missing_value", "scale_factor", "add_offset", "_Unsigned")
+from arrayflow.formats.conventions import FILL, MISSING
+from arrayflow.geometry import Box, Index, Ranges
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +37,7 @@ class Coding:
             return cls(dtype, dtype)
         kind = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower()) if dtype.kind != "f" else None
         signed, missing = np.dtype(f"{kind or dtype.kind}{dtype.itemsize}"), []
-        for value in (item for name in (FILL, "missing_value") for item in np.ravel(attrs.get(name, ()))):
+        for value in (item for name in MISSING for item in np.ravel(attrs.get(name, ()))):
             for meant in (dtype, signed):  # One that neither can hold marks no element.
                 with suppress(ConfigError):
                     missing.append(cast(np.asarray(value), meant, where).view(dtype)[()])
@@ -133,6 +131,10 @@ class Recoded(DerivedVolume):
     def cast_bytes(self) -> int:
         encoding = 0 if self.after == plain(self.before.decoded) else 28
         return self.inputs[0].cast_bytes + self.before.dtype.itemsize + self.before.decoded.itemsize + 1 + encoding
+
+    @property
+    def file_lengths(self) -> Index:
+        return self.inputs[0].file_lengths
 
     def under(self, ranges: Ranges) -> list[Part]:
         return [(self.inputs[0], Box((r[0] for r in ranges), (r[-1] + 1 for r in ranges)).shift(self.spec.origin))]

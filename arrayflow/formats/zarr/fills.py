@@ -14,18 +14,23 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.datasets.coding import FILL
+from arrayflow.formats.conventions import FILL
 from arrayflow.formats.spec import Spec
 
 
 def from_zarr(spec: Spec, stored: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes, with `_FillValue` as a plain value."""
+    if FILL in stored:
+        return parsed(spec, stored)
+    return {**stored, FILL: spec.fill_value} if _marks_missing(spec, stored) else dict(stored)
+
+
+def parsed(spec: Spec, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `from_zarr`, for attributes that have a `_FillValue`."""
     attrs = dict(stored)
-    if FILL in attrs and spec.format == "zarr3":
+    if spec.format == "zarr3":
         with suppress(ValueError, TypeError, struct.error):
             attrs[FILL] = _parsed(attrs[FILL], spec.dtype)
-    elif FILL not in attrs and _marks_missing(spec, attrs):
-        attrs[FILL] = spec.fill_value
     return attrs
 
 
