@@ -29,7 +29,7 @@ def main() -> None:
     for name in {
         "labels" if job.volume.startswith("uint") else "volume"
         for job in jobs
-        if job.volume not in ("dataset", "model")
+        if job.volume not in ("dataset", "days", "model")
     }:
         if not os.path.exists(getattr(arguments, name)):
             parser.error(f"{getattr(arguments, name)} does not exist; pass --{name}")

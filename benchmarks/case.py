@@ -16,6 +16,8 @@ INTENSITY = "-intensity"
 """Added to the path of labels, it gives their image."""
 SERIES = {"time": -1, "latitude": 8}
 """The chunks that the dataset gets. It starts with one for each time."""
+MONTHS = {"time": 30, "latitude": 90, "longitude": 180}
+"""The chunks that a year of daily files gets."""
 
 Values = NDArray[Any]
 

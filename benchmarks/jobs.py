@@ -14,7 +14,7 @@ class Job:
     name: str
     tools: dict[str, str]  # each is "module:function" in benchmarks.tools, and ours is the first
     goals: dict[str, float]  # by how a peer's name starts: how many times as long its fastest way should take
-    volume: str = "image"  # or "slices", "dataset", "model", "uint32" or "uint64"
+    volume: str = "image"  # or "slices", "dataset", "days", "model", "uint32" or "uint64"
     chunks: tuple[int, ...] = (64, 64, 64)
     shards: tuple[int, ...] | None = None
     synced: bool = False
@@ -98,6 +98,12 @@ JOBS = [
         },
         {"xarray": 2},
         "dataset",
+    ),
+    Job(
+        "daily files",
+        {OURS: "ours:days", "xarray with Dask": "dask:days", "xarray with a Dask cluster": "dask:days_on_cluster"},
+        {"xarray": 1.5},
+        "days",
     ),
     *(
         Job(

@@ -88,7 +88,11 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                 row.tools[name].peak = max(row.tools[name].peak, peak)
                 if check and name == OURS:
                     expected = answer
-                    if not tool.endswith(("kernel", "measure")) and job.format == "zarr3" and job.volume != "model":
+                    if (
+                        not tool.endswith(("kernel", "measure", "days"))
+                        and job.format == "zarr3"
+                        and job.volume != "model"
+                    ):
                         row.floor = floor([] if tool.endswith("write") else _arrays(source), _outputs(case))
                 elif check and not _agree(answer, expected, check, source):
                     raise SystemExit(f"{job.name}: {name} and arrayflow give different values")

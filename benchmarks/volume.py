@@ -68,6 +68,11 @@ class Volumes:
             af.plan.copy(
                 sea_temperatures(shape[0] // 2, small), path, chunks={"time": 1, "latitude": -1, "longitude": -1}
             ).run()
+        if job.volume == "days" and not os.path.exists(path):
+            os.mkdir(path)
+            year, encoding = sea_temperatures(40 if small else 365, small), {"zlib": True, "complevel": 4}
+            for day in range(year.sizes["time"]):
+                year.isel(time=[day]).to_netcdf(f"{path}/{day:03}.nc", encoding=dict.fromkeys(VARIABLES, encoding))
         if not os.path.exists(path):
             if job.volume.startswith("uint"):
                 # Fewer slices, so that the labels take twice the bytes of the image.

@@ -11,7 +11,7 @@ import distributed
 import numpy as np
 
 from arrayflow.stores.lanes import cores
-from benchmarks.case import LEVELS, SERIES, Case, Work, edges
+from benchmarks.case import LEVELS, MONTHS, SERIES, Case, Work, edges
 from benchmarks.tools.zarr import created, use_zarrs
 
 BLOCK = 256
@@ -69,6 +69,28 @@ def dataset_untuned(case: Case) -> Work:
         source.chunk(SERIES).to_zarr(case.target, encoding=series_encoding(source))
 
     return work
+
+
+def days(case: Case, engine: str = "netcdf4", parallel: bool = False) -> Work:
+    """With the settings that xarray's guide gives for speed, which compare no coordinates."""
+    import xarray as xr
+    from zarr.codecs import ZstdCodec
+
+    def work() -> None:
+        settings = {"data_vars": "minimal", "coords": "minimal", "compat": "override", "join": "override"}
+        with xr.open_mfdataset(
+            f"{case.source}/*.nc", engine=engine, parallel=parallel, mask_and_scale=False, **settings
+        ) as source:
+            own = {"chunks": tuple(MONTHS.values()), "compressors": [ZstdCodec(level=1)]}
+            source.chunk(time=MONTHS["time"]).to_zarr(case.target, encoding=dict.fromkeys(source.data_vars, own))
+
+    return work
+
+
+def days_on_cluster(case: Case) -> Work:
+    """Processes open and read side by side, which HDF5 does not let threads do."""
+    cluster()
+    return days(case, "h5netcdf", parallel=True)
 
 
 def series_encoding(source: Any) -> dict[str, Any]:

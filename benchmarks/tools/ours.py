@@ -12,7 +12,7 @@ from typing import Any
 
 import arrayflow as af
 from arrayflow import compiled
-from benchmarks.case import INTENSITY, LEVELS, SERIES, THRESHOLD, Case, Work, edges
+from benchmarks.case import INTENSITY, LEVELS, MONTHS, SERIES, THRESHOLD, Case, Work, edges
 
 os.environ.setdefault(compiled.SETTING, "1")
 
@@ -72,6 +72,11 @@ def rechunk(case: Case) -> Work:
 
 def dataset(case: Case) -> Work:
     return lambda: _run(af.plan.copy(case.source, case.target, chunks=SERIES, durable=case.synced), {})
+
+
+def days(case: Case) -> Work:
+    os.environ["XDG_CACHE_HOME"] = f"{case.target}-cache"  # It is emptied after each turn, so every file is opened.
+    return lambda: _run(af.plan.copy(f"{case.source}/*.nc", case.target, chunks=MONTHS, durable=case.synced), {})
 
 
 def halo(case: Case, **engine: Any) -> Work:
