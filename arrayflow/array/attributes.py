@@ -58,12 +58,17 @@ class Attributes(MutableMapping[str, Any]):
         refresh(volume.store, volume.spec.format)
 
 
+def planned_target(view: View) -> Any:
+    """The target of the plan that creates the view's volume, if it is one."""
+    targets = view.producer.targets if view.producer else ()
+    return next((each for each in targets if each.store.url == view.volume.url and each.documents is not None), None)
+
+
 def source_attributes(view: View) -> dict[str, Any]:
     """The attributes of a view's own volume, which for a plan's output are those that it will have."""
     volume = view.volume
-    for target in view.producer.targets if view.producer else ():
-        if target.store.url == volume.url and target.documents is not None:
-            return {**volume.attributes, **target.attributes}
+    if target := planned_target(view):
+        return {**volume.attributes, **target.attributes}
     links = LINKS if volume.spec.format == "precomputed" else ()
     return {**volume.attributes, **{name: value for name, value in Attributes(volume).items() if name not in links}}
 

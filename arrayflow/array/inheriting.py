@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from arrayflow.array.attributes import source_attributes
 from arrayflow.array.coarsening import Coarsened
 from arrayflow.array.gathering import Gathered
@@ -13,7 +15,7 @@ from arrayflow.array.interpreting import default_fill, value_attributes
 from arrayflow.array.view import View
 from arrayflow.errors import warn
 from arrayflow.formats import positions
-from arrayflow.formats.conventions import ABOUT_VALUES, FILL, MISSING
+from arrayflow.formats.conventions import ABOUT_VALUES, FILL
 from arrayflow.formats.documents import Document
 from arrayflow.formats.positions import Along, Move
 from arrayflow.formats.spec import Spec
@@ -28,6 +30,7 @@ class Inheritance:
     whole: bool = True  # Otherwise the values are of another kind, and only their place in the world is passed on.
     added: Mapping[str, Any] = field(default_factory=dict)
     dropped: Index = ()  # the view's axes that the new array lacks
+    has_numbers: bool = False  # whether each new number is one of the old, though it is not whole
 
     def attributes(self, natural: Spec, stored: Spec, axes: tuple[int | None, ...], is_replaced: bool) -> Document:
         """Those of the array `stored`, which has these axes of `natural`, the result in the view's coordinates.
@@ -54,6 +57,11 @@ class Inheritance:
         if self.whole:
             warn_of_lost([*lost, *(name for name in found if name not in kept)], view.volume.url)
         return (kept if self.whole else positions.placing(kept)) | _spelled(stored, self.added)
+
+    def default_fill(self, dtype: np.dtype[Any]) -> Any:
+        """NetCDF's default fill value as it will be in the new array, if that has the source's numbers."""
+        has_numbers = self.whole or (dtype == self.view.dtype and self.has_numbers)
+        return default_fill(replace(self.view, casts=(*self.view.casts, dtype))) if has_numbers else None
 
 
 def warn_of_lost(names: list[str], source: str) -> None:
@@ -126,8 +134,7 @@ def _about_values(view: View, found: Document, stored: Spec) -> Document:
             del found[name]
     changed = {name: own[name] for name in ABOUT_VALUES if name in own and (cast.casts or name == FILL)}
     if origin.format == "netcdf":  # Its attributes have always been copied as plain numbers.
-        is_implied = stored.dtype.kind == "f" and not set(MISSING) & set(found)
-        return changed | ({"missing_value": default} if is_implied and (default := default_fill(cast)) else {})
+        return changed
     return _spelled(stored, changed) if cast.casts or origin.format != stored.format else {}
 
 

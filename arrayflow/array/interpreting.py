@@ -14,14 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.array.attributes import source_attributes
+from arrayflow.array.attributes import planned_target, source_attributes
 from arrayflow.array.casting import cast
 from arrayflow.array.coding import Coding, plain, recoded
+from arrayflow.array.levels import if_readable
 from arrayflow.array.meaning import Meaning
+from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, warn
 from arrayflow.formats import conventions
-from arrayflow.formats.conventions import ABOUT_VALUES, FILL, MISSING, PACKING, VALID, numbers
+from arrayflow.formats.conventions import ABOUT_VALUES, FILL, MISSING, NETCDF_FILLS, PACKING, VALID, numbers
+from arrayflow.formats.documents import read_document
+from arrayflow.formats.layout import MARK
 from arrayflow.formats.zarr import fills
 from arrayflow.identity.encoding import digest
 
@@ -80,10 +84,24 @@ def meaning_of(dtype: np.dtype[Any], attrs: Mapping[str, Any], default: Any = No
 
 
 def default_fill(view: View) -> Any:
-    """The number that NetCDF itself takes for missing, if the view shows such a file's numbers."""
-    spec = view.volume.spec
-    is_stored = spec.format == "netcdf" and spec.dtype == view.volume.described_by.spec.dtype
-    found = conventions.default_fill(spec.dtype, spec.frame.dims) if is_stored else None
+    """The number that NetCDF itself takes for missing, if the view shows such a file's numbers or a copy of them."""
+    volume, spec = view.volume, view.volume.spec
+    if spec.dtype.str[1:] not in NETCDF_FILLS:
+        return None
+    if volume.inputs:
+        found = None if volume.is_computed or volume.inputs[0].dtype != spec.dtype else default_fill(volume.inputs[0])
+    elif spec.format == "netcdf":
+        found = conventions.default_fill(spec.dtype, spec.frame.dims)
+    elif target := planned_target(view):
+        found = target.default_fill
+    else:
+        found = None
+        with if_readable():
+            found = (
+                (read_document(volume.store, MARK) or {}).get("default_fill")
+                if isinstance(volume, StoredVolume)
+                else None
+            )
     return next(iter(_after_casts([found], view)), None) if found else None
 
 

@@ -86,7 +86,7 @@ class Variable:
         if isinstance(volume, Recoded) and volume.before.is_plain and self.view.map == View.of(volume).map:
             view = volume.inputs[0]  # Packing them first would round them.
         if view.dtype.kind == "f" and view.dtype.itemsize > 2 and FILL not in self.attrs and meaning is None:
-            # A copy of a NetCDF file has no attribute that names the default, which is never a measurement.
+            # Values that came through xarray do not say that they are NetCDF's, whose default is never a measurement.
             meaning = Meaning((NETCDF_FILLS["f8"],), is_presumed=True)
         return Variable(replace(view, meaning=meaning), attrs)
 

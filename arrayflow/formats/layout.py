@@ -22,6 +22,9 @@ T = TypeVar("T")
 PRIVATE = "_arrayflow"
 """The folder, inside an array's own, that holds its receipts, markers and scratch."""
 
+MARK = f"{PRIVATE}/output.json"
+"""Says that a plan created the array, so that a later plan may write it."""
+
 
 class ChunkCodec(ABC):
     __slots__ = ()

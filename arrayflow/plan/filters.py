@@ -203,7 +203,9 @@ def _with_coding(given: View, view: View) -> Inheritance:
     attrs = value_attributes(view)
     if view.volume is not given.volume:
         attrs = unpacked(given, coding_of(given), value_attributes(given), None)[1] | {FILL: np.nan}
-    return Inheritance(given, whole=False, added={name: attrs[name] for name in ABOUT_VALUES if name in attrs})
+    return Inheritance(
+        given, whole=False, added={name: attrs[name] for name in ABOUT_VALUES if name in attrs}, has_numbers=True
+    )
 
 
 def _is_whole(request: Request, target: Destination) -> bool:

@@ -21,14 +21,14 @@ from arrayflow.errors import ConfigError, ExistsError
 from arrayflow.formats import ome
 from arrayflow.formats.attributes import attributes_key
 from arrayflow.formats.documents import Document
-from arrayflow.formats.layout import parsing
+from arrayflow.formats.layout import MARK, parsing
 from arrayflow.formats.n5 import coordinates
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.precomputed import rules
 from arrayflow.formats.precomputed.writing import drop_scale
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
 from arrayflow.geometry.axes import real_numbers
-from arrayflow.runtime.target import MARK, Target
+from arrayflow.runtime.target import Target
 from arrayflow.stores import Store
 
 

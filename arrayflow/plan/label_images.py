@@ -11,6 +11,7 @@ from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, warn
 from arrayflow.formats import ome
 from arrayflow.formats.documents import read_document
+from arrayflow.formats.layout import MARK
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import ZARR_FORMATS
 from arrayflow.plan.image import Image
@@ -18,7 +19,6 @@ from arrayflow.plan.overlay import SHARED, Levels, is_plain_name, overlay_on
 from arrayflow.plan.pyramid import Pyramid
 from arrayflow.plan.request import Request
 from arrayflow.runtime.plan import Plan, only_step, operations_of
-from arrayflow.runtime.target import MARK
 from arrayflow.stores import Store
 
 _LINEAGE = "the labels of the source"

@@ -17,9 +17,9 @@ from arrayflow.array.levels import if_readable
 from arrayflow.array.view import View
 from arrayflow.errors import warn
 from arrayflow.formats.documents import read_document
-from arrayflow.formats.layout import PRIVATE
+from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS
-from arrayflow.runtime.target import COORDINATES, MARK, Target
+from arrayflow.runtime.target import COORDINATES, Target
 from arrayflow.runtime.upgrading import is_from_first_release
 from arrayflow.stores import Store
 

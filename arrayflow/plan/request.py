@@ -36,6 +36,7 @@ from arrayflow.errors import ConfigError, GroupError, PlanError, warn
 from arrayflow.formats import ome
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.documents import dump_document, read_document
+from arrayflow.formats.layout import MARK
 from arrayflow.formats.nodes import new_array
 from arrayflow.formats.spec import Spec
 from arrayflow.formats.units import in_one_unit
@@ -50,7 +51,7 @@ from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import overlap
 from arrayflow.runtime.plan import Plan, only_step, renewed
 from arrayflow.runtime.table import TableTarget
-from arrayflow.runtime.target import MARK, Target
+from arrayflow.runtime.target import Target
 from arrayflow.stores import Location, Store, open_store
 from arrayflow.stores.urls import shared_options
 
@@ -297,7 +298,12 @@ class Request:
         encoded = {key: dump_document(document) for key, document in documents.items()}
         group = folder if layout.path and not path else None
         target = Target(view, spec.origin, encoded, attributes, bool(self.options.get("overwrite")), group)
-        return replace(target, image=folder if path else None, lineage=self.lineage)
+        default = None if FILL in attributes else self.default_fill(carry, spec.dtype)
+        return replace(target, image=folder if path else None, lineage=self.lineage, default_fill=default)
+
+    def default_fill(self, carry: Inheritance | None, dtype: np.dtype[Any]) -> Any:
+        """NetCDF's default fill value, if the target has numbers of a file that uses it."""
+        return carry and carry.default_fill(dtype)
 
     def region(self, target: Target, dims: Dims) -> Box:
         """The region, in the operation's coordinates. `dims` names the axes that the target does not."""

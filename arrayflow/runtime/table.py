@@ -15,11 +15,11 @@ from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError
 from arrayflow.formats.documents import read_document
-from arrayflow.formats.layout import PRIVATE
+from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.parquet import read_table
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
-from arrayflow.runtime.target import MARK, Target
+from arrayflow.runtime.target import Target
 from arrayflow.stores import Store, Version
 
 _PART = re.compile(r"part-\d+\.parquet")

@@ -17,7 +17,7 @@ from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
 from arrayflow.formats.documents import Document
-from arrayflow.formats.layout import PRIVATE
+from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, read_node, redescribe, stored_node
 from arrayflow.formats.precomputed.writing import add_scale, drop_scale
 from arrayflow.formats.spec import Spec
@@ -25,9 +25,6 @@ from arrayflow.geometry import Index
 from arrayflow.geometry.sizes import format_shape
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import Store
-
-MARK = f"{PRIVATE}/output.json"
-"""Says that a plan created the array, so that a later plan may write it."""
 
 COORDINATES = frozenset({"dims", "voxel_size", "units", "translation", "kind"})
 """The facts about an array that its chunks do not depend on."""
@@ -45,6 +42,7 @@ class Target:
     wholes: dict[str, list[int | None]] = field(default_factory=dict)  # what -1 in chunks= and shards= came to
     image: Store | None = None  # the group that it is a level of
     lineage: str = ""  # names its source in the mark, where a later plan has to know its own output
+    default_fill: Any = None  # NetCDF's, which the mark keeps, since as an attribute it would change what xarray reads
     redescribes: bool = False  # whether an earlier output with other coordinates gets these
 
     @property
@@ -145,6 +143,7 @@ class Target:
     def _mark(self, mark: Document) -> None:
         names = sorted({*mark.get("attributes", ()), *self.attributes})
         mark.update(version=1, encoding=self._encoding, attributes=names, wholes=self.wholes, lineage=self.lineage)
+        mark["default_fill"] = self.default_fill
 
     def _carry(self, names: list[str], stored: Document) -> None:
         """One that an earlier run carried and the source has since lost, such as a scale factor, goes too."""

@@ -158,16 +158,14 @@ def test_reduce_leaves_missing_values_out(values, attrs, method):
         )
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CONVENTIONS if name not in ("the default of integers", "the default, packed")]
-)
+@each_convention
 @pytest.mark.parametrize("format", ["zarr2", "zarr3"])
-def test_a_copy_keeps_the_meaning(name, format):
-    values, attrs = CONVENTIONS[name]
+def test_a_copy_keeps_the_meaning(values, attrs, format):
     expected = quietly(np.nanmean, by_netcdf4(netcdf("a.nc", values, **attrs)), 0)
     alone, whole = (result(af.plan.copy, source, format=format, chunks=2) for source in ("a.nc/v", "a.nc"))
     assert_allclose(decoded(result(af.plan.reduce, alone, dim="time")), expected, atol=1e-3)
-    assert_allclose(decoded(result(af.plan.reduce, whole, dim="time") + "/v"), expected, atol=1e-3)
+    for dataset in (whole, af.plan.copy("a.nc", "unwritten.zarr")):
+        assert_allclose(decoded(result(af.plan.reduce, dataset, dim="time") + "/v"), expected, atol=1e-3)
 
 
 def test_partial_extremes_of_integers_merge_past_their_gaps():

@@ -11,10 +11,10 @@ from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import create_groups, erase, is_file
 from arrayflow.errors import CorruptDataError
 from arrayflow.formats.documents import Document
-from arrayflow.formats.layout import PRIVATE
+from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, read_node
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.target import MARK, Target, refuse
+from arrayflow.runtime.target import Target, refuse
 from arrayflow.runtime.upgrading import is_from_first_release
 from arrayflow.stores import Store
 from arrayflow.stores.lanes import each_result

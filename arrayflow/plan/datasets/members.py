@@ -120,6 +120,9 @@ class Member(Request):
         given = self.options.get("mask")
         return None if given is None else Mask.over(given, bounds, frame)
 
+    def default_fill(self, carry: Inheritance | None, dtype: np.dtype[Any]) -> Any:
+        return Inheritance(self._variable.view).default_fill(dtype) if self._is_data else None
+
     def _is_revised(self) -> bool:
         return bool(self.lineage) or self.had_flags
 

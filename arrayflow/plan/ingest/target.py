@@ -21,14 +21,13 @@ from arrayflow.array.trace import Stamp
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ConflictError, ExistsError, NotFoundError
 from arrayflow.formats.documents import read_document
-from arrayflow.formats.layout import PRIVATE
+from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Ranges
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.plan.request import Request
 from arrayflow.runtime.operation import TaskIO
 from arrayflow.runtime.table import TableTarget, TableVolume
-from arrayflow.runtime.target import MARK
 from arrayflow.samples import Table
 from arrayflow.samples.draft import Draft
 from arrayflow.samples.history import MAIN, MARKER, Commit, History, Stored
