@@ -159,6 +159,10 @@ def _valid_range(coding: Coding, attrs: Mapping[str, Any]) -> tuple[Any, Any]:
     """In stored numbers. An end that excludes nothing is None."""
     ends = list(conventions.valid_range(attrs))
     if coding.dtype.kind == "f":
+        types = (getattr(attrs.get(name), "dtype", coding.dtype) for name in VALID)
+        if not coding.is_packed and any(each.kind in "iu" and each.itemsize <= 2 for each in types):
+            warn(f"the valid range {ends} is ignored, since it is in integers and left over from packing; delete it")
+            return None, None
         with np.errstate(over="ignore"):
             ends = [None if end is None else coding.dtype.type(end).item() for end in ends]
     else:

@@ -27,6 +27,7 @@ from arrayflow.errors import (
 )
 from arrayflow.formats import ome
 from arrayflow.formats.files import HDF5_SUFFIXES, NETCDF_SUFFIXES, OPENERS, SUFFIXES, Choice
+from arrayflow.formats.files.geotiff import unread_sidecar
 from arrayflow.formats.files.ome_tiff import sibling
 from arrayflow.formats.files.series import FileSet, as_series, find_files
 from arrayflow.formats.nodes import METADATA_KEYS, Node, read_node, read_scale
@@ -86,6 +87,10 @@ def open(
         volume = volume.volume(writable=mode == "r+", strict=missing == "error")
     elif isinstance(volume, FileVolume) and volume.planes:
         volume = LinkedVolume(volume)
+    elif isinstance(volume, FileVolume) and volume.spec.format in ("tiff", "png", "jpeg"):
+        with if_readable():
+            if name := unread_sidecar(volume.store, volume.attributes) or "":
+                warn(f"{volume.url} is read without {name}; gdal_translate makes one GeoTIFF of both")
     for note in volume.notes:
         warn(note)
     if mode == "r+":
@@ -221,4 +226,5 @@ def _not_found(store: Store, format: str | None) -> NotFoundError:
             advice = nearest if nearest.startswith("did") else "check the path"
             return NotFoundError(f"{store.url} does not exist; {advice}")
     what = f"{format} metadata" if format else "Zarr, N5 or precomputed metadata, and no slices that can be listed"
-    return NotFoundError(f"{store.url} holds no {what}; check the path, and give an array's folder")
+    advice = f"check the path, and give an array's folder, or for files in the folders under it {store.name}/**/*.nc"
+    return NotFoundError(f"{store.url} holds no {what}; {advice}")

@@ -47,6 +47,7 @@ class SlicesVolume(Volume):
         frame = replace(spec.frame, dims=(*dims, *(None if name in dims else name for name in own.frame.dims)))
         if own.format == "tiff" and "z" in dims and (spacing := slice_spacing(ObjectFile(first.store))):
             frame = frame.sized({"z": spacing})
+        frame = positions.as_layers(frame, self.attributes)
         if "c" in dims:  # The first file describes only its own channel.
             self.attributes = {name: value for name, value in self.attributes.items() if name != positions.CHANNELS}
         is_revised = own.is_revised or bool(series.doubt) or (own.format == "tiff" and any(frame.units))

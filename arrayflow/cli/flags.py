@@ -33,7 +33,10 @@ class Where:
     def keywords(self) -> dict[str, Any]:
         flags, workers = self.beam_flags, self.workers
         if flags and not flags[0].startswith("-"):
-            raise ConfigError(f"got {flags[0]!r} after the job file or target; give one, and Beam's flags after '--'")
+            raise ConfigError(
+                f"got {flags[0]!r} after the job file or target; give one, quote a pattern, "
+                "and put Beam's flags after '--'"
+            )
         engine = self.engine or ("dask" if self.scheduler else "local")
         for given, name, owner in ((self.scheduler, "--scheduler is", "dask"), (flags, "flags after '--' are", "beam")):
             if given and engine != owner:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -99,10 +100,16 @@ def _coarsening(factors: str | None, method: str | None, nodata: str | None, var
 
 
 def _run(builder: Callable[..., af.Plan], building: Building, running: Running, **own: Any) -> None:
+    from arrayflow.formats.files import NETCDF_SUFFIXES
     from arrayflow.stores.urls import shared_options
 
-    options, placement = building.keywords(), running.keywords()
     source: Any = building.source
+    # The shell expands a glob that has no quotes, so the target comes among the extra arguments.
+    extra = list(itertools.takewhile(lambda each: not each.startswith("-"), running.beam_flags or ()))
+    if extra and all(each.lower().endswith(NETCDF_SUFFIXES) for each in (source, building.target, *extra[:-1])):
+        source, building.target = [source, building.target, *extra[:-1]], extra[-1]
+        running.beam_flags = (running.beam_flags or [])[len(extra) :]
+    options, placement = building.keywords(), running.keywords()
     if building.level is not None:
         credentials = shared_options(options.get("storage_options"), building.target, source)(source)
         source = af.open(source, level=building.level, series=options.pop("series", None), storage_options=credentials)

@@ -14,6 +14,9 @@ VALID = ("valid_range", "valid_min", "valid_max")
 FLAGS = ("flag_values", "flag_masks", "flag_meanings")
 ABOUT_VALUES = (*PACKING, *VALID, *FLAGS)
 
+OF_THE_END = ("time_coverage_end", "stop_time", "stop_date", "end_time", "end_date")
+"""The attributes in which a dataset says when it ends."""
+
 NETCDF_FILLS = {
     "i2": -32767,
     "u2": 65535,

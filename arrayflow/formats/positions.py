@@ -105,7 +105,7 @@ def corner_transform(attrs: Mapping[str, Any]) -> list[float] | None:
 
 def on_grid(frame: Frame, attrs: Mapping[str, Any], unit: str | None = None) -> Frame:
     """The frame with the sizes and positions of GeoZarr's transform. A rotated one gives only sizes."""
-    transform, axes = corner_transform(attrs), _grid_axes(attrs, frame)
+    transform, axes = corner_transform(attrs), grid_axes(attrs, frame)
     if transform is None or axes is None:
         return frame
     a, b, c, d, e, f = transform
@@ -113,7 +113,19 @@ def on_grid(frame: Frame, attrs: Mapping[str, Any], unit: str | None = None) -> 
     sizes, units, shifts = list(frame.voxel_size), list(frame.units), list(frame.translation)
     for axis, (size, shift) in zip(axes, placed, strict=True):
         sizes[axis], units[axis], shifts[axis] = float(size) or 1.0, unit, float(shift)
-    return replace(frame, voxel_size=tuple(sizes), units=tuple(units), translation=tuple(shifts))
+    return as_layers(replace(frame, voxel_size=tuple(sizes), units=tuple(units), translation=tuple(shifts)), attrs)
+
+
+def as_layers(frame: Frame, attrs: Mapping[str, Any]) -> Frame:
+    """Beside the two axes of a map, one with no size of its own counts dates or bands, and is no space."""
+    if corner_transform(attrs) is None or (axes := grid_axes(attrs, frame)) is None:
+        return frame
+    unsized = (
+        axis for axis in frame.space if axis not in axes and (frame.voxel_size[axis], frame.units[axis]) == (1, None)
+    )
+    return replace(
+        frame, roles=(*frame.roles, *((str(frame.dims[axis]), "other") for axis in unsized if frame.dims[axis]))
+    )
 
 
 def _grid(attrs: Mapping[str, Any], name: str) -> NDArray[np.float64] | None:
@@ -131,7 +143,7 @@ def _centre(attrs: Mapping[str, Any], name: str) -> float:
     return 0.0 if name == TRANSFORM and attrs.get("spatial:registration") == "node" else 0.5
 
 
-def _grid_axes(attrs: Mapping[str, Any], frame: Frame) -> Index | None:
+def grid_axes(attrs: Mapping[str, Any], frame: Frame) -> Index | None:
     """The axes of rows and of columns: those that the attributes name, or that are named so, or the last of space."""
     named = attrs.get(DIMENSIONS)
     lower = [str(dim).lower() for dim in frame.dims]
@@ -144,7 +156,7 @@ def _grid_axes(attrs: Mapping[str, Any], frame: Frame) -> Index | None:
 
 
 def _move_grid(found: Document, attrs: Mapping[str, Any], name: str, move: Move) -> None:
-    matrix, axes, centre = _grid(attrs, name), _grid_axes(attrs, move.before), _centre(attrs, name)
+    matrix, axes, centre = _grid(attrs, name), grid_axes(attrs, move.before), _centre(attrs, name)
     row, column = (move.axes[axis] for axis in axes) if axes else [Along(None, None)] * 2
     if matrix is None or row.axis is None or column.axis is None or row.start is None or column.start is None:
         del found[name]

@@ -15,12 +15,13 @@ from arrayflow.array.commit import require_conditions
 from arrayflow.array.halo import padded_reach, read_padded
 from arrayflow.array.handle import Array, view_of
 from arrayflow.array.inheriting import Inheritance
+from arrayflow.array.interpreting import coding_of
 from arrayflow.array.naming import lined_up
 from arrayflow.array.opening import open
 from arrayflow.array.specs import checked_dims
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
-from arrayflow.errors import ConfigError
+from arrayflow.errors import ConfigError, warn
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Dims, Grid, Index
 from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, whole_numbers
@@ -35,7 +36,7 @@ from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
 from arrayflow.runtime.plan import Plan
 from arrayflow.runtime.target import Target
-from arrayflow.stores import Location
+from arrayflow.stores import Location, Store
 
 AxisMap = tuple[int | None, ...]
 """For each axis of the target, the source's axis, or None for a new one."""
@@ -82,6 +83,8 @@ def map_blocks(
     with Request(map_blocks, options, target, *given, *files) as request:
         views = aligned([request.source(each, rename=not new_axes and drop_axes is None) for each in given])
         call = Call.of(fn, len(views), kwargs or {}, setup, version)
+        if not isinstance(target, Array) and options.get("attrs") is None:
+            _warn_of_missing(views[0], request.store(target) if isinstance(target, str | os.PathLike) else None)
         shaping = {"halo": halo, "boundary": boundary, "cval": cval, "new_axes": new_axes, "drop_axes": drop_axes}
         return mapping_plan(request, MapBlocks, call, views, target, files, resources, trim=trim, **shaping)
 
@@ -337,6 +340,15 @@ def _result_spec(
         origin=along(spec.origin, dict.fromkeys(sizes, 0)),
         frame=replace(spec.frame.take(axes), dims=checked_dims(wanted or dims, len(dims))),
     )
+
+
+def _warn_of_missing(source: View, target: Store | None) -> None:
+    """Only the user knows whether the function leaves them as they are."""
+    if (missing := coding_of(source).missing) and target and target.url not in _urls(source):
+        warn(
+            f"the function gets {missing[0]}, which marks missing values in {source.volume.url}, as a number; pass "
+            f"attrs={{'missing_value': {missing[0]}}} if its result keeps those, or attrs={{}} if it does not"
+        )
 
 
 def _same(source: View, target: View) -> bool:

@@ -43,6 +43,8 @@ class Mask:
         dims, ndim = view.frame.dims, view.box.ndim
         by_name = all(dim is not None and dim in frame.dims for dim in dims)
         axes = tuple(map(frame.dims.index, dims)) if by_name else tuple(range(bounds.ndim - ndim, bounds.ndim))
+        if not by_name and 0 < ndim < bounds.ndim and bounds.shape[-1] == 1 < view.box.shape[-1]:
+            axes = tuple(axis - 1 for axis in axes)  # The array's last axis is a single channel.
         for dim, axis in zip(dims, axes, strict=True):
             if dim is not None and dim in frame.dims and frame.dims.index(dim) != axis:
                 raise ConfigError(f"a mask with axes {dims} does not fit the axes {frame.dims}; rename its axes")

@@ -106,7 +106,9 @@ def overlay_on(request: Request, view: View, image: Levels, name: str, after: Vi
     axes, every = image.axes_of(view), tuple(range(len(image.specs[0].shape)))
     missing = [axis for axis in every if axis not in axes]
     view = view_of(Array(view)[(*[None] * len(missing), ...)].transpose(*map([*missing, *axes].index, every)))
-    options = {key: value for key, value in request.options.items() if value is not None and key != "dims"}
+    options = {
+        key: value for key, value in request.options.items() if value is not None and key not in ("dims", "series")
+    }
     request.options = image.keywords(view, every, missing) | options
     if given.get("factors") is None and given.get("levels") in (None, len(image.specs)):
         given |= image.steps(every)

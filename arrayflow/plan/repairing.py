@@ -1,7 +1,8 @@
 """When a plan may change the type, the shape or the coordinates of its own earlier output without `overwrite=True`.
 
-That is when the first release made the output from the same source and read it wrongly, and when one more file has
-changed the type of a variable that lies in many. A difference that the user's keywords ask for is always refused.
+That is when the first release made the output from the same source and read it wrongly, when one more file has
+changed the type of a variable that lies in many, and when a TIFF's metadata has been corrected. A difference
+that the user's keywords ask for is always refused.
 """
 
 from __future__ import annotations
@@ -55,10 +56,12 @@ def repaired(
         if not differing or any(options.get(name) is not None for name in {*differing, "like"}):
             return target
         if target.lineage and (read_document(target.store, MARK) or {}).get("lineage") == target.lineage:
-            if not differing <= _STORAGE:
+            if not differing <= _STORAGE | COORDINATES or target.volume.layout.path:
                 return target
-            warn(f"the files no longer give {target.store.url} the same type or chunks, so it is written again")
-            return replace(target, overwrite=True)
+            if differing <= COORDINATES:
+                return replace(target, redescribes=True)
+            warn(f"the source now gives {target.store.url} another {min(differing & _STORAGE)}, so it is written again")
+            return replace(target, overwrite=True, group=None)
         stages = [stage for home in homes for stage in _stages_that_read(home, sources)]
         if stages and differing <= COORDINATES and not target.volume.layout.path:
             return replace(target, redescribes=True)

@@ -31,6 +31,7 @@ from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.datasets.labelled import from_xarray, is_labelled
+from arrayflow.datasets.links import GRID_MAPPING
 from arrayflow.datasets.many import is_file_list, listed, open_files, open_group
 from arrayflow.errors import ConfigError, GroupError, PlanError, warn
 from arrayflow.formats import ome
@@ -136,6 +137,8 @@ class Request:
         view = self.view(value)
         if self.options.get("concat_dim") is not None:
             raise ConfigError(f"concat_dim= is for many NetCDF files, but {view.volume.url} is one array; leave it out")
+        if view.volume.spec.format == "tiff":  # Its no-data value and its place may be corrected.
+            self._descends_from(view.volume.identity)
         if self.options.get("series") is not None and not isinstance(value, str | os.PathLike):
             raise ConfigError("series= is for a source that is a path; give it to af.open instead")
         if rename and self.options.get("dims") is not None:
@@ -173,8 +176,14 @@ class Request:
         if concat_dim is not None and not found.is_many:
             raise ConfigError(f"concat_dim= is for many NetCDF files, but {found.url} is one dataset; leave it out")
         self.sources += [variable.view for variable in found.variables.values()]
-        self.lineage = digest(self.name, found.url) if found.is_many else ""
+        if found.is_many:
+            self._descends_from(found.url)
         return found.select(keywords["variables"]).checked()
+
+    def _descends_from(self, source: str) -> None:
+        """Lets the target follow the source's metadata, for as long as the same keywords describe it."""
+        given = [name for name in SpecOptions.__annotations__ if self.options.get(name) is not None]
+        self.lineage = digest(self.name, source, given)
 
     def repeat(self, source: object, target: object, keywords: Mapping[str, Any]) -> None:
         """Have the plan built again for each use, whatever the working directory is by then."""
@@ -289,6 +298,13 @@ class Request:
         """The array at `path` in `folder`. With no path, the folder is all the target's own."""
         axes, is_replaced = axes or arrangement(spec), any(self.options.get(name) is not None for name in _PLACING)
         attributes = carry.attributes(natural, spec.take(axes), axes, is_replaced) if carry else {}
+        if (mapping := attributes.get(GRID_MAPPING)) and not (
+            (around := folder.parent()) and around.names(str(mapping))
+        ):
+            warn(
+                f"the CRS of the source is in the variable {mapping}, which {folder.url} will be without; to keep it, "
+                "give the plan the whole dataset, with variables="
+            )
         if path or spec.format == "precomputed":  # An image's group has these, or no place for them.
             attributes = {name: value for name, value in attributes.items() if name not in ome.OF_IMAGE}
         attributes = json.loads(dump_document(attributes | checked_attributes(self.options.get("attrs") or {})))

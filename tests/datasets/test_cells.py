@@ -205,3 +205,36 @@ def test_geozarrs_transform(on_group, registration, corner, box):
         expected,
         (20, -20),
     )
+
+
+@pytest.mark.parametrize("is_bottom_up", [False, True])
+@pytest.mark.parametrize("method", ["mean", "stride"])
+def test_coordinates_and_transform_agree_where_the_last_window_is_short(is_bottom_up, method):
+    coordinates = {"y": 3_999_995 - 10.0 * np.arange(7), "x": 500_005 + 10.0 * np.arange(10)}
+    dataset = (
+        xr.Dataset({"v": (("y", "x"), np.ones((7, 10)))}, coordinates)
+        .rio.write_crs(32633)
+        .rio.write_transform(TEN_METRES)
+    )
+    coarse = result(
+        af.plan.downsample, dataset.isel(y=slice(None, None, -1 if is_bottom_up else 1)), factors=4, method=method
+    )
+    left, width, _, top, _, height = map(float, coarse.spatial_ref.GeoTransform.split())
+    assert (width, height) == (40, -40)
+    assert coarse.x.values.tolist() == [left + 20 + 40 * n for n in range(3)]
+    assert sorted(coarse.y.values, reverse=True) == [top - 20 - 40 * n for n in range(2)]
+
+
+@pytest.mark.parametrize("format", ["zarr2", "zarr3"])
+def test_an_append_keeps_the_stated_extents_true(format):
+    def month(n, **attrs):
+        step = model()[["pr"]].isel(time=[n]).assign_attrs(time_coverage_start=f"from {n}", time_coverage_end=f"to {n}")
+        return step.assign(pr=step.pr.assign_attrs(attrs))
+
+    for n in (0, 1, 1):
+        af.plan.append(month(n, actual_range=[n, 10 * n]), "a.zarr", dim="time", format=format).run()
+    assert read("a.zarr").attrs == {"time_coverage_start": "from 0", "time_coverage_end": "to 1"}
+    assert read("a.zarr").pr.attrs == {"actual_range": [0, 10]}
+    with pytest.warns(UserWarning, match="actual_range"):
+        af.plan.append(month(2), "a.zarr", dim="time").run()
+    assert read("a.zarr").pr.attrs == {}

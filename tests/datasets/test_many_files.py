@@ -441,3 +441,22 @@ def test_a_year_of_daily_files_on_each_engine(engine, year):
 def test_an_unnamed_data_array_is_copied():
     xr.DataArray(np.arange(6).reshape(2, 3)).to_netcdf("a.nc")
     xr.testing.assert_identical(copied("a.nc"), xr.load_dataset("a.nc"))
+
+
+def test_files_in_subfolders_are_named():
+    paths = days([0], "d/{}.nc") + days([1, 2], "d/2001/{}.nc")
+    with pytest.warns(UserWarning, match=r"such as 2001/1\.nc, are left out.*\*\*"):
+        af.plan.copy("d", "a.zarr")
+    xr.testing.assert_identical(copied(["d/*.nc", "d/2001/*.nc"]), by_xarray(paths))
+    assert CliRunner().invoke(app, ["copy", *paths, "expanded.zarr", "--chunks", "time=2"]).exit_code == 0
+    xr.testing.assert_identical(read("expanded.zarr"), by_xarray(paths))
+
+
+def test_units_may_be_spelled_in_several_ways_but_flags_must_agree():
+    for n, units in enumerate(["m s-1", "m s**-1", "m/s"]):
+        save(day(n).assign(tas=lambda each, units=units: each.tas.assign_attrs(units=units)), f"d/{n}.nc")
+    assert copied("d").tas.units == "m s-1"
+    for n, meanings in enumerate(["water forest", "forest water"]):
+        save(day(n).tas.assign_attrs(flag_values=[1, 2], flag_meanings=meanings), f"f/{n}.nc")
+    with pytest.raises(af.PlanError, match=r"other flag_meanings in .*0\.nc and 1\.nc"):
+        af.plan.copy("f", "a.zarr")

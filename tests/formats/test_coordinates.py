@@ -294,3 +294,47 @@ def test_a_target_in_ome_zarr_that_will_be_none_is_warned_of():
     ):
         with pytest.warns(UserWarning, match="will be no (valid )?OME-Zarr image"):
             build()
+
+
+def test_a_stack_of_scenes_shrinks_only_as_a_map():
+    Path("s").mkdir()
+    for n in range(4):
+        geotiff(f"s/{n}.tif", noise((8, 8)))
+    validated(image := result(af.plan.pyramid, "s", levels=3))
+    assert af.open(image, level=2).shape == (4, 2, 2)
+    assert af.open(result(af.plan.copy, "s")).downsampled().shape == (4, 4, 4)
+
+
+def test_a_geotiff_whose_metadata_is_corrected_is_followed():
+    values = np.array([[100, 100], [100, -9999]], "i2")
+    geotiff("a.tif", values)
+    af.plan.pyramid("a.tif", "a.zarr", levels=2).run()
+    geotiff("a.tif", values, UTM @ Affine.translation(1, 0))
+    af.plan.pyramid("a.tif", "a.zarr", levels=2).run()
+    assert by_rioxarray("a.zarr").rio.transform() == UTM @ Affine.translation(1, 0)
+    geotiff("a.tif", values, nodata=-9999)
+    with pytest.warns(UserWarning, match="another fill_value"):
+        af.plan.pyramid("a.tif", "a.zarr", levels=2).run()
+    assert af.open("a.zarr", level=1).read().item() == 100
+
+
+def test_a_place_that_is_not_read_is_warned_of():
+    tifffile.imwrite("a.tif", noise((4, 4)))
+    Path("a.tif.aux.xml").write_text("<PAMDataset><Metadata/></PAMDataset>")
+    af.open("a.tif")
+    for name, text in (("a.tfw", "30 0 0 -30 0 0"), ("a.tif.aux.xml", "<PAMDataset><GeoTransform/></PAMDataset>")):
+        Path(name).write_text(text)
+        with pytest.warns(UserWarning, match=f"is read without {name}"):
+            af.open("a.tif")
+    xr.Dataset({"v": (("y", "x"), noise((4, 4)))}).rio.write_crs(32633).to_netcdf("a.nc")
+    with pytest.warns(UserWarning, match="CRS .* spatial_ref.*variables="):
+        af.plan.copy("a.nc/v", "a.zarr")
+
+
+def test_the_channels_of_an_imagej_stack():
+    ramp = np.arange(256, dtype="u1")
+    tables = [np.stack([ramp * 0, ramp * 0, ramp]), np.stack([ramp, ramp, ramp * 0])]
+    metadata = {"axes": "ZCYX", "LUTs": tables, "Labels": ["DAPI", "YFP"] * 3}
+    tifffile.imwrite("a.tif", noise((3, 2, 4, 4)), imagej=True, metadata=metadata)
+    channels = validated_channels(result(af.plan.pyramid, "a.tif", levels=2))
+    assert [(each.label, each.color) for each in channels] == [("DAPI", "0000FF"), ("YFP", "FFFF00")]

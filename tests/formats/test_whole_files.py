@@ -211,3 +211,11 @@ def test_slices_that_may_all_be_negative_are_warned_of():
     with pytest.warns(UserWarning, match=r"taken for a minus.*z_-\{z\}\.tif"):
         assert af.open(".")[:, 0, 0].read().tolist() == [-30, -20, -10]
     assert af.open("z_-{z}.tif")[:, 0, 0].read().tolist() == [-10, -20, -30]
+
+
+@pytest.mark.parametrize("bigtiff", [False, True])
+def test_an_ome_tiff_that_is_cut_off_in_its_xml_is_an_error(bigtiff):
+    tifffile.imwrite("a.ome.tif", noise((2, 3, 8, 8)), metadata={"axes": "CZYX"}, bigtiff=bigtiff, **GREY)
+    os.truncate("a.ome.tif", os.path.getsize("a.ome.tif") - 100)
+    with pytest.raises(af.CorruptDataError, match="description is cut off"):
+        af.open("a.ome.tif")

@@ -7,6 +7,7 @@ import h5py
 import nibabel
 import numpy as np
 import pytest
+import rasterio
 import scipy.ndimage as ndi
 import tifffile
 import xarray as xr
@@ -382,3 +383,33 @@ def test_the_one_channel_of_a_precomputed_volume_is_not_in_the_way():
     for labels, intensity in ((seeds, "p"), (result(af.plan.copy, seeds, format="precomputed", dtype="u4"), plain)):
         (plan := af.plan.measure(labels, fresh(".parquet"), intensity=intensity)).run()
         assert_allclose(plan.output["mean"], expected)
+
+
+def test_a_colour_table_that_was_added_later_or_looks_like_a_scale():
+    colours = {1: (255, 255, 255), 2: (255, 255, 0), 3: (255, 128, 0), 4: (255, 0, 0)}
+    with rasterio.open(geotiff("a.tif", np.array([[1, 1], [1, 4]], "u1")), "r+") as file:
+        file.write_colormap(1, colours)
+    image = af.open(result(af.plan.pyramid, "a.tif", levels=2), level=1)
+    carried = image.to_xarray().attrs["image-label"]["colors"]
+    assert (image.read().item(), {each["label-value"]: tuple(each["rgba"][:3]) for each in carried}) == (1, colours)
+
+
+def test_a_valid_range_that_is_left_over_from_packing_hides_nothing():
+    netcdf("a.nc", np.full((2, 2), 280.0))
+    with h5py.File("a.nc", "r+") as file:
+        file["v"].attrs["valid_range"] = np.array([-127, 127], "i2")
+    with pytest.warns(UserWarning, match="left over from packing"):
+        assert read(result(af.plan.downsample, "a.nc", factors=2)).v.item() == 280
+
+
+def test_a_function_that_gets_missing_values_as_numbers_is_warned_of():
+    geotiff("a.tif", IDS, nodata=50)
+    with pytest.warns(UserWarning, match="attrs={'missing_value': 50}"):
+        af.plan.map_blocks(np.copy, "a.tif", "a.zarr")
+    (same := af.plan.map_blocks(np.copy, "a.tif", "a.zarr", attrs={"missing_value": 50})).run()
+    assert values_of(af.plan.reduce, same).item() == 10
+
+
+def test_an_unnamed_mask_fits_a_precomputed_volume():
+    volume, keep = stored(np.ones((4, 5, 6), "u1"), format="precomputed"), noise((4, 5, 6), bool)
+    assert_array_equal(values_of(af.plan.segment, volume.url, mask=keep)[..., 0], ndi.label(keep)[0])

@@ -14,13 +14,12 @@ from arrayflow.datasets.many.headers import Header, Headers
 from arrayflow.datasets.many.placing import data_variables, place
 from arrayflow.datasets.opening import checked_count, in_file, open_dataset
 from arrayflow.errors import ConfigError, GroupError, warn
+from arrayflow.formats.conventions import OF_THE_END
 from arrayflow.formats.documents import Document
-from arrayflow.formats.files.series import FileSet
+from arrayflow.formats.files.series import FileSet, find_files, in_subfolders, is_pattern
 from arrayflow.stores import Location, Store
 
 MOST_FILES = 200_000
-
-_OF_LAST = ("time_coverage_end", "stop_time", "stop_date", "end_time", "end_date")
 
 
 def is_file_list(value: object) -> TypeGuard[Sequence[Location]]:
@@ -30,7 +29,8 @@ def is_file_list(value: object) -> TypeGuard[Sequence[Location]]:
 
 
 def listed(stores: Sequence[Store]) -> FileSet:
-    """The files of a list, as names in the folder that holds them all."""
+    """The files of a list, which may have globs in it, as names in the folder that holds them all."""
+    stores = [each for store in stores for each in _matches(store)]
     folder = stores[0].parent()
     for store in stores:
         while folder and not folder.holds(store):
@@ -40,6 +40,11 @@ def listed(stores: Sequence[Store]) -> FileSet:
     assert folder is not None
     names = [store.url.removeprefix(folder.url).lstrip("/") for store in stores]
     return FileSet(folder.locate("<listed files>"), folder, names, is_listed=True)
+
+
+def _matches(store: Store) -> list[Store]:
+    files = find_files(store) if is_pattern(store) else None
+    return [files.folder.child(name) for name in files.names] if files else [store]
 
 
 def open_group(
@@ -62,6 +67,8 @@ def open_files(files: FileSet, concat_dim: Any = None, variables: Any = None, dr
         raise ConfigError(f"concat_dim={concat_dim!r} must be the name of one dimension")
     if len(files.names) > MOST_FILES:
         raise ConfigError(f"{files.url} has over {MOST_FILES:,} files; append them in parts")
+    if files.is_folder and (deeper := next(in_subfolders(files.folder), None)):
+        warn(f"the files in the folders under {files.url}, such as {deeper}, are left out; to take all, add /**/*.nc")
     if len(files.names) == 1 and concat_dim is None:
         return replace(in_file(files.folder.child(files.names[0]), files.path), url=files.url, is_many=True)
     if len(set(files.names)) < len(files.names):
@@ -134,7 +141,7 @@ def _combined(files: FileSet, cache: Headers, headers: list[Header], concat_dim:
 def _attributes(headers: list[Header], url: str) -> Document:
     """Those of the first file, as in xarray, but for those that would say that the dataset ends where that does."""
     first, last = headers[0].attrs, headers[-1].attrs
-    found = first | {name: last[name] for name in _OF_LAST if name in first and name in last}
+    found = first | {name: last[name] for name in OF_THE_END if name in first and name in last}
     extents = [name for name in first if name.startswith(("geospatial_", "spatial:bbox", "spatial:shape"))]
     stale = [name for name in extents if str(first[name]) != str(last.get(name))]
     stale += [name for name in ("time_coverage_duration",) if name in first and len(headers) > 1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from arrayflow.datasets.many.placing import Placing, Span
 from arrayflow.datasets.many.volume import FilesVolume, Piece, spec_of
 from arrayflow.datasets.opening import variable_of
 from arrayflow.errors import ConfigError, warn
-from arrayflow.formats.conventions import numbers
+from arrayflow.formats.conventions import FLAGS, numbers
 from arrayflow.formats.documents import Document
 from arrayflow.formats.files import Choice
 from arrayflow.identity.encoding import digest
@@ -77,16 +78,22 @@ class Combiner:
             if own.attrs is first.attrs:
                 continue
             units = [each.attrs.get("units") for each in (first, own)]
-            if all(units) and units[0] != units[1] and not (is_time and name in header.values):
+            if all(units) and _spelled(units[0]) != _spelled(units[1]) and not (is_time and name in header.values):
                 raise ConfigError(
                     f"{name} is in {units[0]!r} and in {units[1]!r} in {self.placing.pair(files[0], header)}; "
                     "convert one of them"
                 )
+            for key in FLAGS:
+                if str(np.ravel(own.attrs.get(key, "")).tolist()) != str(np.ravel(first.attrs.get(key, "")).tolist()):
+                    raise ConfigError(
+                        f"{name} has other {key} in {self.placing.pair(files[0], header)}, so one number would stand "
+                        "for two things; give them the same flags"
+                    )
             if any(key in own.attrs and own.attrs[key] != first.attrs.get(key, own.attrs[key]) for key in _OF_ONE_GRID):
                 raise self.placing.mismatch(files[0], header, f"{name} gives them different coordinate systems")
 
     def _gained(self, name: str, files: Sequence[Header]) -> list[str]:
-        """The dimensions that the files differ in, which the variable lacks and needs: it stays as it is if it can."""
+        """The dimensions to add: a new one that the files are stacked along, or those in which its values differ."""
         axes, own = self.placing.axes, files[0].entries[name].dims
         lacking = [dim for dim, axis in axes.items() if dim not in own and all(each in axis.spans for each in files)]
         is_data = name not in self.coordinates and name not in self.grid
@@ -98,10 +105,8 @@ class Combiner:
             return []
         if (pair := self._differing(name, files, [dim for dim in own if dim in axes])) is None:
             return []
-        parent = files[0].entries.get(self.bounded.get(name, ""))
-        if (
-            own and not is_data and not (parent and not parent.dims)
-        ):  # A scalar coordinate may vary, and its bounds too.
+        # Of all that describes the grid, only a scalar coordinate and its bounds may vary from file to file.
+        if not is_data and files[0].entries.get(self.bounded.get(name, name), files[0].entries[name]).dims:
             raise self.placing.mismatch(*pair, f"they have other values of {name}")
         return [
             dim
@@ -230,6 +235,14 @@ class Combiner:
                 if not axis.is_time and not axis.is_new and self.mains[other] != self.mains[files[0]]:
                     raise placing.mismatch(files[0], other, f"they have other values of {dim}")
                 warn(f"no file has {name} for the {dim} of {placing.folder}/{other.name}, so it is missing there")
+
+
+def _spelled(units: object) -> str:
+    """The same for m s-1, m s**-1 and m/s."""
+    text = re.sub(
+        r"\s*/\s*([A-Za-z]+)(\d*)", lambda match: f" {match[1]}-{match[2] or 1}", re.sub(r"\*\*|\^", "", str(units))
+    )
+    return " ".join(re.split(r"[\s.*]+", text.strip())).replace("degrees", "degree")
 
 
 def _with_whole_range(attrs: Document, files: Sequence[Header], name: str) -> Document:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+from collections.abc import Mapping
 from typing import Any
 from xml.etree import ElementTree
 
@@ -12,7 +13,8 @@ import numpy as np
 from arrayflow.errors import ConfigError, require
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.documents import Document
-from arrayflow.formats.positions import geo_attributes
+from arrayflow.formats.positions import TRANSFORM, geo_attributes
+from arrayflow.stores import Store
 
 _SCALE, _TIEPOINTS, _MATRIX, _GDAL_METADATA, _GDAL_NODATA = 33550, 33922, 34264, 42112, 42113
 _KEYS = (34735, 34736, 34737)
@@ -79,6 +81,19 @@ def bands(page: Any, notes: list[str]) -> tuple[Document, list[Document]]:
     elif (scales[0], offsets[0]) != (1, 0):
         found |= {"scale_factor": scales[0], "add_offset": offsets[0]}
     return found, [{"label": name} if name else {} for name in each("description", "")]
+
+
+def unread_sidecar(store: Store, attributes: Mapping[str, Any]) -> str | None:
+    """The name of a file of GDAL's beside an image, which says something that the image itself does not."""
+    folder, (stem, _, extension) = store.parent(), store.name.rpartition(".")
+    wanted = [b"<GeoTransform"] * (TRANSFORM not in attributes) + [b"<NoDataValue"] * (FILL not in attributes)
+    if folder is None or not stem or not extension or not wanted:
+        return None
+    notes = folder.get(name := f"{store.name}.aux.xml", slice(2**20)).data
+    if any(each in notes for each in wanted):
+        return name
+    name = f"{stem}.{extension[0]}{extension[-1]}w"
+    return name if TRANSFORM not in attributes and folder.head(name).version else None
 
 
 def _described_crs(tags: Any) -> str | None:

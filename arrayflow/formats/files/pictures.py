@@ -15,6 +15,7 @@ from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Ranges
 from arrayflow.stores.reading import ObjectFile
 
+_FEWEST_SHADES = 15  # A scale has more.
 _CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by PNG's colour type
 
 
@@ -61,10 +62,10 @@ def _reader(format: str, file: ObjectFile) -> FileReader:
 
 
 def names_categories(palette: NDArray[Any]) -> bool:
-    """Whether the colours, one in each row, are those of classes. In a scale, each channel only rises or falls."""
+    """Whether the colours, one in each row, are those of classes. A scale has many, which only rise or fall."""
     used = palette[: np.flatnonzero(palette.any(1)).max(initial=0) + 1]  # Writers fill the rest with black.
     steps = np.diff(used.astype(int), axis=0)
-    return len(used) <= 2 or not ((steps >= 0).all(0) | (steps <= 0).all(0)).all()
+    return len(used) <= _FEWEST_SHADES or not ((steps >= 0).all(0) | (steps <= 0).all(0)).all()
 
 
 def _image(format: str, stream: Any) -> Any:

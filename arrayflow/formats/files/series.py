@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.errors import ConfigError, NotFoundError
-from arrayflow.formats.files import HDF5_SUFFIXES, SLICE_SUFFIXES, SUFFIXES
+from arrayflow.formats.files import HDF5_SUFFIXES, NETCDF_SUFFIXES, SLICE_SUFFIXES, SUFFIXES
 from arrayflow.geometry import Dims, Frame
 from arrayflow.stores import Store
 
@@ -33,6 +33,7 @@ class FileSet:
     names: list[str]  # the keys in `folder`
     path: str = ""  # inside each file
     is_listed: bool = False  # whether the user gave their order
+    is_folder: bool = False
     pattern: str = ""
     fields: dict[str, tuple[int, ...]] = field(default_factory=dict)  # each name's numbers, if the pattern has any
 
@@ -50,7 +51,7 @@ class Series:
 def find_files(store: Store) -> FileSet | None:
     """None if `store` is no pattern, and no folder with files that we read. They come in the order of their numbers."""
     if names := _readable(store.names()):
-        return FileSet(store.url, store, _sorted(names))
+        return FileSet(store.url, store, _sorted(names), is_folder=True)
     folder, parts = store, list[str]()
     while _WILD.search(folder.url) and not folder.names() and (parent := folder.parent()):
         folder, parts = parent, [folder.name, *parts]
@@ -80,6 +81,16 @@ def find_files(store: Store) -> FileSet | None:
         raise NotFoundError(f"no file matches {store.url}; check the pattern, in which a {{name}} is a number")
     numbers_of = {name: tuple(numbers[field] for field in fields) for name, numbers in found.items() if fields}
     return FileSet(store.url, folder, _sorted(list(found)), path, pattern="/".join(parts), fields=numbers_of)
+
+
+def in_subfolders(folder: Store) -> Iterator[str]:
+    """The NetCDF files in the folders under `folder`."""
+    paths = (f"{path}/{name}" for path in _folders(folder, "") if path for name in folder.names(path))
+    return (path for path in paths if path.lower().endswith(NETCDF_SUFFIXES) and "/." not in path)
+
+
+def is_pattern(store: Store) -> bool:
+    return bool(_WILD.search(store.url)) and not store.head("").version
 
 
 def as_series(files: FileSet) -> Series:
@@ -112,7 +123,8 @@ def _folders(folder: Store, path: str, depth: int = 0) -> Iterator[str]:
             f"{folder.locate(path)} lies over {_DEEPEST} folders deep; spell the folders out in place of **"
         )
     yield path
-    for name in folder.names(path):
+    names = folder.names(path)
+    for name in () if {"zarr.json", ".zgroup", ".zarray"} & set(names) else names:
         if not name.startswith(".") and not name.lower().endswith((*SUFFIXES, ".zarr", ".n5")):
             yield from _folders(folder, f"{path}/{name}".lstrip("/"), depth + 1)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import struct
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from arrayflow.stores.local import LocalStore
 from arrayflow.stores.reading import ObjectFile
 
 COMPANION = ".companion.ome"
-_MOST_LISTED = 8
+_MOST_LISTED, _DESCRIPTION = 8, 270
 
 
 def open_tiff(file: ObjectFile, choice: Choice) -> FileReader:
@@ -36,6 +37,7 @@ def open_tiff(file: ObjectFile, choice: Choice) -> FileReader:
             raise ValueError("it holds no image")
         if choice.is_pages:
             return _pages(tiff, range(len(tiff.pages)), (len(tiff.pages),), choice.level)
+        _check_description(tiff)
         ome = _description(tiff, file.store)
         if ome and ome.has_other_files:
             return _linked(file, ome, choice)
@@ -87,9 +89,13 @@ def _series(file: ObjectFile, tiff: Any, ome: Description | None, choice: Choice
         else:
             dtype = series.dtype.newbyteorder(tiff.byteorder)
             reader = RawReader.of("tiff", shape, dtype, Frame.plain(len(shape)), series.dataoffset, "C")
-        if choice.series is None and len(every) > 1:
-            shapes = [f"{each.shape}{' (a mask)' * each.keyframe.is_mask}" for each in every[:_MOST_LISTED]]
-            notes.append(_other_series(len(every), 0, shapes))
+        if choice.series is None and [each.keyframe.is_mask for each in every] == [False, True]:
+            notes.append(
+                "has a mask band, which is not applied; open it with series=1 and give that as mask=, or give the "
+                "file a no-data value. series=0 reads the image without this warning"
+            )
+        elif choice.series is None and len(every) > 1:
+            notes.append(_other_series(len(every), 0, [str(each.shape) for each in every[:_MOST_LISTED]]))
         if (
             base.kind == "generic"
             and not choice.level
@@ -169,6 +175,18 @@ def _checked(url: str, name: str, number: Any, count: int) -> int:
     if not is_whole(number) or not -count <= number < count:
         raise NotFoundError(f"{url} has no {name} {number!r}; choose from 0 to {count - 1}")
     return int(number) % count
+
+
+def _check_description(tiff: Any) -> None:
+    """OME-XML often comes last in the file, and tifffile passes over a tag that reaches beyond the end."""
+    layout, handle = tiff.tiff, tiff.filehandle
+    handle.seek(tiff.pages.first.offset)
+    (count,) = struct.unpack(layout.tagnoformat, handle.read(layout.tagnosize))
+    for entry in [handle.read(layout.tagsize) for _ in range(count)]:
+        length, value = struct.unpack(layout.tagformat2, entry[4:])
+        is_outside = struct.unpack(layout.tagformat1, entry[:4])[0] == _DESCRIPTION and length > len(value)
+        if is_outside and struct.unpack(layout.offsetformat, value)[0] + length > handle.size:
+            raise ValueError("its description is cut off")
 
 
 def _description(tiff: Any, store: Store) -> Description | None:

@@ -16,6 +16,7 @@ from arrayflow.formats.documents import Document
 from arrayflow.formats.files import geotiff
 from arrayflow.formats.files.ome_tiff import Description
 from arrayflow.formats.files.pictures import names_categories
+from arrayflow.formats.ome import OF_LABELS
 from arrayflow.formats.spec import Spec
 from arrayflow.formats.units import spelled_out
 from arrayflow.geometry import Frame, Index
@@ -31,7 +32,7 @@ _OTHERS = {
     "L": "exposure",
     "V": "event",
 }
-_PALETTE, _STRAIGHT_LINE = 3, 0
+_STRAIGHT_LINE, _MOST_COLOURS = 0, 256
 
 
 @dataclass
@@ -73,9 +74,8 @@ class Metadata:
             channels = self.ome.channels(self.number) if self.ome else self._imagej_channels() or channels
             if any(channels) and len(channels) == dict(zip(frame.dims, spec.shape, strict=True)).get("c", 1):
                 self.attributes[positions.CHANNELS] = {"channels": channels}
-        # To a microscope's software a palette is a way to show intensities.
-        has_palette = self.page.photometric == _PALETTE and not self.ome and not self.tiff.is_imagej
-        kind = "labels" if has_palette and names_categories(self.page.colormap.T) else "image"
+        kind = "labels" if (colours := self._class_colours()) else "image"
+        self.attributes |= {OF_LABELS: {"colors": colours}} if colours else {}
         has_default = "z" in frame.dims and bool(self._imagej.get("unit")) and "spacing" not in self._imagej
         is_revised = any((self.attributes, frame.roles, any(frame.translation), kind == "labels", has_default))
         fill = spec.dtype.type(self.attributes[FILL]) if FILL in self.attributes else spec.fill_value
@@ -130,6 +130,16 @@ class Metadata:
             return self.ome.position(self.number, str(dim), frame.units[axis])
         return 0.0 - float(self._imagej.get(f"{dim}origin", 0)) * frame.voxel_size[axis]  # It is in pixels.
 
+    def _class_colours(self) -> list[Document]:
+        """Those of the palette, if it is one of classes. In a microscope's software it only shows intensities."""
+        if (table := self.page.colormap) is None or self.ome or self.tiff.is_imagej or np.ndim(table) != 2:
+            return []
+        palette, is_map = table.T >> 8 * bool(table.max() > 255), positions.TRANSFORM in self.attributes
+        if not names_categories(palette) and not (is_map and (palette != palette[:, :1]).any()):
+            return []
+        used = np.flatnonzero(palette.any(1))[:_MOST_COLOURS].tolist() or [0]
+        return [{"label-value": index, "rgba": [*palette[index].tolist(), 255]} for index in used]
+
     def _calibration(self) -> Document:
         """ImageJ's function from stored numbers to values, which is also how it keeps signed 16-bit images."""
         imagej = self._imagej
@@ -142,4 +152,9 @@ class Metadata:
     def _imagej_channels(self) -> list[Document]:
         tables = self._imagej.get("LUTs", ())
         brightest = (np.asarray(table)[:, -1] for table in (tables if isinstance(tables, list | tuple) else [tables]))
-        return [{"color": bytes(colour.tolist()).hex().upper()} for colour in brightest]
+        found: list[Document] = [{"color": bytes(colour.tolist()).hex().upper()} for colour in brightest]
+        # Each plane has a label. Those that repeat with the channel are its name.
+        labels, count = self._imagej.get("Labels"), int(self._imagej.get("channels", 0))
+        if count and isinstance(labels, list) and labels and labels == labels[:count] * (len(labels) // count):
+            found = [own | {"label": name} for own, name in zip(found or [{}] * count, labels, strict=False)]
+        return found

@@ -20,7 +20,7 @@ from arrayflow.errors import ConfigError
 from arrayflow.formats.nodes import read_node
 from arrayflow.identity.encoding import digest
 from arrayflow.plan.append.journal import Appending, Growing, as_committed
-from arrayflow.plan.append.placing import check_alike, check_same_steps, extended, position
+from arrayflow.plan.append.placing import check_alike, check_same_steps, extended, new_extents, position
 from arrayflow.plan.copy import copying
 from arrayflow.plan.datasets.writing import Writing, bundle_plan, check_apart
 from arrayflow.plan.request import Labelled, Options, Request
@@ -95,6 +95,7 @@ def _created(writing: Writing, new: Dataset, dim: str) -> Dataset:
 
 def _add(request: Request, writing: Writing, bundle: Appending, old: Dataset, new: Dataset, dim: str) -> None:
     check_same_steps(old, new, dim, start := position(old, new, dim))
+    bundle.extents = new_extents(old, new, dim, start)
     length, variables = max(old.sizes[dim], start + new.sizes[dim]), dict(old.variables)
     along = {name: variable for name, variable in old.variables.items() if dim in variable.dims}
     small = [n for n, v in along.items() if n == dim or (v.is_time and _size(v, dim, length) <= MOST_HELD)]

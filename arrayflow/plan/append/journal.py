@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array import consolidation
+from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import commit, edit_document, require_conditions
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
@@ -60,6 +61,8 @@ class Growing(StoredVolume):
 
 
 class Appending(Bundle):
+    extents: dict[str, Document]  # the attributes to change, from `placing.new_extents`
+
     def __init__(self, store: Store, format: str, dim: str, creation: Group | None) -> None:
         require_conditions(store, "an append", "copy the whole dataset instead")
         super().__init__("append", store)
@@ -106,6 +109,10 @@ class Appending(Bundle):
                 raise self._overtaken()
 
         _edit_journal(self.store, self._dim, decide)
+        for path, changes in self.extents.items():
+            edit_attributes(self.store.child(path), self._format, functools.partial(_revise, changes))
+        if self.extents:
+            consolidation.refresh(self.store, self._format, list(filter(None, self.extents)), complete=False)
         _finish_commit(self.store, self._dim, self._format)
 
     @functools.cached_property
@@ -125,6 +132,12 @@ class Appending(Bundle):
 
     def _overtaken(self) -> ConflictError:
         return ConflictError(f"another append to {self.store.url} got in between; run this one again")
+
+
+def _revise(changes: Document, attributes: Document) -> None:
+    for name, value in changes.items():
+        attributes.pop(name, None)
+        attributes.update({} if value is None else {name: value})
 
 
 def as_committed(dataset: Dataset, store: Store, dim: str) -> Dataset:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.inheriting import warn_of_lost
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.datasets.labelled import in_memory
 from arrayflow.datasets.links import BOUNDS, named_in
 from arrayflow.datasets.times import encode_times, holds_times
 from arrayflow.errors import ConfigError
-from arrayflow.formats.conventions import PACKING
+from arrayflow.formats.conventions import OF_THE_END, PACKING, numbers
+from arrayflow.formats.documents import Document
 
 
 def check_alike(old: Dataset, new: Dataset, dim: str) -> None:
@@ -95,6 +97,22 @@ def check_same_steps(old: Dataset, new: Dataset, dim: str, start: int) -> None:
                     f"{old.url} has the source's first {dim} already, but with another {name}, so another step would "
                     f"be lost; give each step its own {dim}, or copy all the files at once with concat_dim={dim!r}"
                 )
+
+
+def new_extents(old: Dataset, new: Dataset, dim: str, start: int) -> dict[str, Document]:
+    """The attributes that the new steps outdate, by path, with their new values. None stands for one that has to go."""
+    found: dict[str, Document] = {"": {}}
+    if start + new.sizes[dim] > old.sizes[dim] > 0 and old.is_time(dim):
+        found[""] = {name: new.attrs.get(name) for name in OF_THE_END if name in old.attrs}
+        found[""] |= {name: None for name in ("time_coverage_duration",) if name in old.attrs}
+    for name, stored in old.variables.items():
+        had = numbers(stored.attrs.get("actual_range")) if dim in stored.dims else []
+        if had and old.sizes[dim]:
+            given = [] if stored.is_time else numbers(new.variables[name].attrs.get("actual_range"))
+            if (both := [min(had + given), max(had + given)] if given else None) != had:
+                found[name] = {"actual_range": both}
+    warn_of_lost([name for changes in found.values() for name, value in changes.items() if value is None], old.url)
+    return {path: changes for path, changes in found.items() if changes}
 
 
 def extended(old: Dataset, new: Dataset, names: Iterable[str], dim: str, start: int) -> dict[str, Variable]:

@@ -14,7 +14,7 @@ from arrayflow.array.inheriting import warn_of_lost
 from arrayflow.datasets import links
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.formats import positions
-from arrayflow.formats.conventions import is_longitude
+from arrayflow.formats.conventions import is_longitude, numbers
 from arrayflow.formats.positions import Along, Move
 
 Ends = tuple[NDArray[np.intp], NDArray[np.intp]]
@@ -64,6 +64,29 @@ def _far_vertices(bounds: NDArray[np.float64], is_angle: bool) -> NDArray[np.boo
     return is_far
 
 
+def raster_dims(source: Dataset) -> set[str]:
+    """The dimensions that a transform places, whose cells are therefore all of one size."""
+    main = source.main
+    for attrs in (source.attrs, *(each.attrs for each in source.variables.values())):
+        if positions.placing(attrs) and (axes := positions.grid_axes(attrs, main.view.frame)):
+            return {main.dims[axis] for axis in axes}
+    return set()
+
+
+def _against_transform(attrs: Mapping[str, Any], like: Variable, source: Dataset) -> set[str]:
+    """The dimensions whose coordinate runs against `GeoTransform`, as the rows do in NetCDF that GDAL writes."""
+    transform, axes = (
+        numbers(str(attrs.get(positions.GDAL_TRANSFORM)).split()),
+        positions.grid_axes(attrs, like.view.frame),
+    )
+    found = set()
+    for axis, step in zip(axes, (transform[5], transform[1]), strict=True) if axes and len(transform) == 6 else ():
+        coordinate = source.variables.get(dim := like.dims[axis])
+        if coordinate and coordinate.view.box.size > 1 and np.diff(coordinate.read()[:2].astype(float)) * step < 0:
+            found.add(dim)
+    return found
+
+
 def with_grid_moved(source: Dataset, result: Dataset, steps: Mapping[str, tuple[float | None, int]]) -> Dataset:
     """The result, with attributes that are true of it. It warns of those that it has to drop.
 
@@ -77,9 +100,13 @@ def with_grid_moved(source: Dataset, result: Dataset, steps: Mapping[str, tuple[
         after = [dim for dim in like.dims if steps.get(dim, (0, 1))[0] is not None]
         along = [Along(after.index(dim) if dim in after else None, *steps.get(dim, (0, 1))) for dim in like.dims]
         shape = tuple(len(range(0, like.sizes[dim], steps.get(dim, (0, 1))[1])) for dim in after)
-        found, names = positions.moved(
-            attrs, Move(like.view.frame, like.view.box.shape, tuple(after), shape, tuple(along))
-        )
+        for dim in _against_transform(attrs, like, source) & steps.keys():
+            # The transform counts from the other end, where the last window is, whole or not.
+            if (start := steps[dim][0]) is not None:
+                last = (len(range(0, like.sizes[dim], steps[dim][1])) - 1) * steps[dim][1] + start
+                along[like.dims.index(dim)] = along[like.dims.index(dim)]._replace(start=like.sizes[dim] - 1 - last)
+        move = Move(like.view.frame, like.view.box.shape, tuple(after), shape, tuple(along))
+        found, names = positions.moved(attrs, move)
         lost.extend(names)
         return found
 

@@ -80,6 +80,7 @@ def _coarser(
 ) -> tuple[Dataset, dict[str, Maker]]:
     variables, makers = dict(source.variables), dict[str, Maker]()
     bounds, measures = cells.bounded(source), links.named_in(source.variables, links.MEASURES)
+    raster = cells.raster_dims(source)
     for name, variable in source.variables.items():
         factors = {dim: window[dim] for dim in variable.dims if window.get(dim, 1) > 1}
         if not factors:
@@ -97,7 +98,9 @@ def _coarser(
         elif is_measure and method != "stride" and variable.view.dtype.kind in "iuf":
             variables[name], makers[name] = _total(source, variable, factors)
         elif is_small and (variable.is_time or variable.is_text or (is_coordinate and len(variable.dims) == 1)):
-            variables[name] = _in_memory(source, name, factors, own or ("stride" if is_flags else "mean"))
+            variables[name] = _in_memory(
+                source, name, factors, own or ("stride" if is_flags else "mean"), name in raster
+            )
         else:
             spec = replace(variable.view.spec, kind="labels", is_revised=True) if is_flags else variable.view.spec
             own = "stride" if variable.is_text else own or usual_method(spec, "image" if kind == "image" else None)
@@ -148,7 +151,7 @@ def _reducible(variable: Variable, method: str, nodata: Any) -> tuple[Variable, 
     return with_nan(variable), np.nan
 
 
-def _in_memory(source: Dataset, name: str, factors: Mapping[str, int], method: str) -> Variable:
+def _in_memory(source: Dataset, name: str, factors: Mapping[str, int], method: str, is_raster: bool) -> Variable:
     """By xarray itself, so that the result lines up with xarray's own to the last bit."""
     variable = in_memory(source, [name]).variables[name].to_base_variable()
     if source.variables[name].is_text or method not in ("mean", "min", "max"):
@@ -161,7 +164,12 @@ def _in_memory(source: Dataset, name: str, factors: Mapping[str, int], method: s
         coarse = offsets.copy(data=first + offsets.values.astype("m8[us]").astype(object))
     else:
         coarse = variable.coarsen(factors, method, boundary="pad")
-        if method == "mean" and (
+        factor = next(iter(factors.values()))
+        if is_raster and variable.size > 1 and variable.size % factor:  # The last cell is as large as the others.
+            values, centres = variable.values.astype(float), np.array(coarse.values)
+            centres[-1] = values[(coarse.size - 1) * factor] + np.diff(values).mean() * (factor - 1) / 2
+            coarse = coarse.copy(data=centres)
+        elif method == "mean" and (
             is_longitude(variable.attrs) or (name in _LONGITUDES and "units" not in variable.attrs)
         ):
             coarse = coarse.copy(data=_across_the_seam(variable.values, coarse.values, *factors.values()))
