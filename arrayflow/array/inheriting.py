@@ -41,7 +41,7 @@ class Inheritance:
         view = self.view
         found, lost = view_attributes(view)
         if self.whole:
-            found |= _about_values(view, found, stored)
+            found = _about_values(view, found, stored)
         else:
             found, lost = positions.placing(found), []
         arranged = [Along(axes.index(axis) if axis in axes else None, 0) for axis in range(len(natural.shape))]
@@ -124,18 +124,16 @@ def _picked(volume: Gathered) -> Move:
     return Move(source.frame, source.box.shape, volume.spec.frame.dims, shape, tuple(along))
 
 
-def _about_values(view: View, found: Document, stored: Spec) -> Document:
-    """What must be said anew of the missing values, since the type or the format changes."""
+def _about_values(view: View, attrs: Document, stored: Spec) -> Document:
+    """The attributes, with the missing values said anew where the type or the format changes."""
     origin = view.volume.described_by.spec
     cast = replace(view, casts=(*view.casts, stored.dtype)) if stored.dtype != view.dtype else view
-    own = value_attributes(cast) if set(ABOUT_VALUES) & set(found) else {}
-    if cast.casts:
-        for name in set(ABOUT_VALUES) & set(found) - set(own):
-            del found[name]
+    own = value_attributes(cast) if set(ABOUT_VALUES) & set(attrs) else {}
+    kept = {name: value for name, value in attrs.items() if name in own or name not in ABOUT_VALUES}
     changed = {name: own[name] for name in ABOUT_VALUES if name in own and (cast.casts or name == FILL)}
     if origin.format == "netcdf":  # Its attributes have always been copied as plain numbers.
-        return changed
-    return _spelled(stored, changed) if cast.casts or origin.format != stored.format else {}
+        return kept | changed
+    return kept | _spelled(stored, changed) if cast.casts or origin.format != stored.format else kept
 
 
 def _spelled(stored: Spec, attrs: Mapping[str, Any]) -> Document:

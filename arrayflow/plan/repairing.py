@@ -63,7 +63,7 @@ def repaired(
             warn(f"the source now gives {target.store.url} another {min(differing & _STORAGE)}, so it is written again")
             return replace(target, overwrite=True, group=None)
         stages = [stage for home in homes for stage in _stages_that_read(home, sources)]
-        if stages and differing <= COORDINATES and not target.volume.layout.path:
+        if stages and differing <= COORDINATES and not target.volume.layout.path and not target.grows():
             return replace(target, redescribes=True)
         if is_revised() and any(stage.startswith(_STAGES.get(builder, ())) for stage in stages):
             # Whatever else lies in an image, such as labels or meshes, is not this plan's to delete.

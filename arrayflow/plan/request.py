@@ -93,6 +93,7 @@ class Request:
         self.again: Callable[[], Plan] | None = None  # for a dataset: makes the same call
         self.sources: list[View] = []  # all that it has opened
         self.lineage = ""  # see `Target.lineage`
+        self._own: dict[str, str] = {}  # the builder's own keywords, where they shape its target
         with self:
             own = [name for name in inspect.signature(builder).parameters if name != "options"]
             check_keywords(self.name, options, [*own, *Options.__annotations__])
@@ -138,7 +139,7 @@ class Request:
         if self.options.get("concat_dim") is not None:
             raise ConfigError(f"concat_dim= is for many NetCDF files, but {view.volume.url} is one array; leave it out")
         if view.volume.spec.format == "tiff":  # Its no-data value and its place may be corrected.
-            self._descends_from(view.volume.identity)
+            self._descends_from(view.volume.identity, view.placement)
         if self.options.get("series") is not None and not isinstance(value, str | os.PathLike):
             raise ConfigError("series= is for a source that is a path; give it to af.open instead")
         if rename and self.options.get("dims") is not None:
@@ -148,6 +149,7 @@ class Request:
     def either(self, source: Labelled, target: object, rename: bool = True, **keywords: Any) -> View | Dataset:
         """The source's view, or the dataset that it is. `keywords` are the builder's own, with `variables`."""
         concat_dim = self.options.get("concat_dim")
+        self._own = {name: str(value) for name, value in keywords.items() if name != "variables"}
         if is_labelled(source):
             found = from_xarray(source)
         elif is_file_list(source):
@@ -173,6 +175,8 @@ class Request:
             self.repeat(source, target, keywords)
         if not found.variables:
             raise ConfigError(f"{found.url} has no variables; check the source")
+        if self.options.get("series"):
+            raise ConfigError(f"series= is for a TIFF file, but {found.url} is a dataset; leave it out")
         if concat_dim is not None and not found.is_many:
             raise ConfigError(f"concat_dim= is for many NetCDF files, but {found.url} is one dataset; leave it out")
         self.sources += [variable.view for variable in found.variables.values()]
@@ -180,10 +184,10 @@ class Request:
             self._descends_from(found.url)
         return found.select(keywords["variables"]).checked()
 
-    def _descends_from(self, source: str) -> None:
+    def _descends_from(self, *source: object) -> None:
         """Lets the target follow the source's metadata, for as long as the same keywords describe it."""
         given = [name for name in SpecOptions.__annotations__ if self.options.get(name) is not None]
-        self.lineage = digest(self.name, source, given)
+        self.lineage = digest(self.name, source, given, self._own)
 
     def repeat(self, source: object, target: object, keywords: Mapping[str, Any]) -> None:
         """Have the plan built again for each use, whatever the working directory is by then."""

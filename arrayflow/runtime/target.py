@@ -102,6 +102,11 @@ class Target:
         node = stored_node(self.store, self.volume.layout)
         return self._differences(node.layout(self.store.url).spec) if node and not node.is_group else {}
 
+    def grows(self) -> bool:
+        """Whether the array that is there has another shape."""
+        node = stored_node(self.store, self.volume.layout)
+        return bool(node and not node.is_group and node.layout(self.store.url).spec.shape != self.volume.spec.shape)
+
     def _differences(self, found: Spec) -> dict[str, str]:
         layout, wanted = self.volume.layout, self.volume.spec
         differs = int.__gt__ if layout.resizable else int.__ne__

@@ -109,6 +109,7 @@ af.plan.overlay(af.plan.segment("a.tif", "cells"), af.plan.pyramid("a.tif", "ima
         lambda: af.plan.copy("a.tif", "copy", chunks=4),
         lambda: af.plan.copy("a.tif", "ids"),
         lambda: af.plan.downsample("plain.zarr", "half", factors=4),
+        lambda: af.plan.downsample("plain.zarr", "half", factors=(1, 2)),
     ):
         with pytest.raises(af.PlanError, match="overwrite=True"):
             build()

@@ -316,6 +316,9 @@ def test_a_geotiff_whose_metadata_is_corrected_is_followed():
     with pytest.warns(UserWarning, match="another fill_value"):
         af.plan.pyramid("a.tif", "a.zarr", levels=2).run()
     assert af.open("a.zarr", level=1).read().item() == 100
+    af.plan.downsample("a.tif", "b.zarr", factors=2).run()
+    with pytest.raises(af.PlanError, match="overwrite=True"):
+        af.plan.downsample("a.tif", "b.zarr", factors=(1, 2))
 
 
 def test_a_place_that_is_not_read_is_warned_of():

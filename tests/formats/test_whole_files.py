@@ -219,3 +219,13 @@ def test_an_ome_tiff_that_is_cut_off_in_its_xml_is_an_error(bigtiff):
     os.truncate("a.ome.tif", os.path.getsize("a.ome.tif") - 100)
     with pytest.raises(af.CorruptDataError, match="description is cut off"):
         af.open("a.ome.tif")
+
+
+def test_an_imagej_file_with_fewer_images_than_it_lists():
+    tifffile.imwrite("split.tif", noise((6, 7)), description="ImageJ=1.53t\nimages=9\nslices=9\n", metadata=None)
+    with pytest.warns(UserWarning, match="1 of the 9 images"):
+        assert_same(af.open("split.tif").read(), noise((6, 7)))
+    tifffile.imwrite("large.tif", noise((9, 512, 1024)), imagej=True, truncate=True)
+    os.truncate("large.tif", os.path.getsize("large.tif") // 2)
+    with pytest.raises(af.CorruptDataError, match="cut off"):
+        af.open("large.tif")

@@ -102,12 +102,8 @@ def _series(file: ObjectFile, tiff: Any, ome: Description | None, choice: Choice
             and not all(each.keyframe.is_reduced for each in base.levels[1:])
         ):
             notes.append(f"also holds {len(base.levels) - 1} smaller images, which are left out; read one with level=")
-        if (
-            tiff.is_imagej
-            and not ome
-            and int(tiff.imagej_metadata.get("images", 0)) > sum(each.size for each in every) // base.keyframe.size
-        ):
-            raise ValueError("it has fewer images than its description says")
+        if tiff.is_imagej and not ome:
+            notes += _fewer_images(tiff, sum(each.size for each in every) // base.keyframe.size)
     if ome and len(ome.images) != len(every):  # tifffile passes over an image that has no pages.
         names = [image.get("Name") for image in ome.images]
         number = names.index(base.name) if base.name and base.name in names else min(number, len(names) - 1)
@@ -117,6 +113,14 @@ def _series(file: ObjectFile, tiff: Any, ome: Description | None, choice: Choice
     return Described(
         replace(spec, is_revised=spec.is_revised or is_joined), reader, metadata.attributes, metadata.notes
     )
+
+
+def _fewer_images(tiff: Any, count: int) -> list[str]:
+    """A large ImageJ stack has one page, with the other images after it. A tool that splits a stack keeps its count."""
+    listed = int(tiff.imagej_metadata.get("images", 0))
+    if listed > count and tiff.filehandle.size > (count + 1) * tiff.pages.first.nbytes + 2**20:
+        raise ValueError(f"it is cut off before the end of its {listed} images")
+    return [f"has {count} of the {listed} images that its description lists, so it may be cut off"] * (listed > count)
 
 
 def _as_one_stack(every: list[Any]) -> tuple[Index, str] | None:
