@@ -93,9 +93,13 @@ def test_derived_plans_grow_and_compute_only_what_the_new_step_touches():
         assert plan.run().bytes_read < first[name].bytes_read / 15, name
     assert_identical(read("series.zarr"), whole)
     assert af.open("series.zarr/surface_temperature").chunks == (53, 18, 54)
-    assert_close(read("coarse.zarr"), whole.coarsen(time=2, longitude=2, boundary="pad").mean())
-    assert_close(read("months.zarr"), whole[["surface_temperature"]].groupby("time.month").mean())
-    assert_close(read("mean.zarr"), whole[["surface_temperature"]].mean("time"))
+    bounds, coarse = ["time_bnds", "forecast_reference_time_bnds"], read("coarse.zarr")  # xarray averages those.
+    assert_close(coarse.drop_vars(bounds), whole.drop_vars(bounds).coarsen(time=2, longitude=2, boundary="pad").mean())
+    np.testing.assert_array_equal(coarse.time_bnds.T, [whole.time_bnds[::2, 0], whole.time_bnds[1::2, 1]])
+    assert_close(
+        read("months.zarr")[["surface_temperature"]], whole[["surface_temperature"]].groupby("time.month").mean()
+    )
+    assert_close(read("mean.zarr")[["surface_temperature"]], whole[["surface_temperature"]].mean("time"))
 
 
 def test_a_new_group_in_front_of_the_others_moves_them():

@@ -126,6 +126,7 @@ def test_a_little_of_everything(options):
     assert af.open(af.plan.copy("d", "packed.zarr").run() and "packed.zarr/heat").dtype == np.int16
 
 
+@pytest.mark.long
 @given(st.data())
 def test_tiles_in_time_and_space_in_any_order(data):
     whole, folder = weather(6)[["heat", "rain", "height"]].drop_vars("station"), fresh("")
