@@ -96,12 +96,9 @@ def default_fill(view: View) -> Any:
         found = target.default_fill
     else:
         found = None
-        with if_readable():
-            found = (
-                (read_document(volume.store, MARK) or {}).get("default_fill")
-                if isinstance(volume, StoredVolume)
-                else None
-            )
+        if isinstance(volume, StoredVolume):
+            with if_readable():
+                found = (read_document(volume.store, MARK) or {}).get("default_fill")
     return next(iter(_after_casts([found], view)), None) if found else None
 
 

@@ -89,8 +89,8 @@ def open(
         volume = LinkedVolume(volume)
     elif isinstance(volume, FileVolume) and volume.spec.format in ("tiff", "png", "jpeg"):
         with if_readable():
-            if name := unread_sidecar(volume.store, volume.attributes) or "":
-                warn(f"{volume.url} is read without {name}; gdal_translate makes one GeoTIFF of both")
+            if sidecar := unread_sidecar(volume.store, volume.attributes):
+                warn(f"{volume.url} is read without {sidecar}; gdal_translate makes one GeoTIFF of both")
     for note in volume.notes:
         warn(note)
     if mode == "r+":

@@ -159,14 +159,15 @@ def test_an_append_of_one_variable_to_a_target_without_its_companions():
 TEN_METRES = rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)
 
 
+def raster(rows, columns):
+    coordinates = {"y": 3_999_995 - 10.0 * np.arange(rows), "x": 500_005 + 10.0 * np.arange(columns)}
+    dataset = xr.Dataset({"v": (("y", "x"), np.ones((rows, columns)))}, coordinates)
+    return dataset.rio.write_crs(32633).rio.write_transform(TEN_METRES)
+
+
 @pytest.mark.parametrize(("method", "shift"), [("mean", 0), ("stride", -0.5)])
 def test_the_transform_of_a_grid_mapping(method, shift):
-    coordinates = {"y": 3_999_995 - 10.0 * np.arange(4), "x": 500_005 + 10.0 * np.arange(6)}
-    dataset = (
-        xr.Dataset({"v": (("y", "x"), np.ones((4, 6)))}, coordinates)
-        .rio.write_crs(32633)
-        .rio.write_transform(TEN_METRES)
-    )
+    dataset = raster(4, 6)
     dataset.to_netcdf("a.nc")
     af.plan.pyramid("a.nc", "a.zarr", levels=2, method=method).run()
     for level, expected in enumerate([TEN_METRES, TEN_METRES @ rasterio.Affine(2, 0, shift, 0, 2, shift)]):
@@ -210,12 +211,7 @@ def test_geozarrs_transform(on_group, registration, corner, box):
 @pytest.mark.parametrize("is_bottom_up", [False, True])
 @pytest.mark.parametrize("method", ["mean", "stride"])
 def test_coordinates_and_transform_agree_where_the_last_window_is_short(is_bottom_up, method):
-    coordinates = {"y": 3_999_995 - 10.0 * np.arange(7), "x": 500_005 + 10.0 * np.arange(10)}
-    dataset = (
-        xr.Dataset({"v": (("y", "x"), np.ones((7, 10)))}, coordinates)
-        .rio.write_crs(32633)
-        .rio.write_transform(TEN_METRES)
-    )
+    dataset = raster(7, 10)
     coarse = result(
         af.plan.downsample, dataset.isel(y=slice(None, None, -1 if is_bottom_up else 1)), factors=4, method=method
     )

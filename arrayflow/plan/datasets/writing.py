@@ -65,8 +65,8 @@ class Writing:
                 operation = makers.get(name, copying)(member, variable.view, self.group.store.url)
             except ConfigError as error:
                 raise type(error)(f"{name}: {error}") from error.__cause__
-            is_same = name not in makers and not (
-                name not in self._grid and any(member.options.get(key) for key in ("region", "mask", "dtype"))
+            is_same = name not in makers and (
+                name in self._grid or not any(member.options.get(key) for key in ("region", "mask", "dtype"))
             )
             found = variable_of(operation.output, operation.targets[0].attributes, name)
             return operation, replace(found, twin=(variable.twin or variable.view) if is_same else None)
