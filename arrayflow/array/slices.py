@@ -14,7 +14,7 @@ from arrayflow.array.files import WHOLE, FileVolume, reread_values, values_check
 from arrayflow.array.interpreting import about_values
 from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
-from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError
+from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, warn
 from arrayflow.formats import positions
 from arrayflow.formats.files import Choice
 from arrayflow.formats.files.series import Series, as_series, find_files
@@ -72,6 +72,11 @@ class SlicesVolume(Volume):
             place, name = item
             trace.check()
             file, own = self._file(name), Trace(threads=1, spare=0)
+            if self._lies_elsewhere(file):
+                warn(
+                    f"{file.url} lies elsewhere than {self._first.url}, whose transform their stack has; "
+                    "warp them to one grid, or open them one by one"
+                )
             indices = tuple(axis[at : at + 1] for axis, at in zip(ranges, place, strict=False)) + ranges[count:]
             self._read(file, indices, out[(*place, ...)], own)
             trace.count("bytes_read", own.counts["bytes_read"])
@@ -106,12 +111,14 @@ class SlicesVolume(Volume):
     def _read(self, file: FileVolume, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
         file.load(ranges[self._series.names.ndim :], out, trace)
 
+    def _lies_elsewhere(self, file: FileVolume) -> bool:
+        """Whether the stack has a transform, and the file does not share it."""
+        place = positions.placing(self.attributes)
+        return bool(place) and place != positions.placing(file.attributes)
+
     def _compare_places(self, file: FileVolume) -> None:
-        kept = positions.unplaced(self.attributes)
-        if len(kept) < len(self.attributes) and positions.placing(file.attributes) != positions.placing(
-            self.attributes
-        ):
-            self.attributes = kept
+        if self._lies_elsewhere(file):
+            self.attributes = positions.unplaced(self.attributes)
             self.notes = [
                 *self.notes,
                 f"{file.url} lies elsewhere than {self._first.url}, so their stack has no one transform, and gets none",

@@ -1,6 +1,7 @@
 """Other libraries place our outputs where they place the sources."""
 
 import json
+import warnings
 from pathlib import Path
 
 import nibabel
@@ -103,6 +104,18 @@ def test_a_transform_that_cannot_stay_true_is_dropped_with_a_warning():
         geotiff(f"s/{n}.tif", noise((4, 6)), UTM @ Affine.translation(6 * n, 0))
     with pytest.warns(UserWarning, match=r"1\.tif lies elsewhere"):
         assert "spatial:transform" not in af.open("s").attrs
+
+
+def test_a_slice_that_lies_elsewhere_warns_when_read_if_there_are_too_many_to_compare_at_once(monkeypatch):
+    monkeypatch.setattr("arrayflow.array.slices.MOST_CHECKED", 1)
+    Path("s").mkdir()
+    for n in range(3):
+        geotiff(f"s/{n}.tif", noise((4, 6)), UTM @ Affine.translation(6 * (n == 2), 0))
+    stack = af.open("s")
+    with warnings.catch_warnings(action="error"):
+        stack[:2].read()
+    with pytest.warns(UserWarning, match=r"2\.tif lies elsewhere"):
+        assert_array_equal(stack[2].read(), tifffile.imread("s/2.tif"))
 
 
 FLIPPED = np.array([[-2, 0, 0, 90], [0, 2, 0, -126], [0, 0, 3, -72], [0, 0, 0, 1.0]])
