@@ -6,7 +6,6 @@ The allocator does not do this for us: Dask starts its workers with one that giv
 from __future__ import annotations
 
 import math
-import os
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -15,6 +14,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from arrayflow.system import on_fork
 
 PAGE = 4096
 _LEAST, _SMALL, _MOST = 2**17, 5 * 2**20, 2**27
@@ -81,4 +82,4 @@ def _after_fork() -> None:
     _large.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)

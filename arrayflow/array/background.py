@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import logging
-import os
 import sys
 import threading
 from collections.abc import Callable, Generator
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 from arrayflow.array.view import View
 from arrayflow.geometry import Box
+from arrayflow.system import on_fork
 
 T = TypeVar("T")
 
@@ -158,4 +158,4 @@ def _reset() -> None:
 
 
 queue = _Queue()
-os.register_at_fork(after_in_child=_reset)  # A child has the pool, but none of its threads.
+on_fork(after_in_child=_reset)  # A child has the pool, but none of its threads.

@@ -19,6 +19,7 @@ from arrayflow.array.spill import Spill
 from arrayflow.errors import ConfigError
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
 from arrayflow.stores import Version
+from arrayflow.system import on_fork
 
 if TYPE_CHECKING:
     from arrayflow.array.volume import Volume
@@ -138,4 +139,4 @@ def _after_fork() -> None:
         cache._empty()  # Another thread may have held a lock.
 
 
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)

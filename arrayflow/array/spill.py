@@ -12,6 +12,7 @@ from pathlib import Path
 
 from arrayflow.errors import ConfigError
 from arrayflow.identity.encoding import checksum
+from arrayflow.system import on_fork
 
 _FOLDER = "arrayflow-cache-1"  # The number is the version of the format.
 _NAME = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32})?")
@@ -24,7 +25,7 @@ def _after_fork() -> None:
     _writing = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)
 
 
 @dataclass(slots=True)

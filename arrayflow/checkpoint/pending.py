@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import concurrent.futures.thread  # noqa: F401
-import os
 import sys
 import threading
 from collections.abc import Callable
+
+from arrayflow.system import on_fork
 
 _last: dict[object, Pending] = {}
 
@@ -64,4 +65,4 @@ def _finish_all() -> None:
 # Not atexit: that comes after the thread pools have closed, which name lookups need, and multiprocessing skips it.
 # These hooks run in reverse, so this one is before that of the pools, which are imported above.
 threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_last.clear)  # A child has none of their threads.
+on_fork(after_in_child=_last.clear)  # A child has none of their threads.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import threading
 from contextlib import nullcontext
 from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
@@ -15,6 +14,7 @@ from numcodecs import zstd
 from arrayflow.buffers import borrow
 from arrayflow.stores import Buffer
 from arrayflow.stores.lanes import cores
+from arrayflow.system import on_fork
 
 _LEVEL, _CHECKSUM = 100, 201  # ZSTD_cParameter
 _SIGNATURES = {  # A size that is negative is an error.
@@ -31,7 +31,7 @@ def _turns(count: int) -> threading.Semaphore:
     return threading.Semaphore(count)
 
 
-os.register_at_fork(after_in_child=_turns.cache_clear)  # A child has none of the threads that would give theirs back.
+on_fork(after_in_child=_turns.cache_clear)  # A child has none of the threads that would give theirs back.
 
 
 def compress(data: Buffer, level: int, checksum: bool) -> Buffer | None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from arrayflow.array.trace import Trace, listening
 from arrayflow.array.view import View
+from arrayflow.system import on_fork
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def _reset() -> None:
     _states.clear()
 
 
-os.register_at_fork(after_in_child=_reset)
+on_fork(after_in_child=_reset)
 
 
 class CapturedReads:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from arrayflow.stores import retry
+from arrayflow.system import on_fork
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,7 +25,7 @@ def _new_pool() -> None:
 
 
 _new_pool()
-os.register_at_fork(after_in_child=_new_pool)  # A child has the pool, but none of its threads.
+on_fork(after_in_child=_new_pool)  # A child has the pool, but none of its threads.
 
 
 class _Abandoned(BaseException):

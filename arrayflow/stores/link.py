@@ -20,6 +20,7 @@ import fsspec.config
 from arrayflow.errors import ArrayflowError, StoreError, TransientError
 from arrayflow.stores import retry
 from arrayflow.stores.redaction import guard_logs, own_request, redact
+from arrayflow.system import on_fork
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def _renew_lock() -> None:
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+on_fork(after_in_child=_renew_lock)
 
 
 class BadReply(Exception):

@@ -11,13 +11,14 @@ from contextlib import contextmanager
 
 from arrayflow.errors import ConflictError, StoreError
 from arrayflow.stores.base import NOTHING, Buffer, Entry, Store, Version
+from arrayflow.system import on_fork
 
 _objects: dict[str, Entry] = {}
 _writes = itertools.count(1)
 _lock = threading.Lock()
 _process = uuid.uuid4().hex
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+on_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class MemoryStore(Store):
