@@ -26,6 +26,8 @@ _HOMES = {
     "array.transactions": ("Transaction", "transaction"),
     "geometry": ("Box",),
     "runtime.cleaning": ("clean",),
+    "runtime.history": ("runs",),
+    "runtime.records": ("FailedTask", "RecordedStep", "RunRecord"),
     "runtime.plan": ("Plan",),
     "runtime.reports": ("Cleaning", "Report", "Status", "Verification"),
     "runtime.virtual": ("virtual",),
@@ -43,7 +45,9 @@ if TYPE_CHECKING:
     from arrayflow.array.transactions import Transaction, transaction
     from arrayflow.geometry import Box
     from arrayflow.runtime.cleaning import clean
+    from arrayflow.runtime.history import runs
     from arrayflow.runtime.plan import Plan
+    from arrayflow.runtime.records import FailedTask, RecordedStep, RunRecord
     from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
     from arrayflow.runtime.virtual import virtual
     from arrayflow.viewing.neuroglancer import view
@@ -74,10 +78,13 @@ __all__ = [
     "ConflictError",
     "CorruptDataError",
     "ExistsError",
+    "FailedTask",
     "NotFoundError",
     "Plan",
     "PlanError",
+    "RecordedStep",
     "Report",
+    "RunRecord",
     "Status",
     "StoreError",
     "TaskError",
@@ -89,6 +96,7 @@ __all__ = [
     "open",
     "plan",
     "preview",
+    "runs",
     "stack",
     "transaction",
     "view",

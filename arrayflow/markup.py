@@ -1,4 +1,4 @@
-"""The HTML of what notebooks show. All text goes through here, and is escaped."""
+"""Makes users' text safe to show: escaped in the HTML of notebooks, and free of control codes on terminals."""
 
 from __future__ import annotations
 
@@ -13,6 +13,15 @@ def text(value: object) -> str:
     spelled = str(value).encode(errors="backslashreplace").decode()
     cut = spelled if len(spelled) <= _MOST_CHARACTERS else f"{spelled[:_MOST_CHARACTERS]}..."
     return html.escape(cut)
+
+
+def printable(line: str) -> str:
+    return "".join(sign if sign.isprintable() else "?" for sign in line)
+
+
+def folded(title: object, lines: str) -> str:
+    """A title that opens to show the lines in full."""
+    return f"<details><summary>{text(title)}</summary><pre>{html.escape(lines)}</pre></details>"
 
 
 def card(title: object, *parts: str) -> str:

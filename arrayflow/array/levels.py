@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from arrayflow.array.stored import StoredVolume
 from arrayflow.errors import CorruptDataError, GroupError, NoBucketError, NotFoundError, StoreError, TransientError
@@ -103,13 +103,19 @@ def _placed(store: Store, node: Node, folder: Store | None, group: Node | None, 
     return Opened(store, layout, replace(spec, is_revised=True) if is_flags else spec, inherited)
 
 
+def label_names(image: Store, *formats: str) -> list[Any]:
+    """The label images that an OME-Zarr image lists in its group `labels`."""
+    with if_readable():
+        node = read_node(image.child(ome.LABELS), *formats or ZARR_FORMATS)
+        return list(ome.holder_of(node.attributes).get(ome.LABELS) or ()) if node else []
+    return []
+
+
 def _is_listed_as_labels(image: Store) -> bool:
     """The field that says so in the image itself is optional."""
-    if (folder := image.parent()) and folder.name == ome.LABELS:
-        with if_readable():
-            node = read_node(folder, *ZARR_FORMATS)
-            return bool(node and image.name in (ome.holder_of(node.attributes).get(ome.LABELS) or ()))
-    return False
+    folder = image.parent()
+    owner = folder.parent() if folder and folder.name == ome.LABELS else None
+    return bool(owner and image.name in label_names(owner))
 
 
 def _inside(path: str) -> str:

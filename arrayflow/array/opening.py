@@ -73,9 +73,7 @@ def open(
     ):
         if value not in choices:
             raise ConfigError(f"{name}={value!r} is not known to af.open; choose from {', '.join(choices)}")
-    for prefix, named in _PREFIXES.items():
-        if isinstance(url, str) and url.startswith(prefix):
-            url, format = url.removeprefix(prefix), format or named
+    url, format = without_prefix(url, format)
     store = open_store(url, durable=durable, options=storage_options)
     if mode == "r+":
         store.check_writable()
@@ -101,6 +99,14 @@ def open(
         volume.spec = replace(volume.spec, frame=frame)
     volume.cache = as_cache(cache)
     return Array(View.of(volume))
+
+
+def without_prefix(url: Location, format: str | None = None) -> tuple[Location, str | None]:
+    """The URL and the format that a link of Neuroglancer's, such as precomputed://gs://bucket/volume, stands for."""
+    for prefix, named in _PREFIXES.items():
+        if isinstance(url, str) and url.startswith(prefix):
+            url, format = url.removeprefix(prefix), format or named
+    return url, format
 
 
 def _find(store: Store, format: str | None, choice: Choice) -> Volume | Opened:

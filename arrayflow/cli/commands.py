@@ -16,7 +16,7 @@ app = typer.Typer(
 )
 
 for module, commands in (
-    (jobs, "run plan status verify clean schema"),
+    (jobs, "run plan status runs verify clean schema"),
     (oneliners, "copy downsample pyramid convert segment reduce append"),
     (looking, "info preview view"),
 ):

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import typer
 
-from arrayflow.errors import ArrayflowError, ConfigError, ExistsError, NotFoundError, TaskError
+from arrayflow.errors import ArrayflowError, ConfigError, ExistsError, NotFoundError
 
 FAILED, WRONG, INTERRUPTED = 1, 2, 130
 
@@ -28,14 +28,5 @@ def reported() -> Iterator[None]:
     except ArrayflowError as error:
         if os.environ.get("ARRAYFLOW_TRACEBACK"):
             traceback.print_exc(file=sys.stderr)
-        typer.echo(f"error: {error}{_raised_at(error)}", err=True)
+        typer.echo(f"error: {error}", err=True)
         raise typer.Exit(WRONG if isinstance(error, ConfigError | NotFoundError | ExistsError) else FAILED) from None
-
-
-def _raised_at(error: ArrayflowError) -> str:
-    """Where a user's function failed: the one line of its traceback that they need."""
-    cause = error.__cause__
-    if not isinstance(error, TaskError) or cause is None or isinstance(cause, ArrayflowError):
-        return ""
-    frames = traceback.extract_tb(cause.__traceback__)
-    return f"\n  raised at {frames[-1].filename}:{frames[-1].lineno}, in {frames[-1].name}" if frames else ""

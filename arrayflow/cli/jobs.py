@@ -37,6 +37,24 @@ def status(job: Job, where: Where) -> None:
     show({**dataclasses.asdict(found), "steps": steps} if where.as_json else str(found))
 
 
+def runs(
+    what: Annotated[str, typer.Argument(metavar="URL|JOB.yaml", help="A target, a folder of targets, or a job file.")],
+    every: Annotated[bool, typer.Option("--all", help="Show every run in full, and not only the latest.")] = False,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Show the runs that wrote to a target: how far each got, and the tasks that failed."""
+    from arrayflow.runtime.records import as_document
+    from arrayflow.stores.redaction import public_url
+
+    if _is_job(what, storage_options):
+        found = af.plan.load(what).runs()
+    else:
+        found = af.runs(what, storage_options=parsed(storage_options))
+    lines = [str(run) if every or run is found[-1] else str(run).partition("\n")[0] for run in found]
+    show(list(map(as_document, found)) if as_json else "\n".join(lines) or f"no run is recorded for {public_url(what)}")
+
+
 def verify(job: Job, where: Where) -> None:
     """Read a job's output and name each object that is missing, altered or stale."""
     found = af.plan.load(job).verify(**where.keywords())
@@ -53,9 +71,7 @@ def clean(
     as_json: Json = False,
 ) -> None:
     """Remove scratch, temporary files and old markers. No data is removed."""
-    if os.path.isfile(what) or what.endswith((".yaml", ".yml")):
-        if storage_options:
-            raise af.ConfigError("--storage-options is for a URL; put a job's storage_options in its file")
+    if _is_job(what, storage_options):
         gone = af.plan.load(what).clean(marker_days=marker_days)
     else:
         gone = af.clean(what, marker_days=marker_days, storage_options=parsed(storage_options))
@@ -66,3 +82,10 @@ def clean(
 def schema() -> None:
     """Print the JSON Schema of job files, for editors."""
     show(af.plan.job_schema())
+
+
+def _is_job(what: str, storage_options: str | None) -> bool:
+    is_job = os.path.isfile(what) or what.endswith((".yaml", ".yml"))
+    if is_job and storage_options:
+        raise af.ConfigError("--storage-options is for a URL; put a job's storage_options in its file")
+    return is_job

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import arrayflow as af
 from arrayflow.cli.flags import Json, StorageOptions, each, parsed, text_option
 from arrayflow.cli.output import show
-from arrayflow.errors import GroupError
-
-_STORAGE = ("url", "format", "shape", "dtype", "nbytes", "chunks", "shards", "compression", "fill_value", "kind")
-_COORDINATES = ("dims", "origin", "voxel_size", "units", "translation")
 
 Urls = Annotated[list[str], typer.Argument(metavar="URL...", help="Anything that af.open reads.")]
 
@@ -27,33 +23,14 @@ def info(
     storage_options: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
-    """Show an array's shape, type, storage and coordinates, or a dataset's variables."""
-    from arrayflow.datasets.many import open_group
-    from arrayflow.geometry.sizes import format_bytes
+    """Show an array's shape, storage, coordinates, levels and labels, or a dataset's variables.
 
-    try:
-        array = af.open(url, level=level, series=series, storage_options=parsed(storage_options))
-    except GroupError as group:
-        dataset = open_group(group, concat_dim)
-        if not dataset.variables:
-            raise
-        variables: dict[str, Any] = {
-            name: {"dtype": str(each.view.dtype), "sizes": each.sizes, "chunks": each.view.spec.chunks}
-            for name, each in dataset.variables.items()
-        }
-        width = max(map(len, variables))
-        lines = [
-            f"{name:<{width}}  {each['dtype']} {each['sizes']}, chunks {each['chunks']}"
-            for name, each in variables.items()
-        ]
-        facts = {"url": dataset.url, "format": dataset.format, "variables": variables, "attrs": dict(dataset.attrs)}
-        return show(facts if as_json else "\n".join([f"{dataset.url}: a {dataset.format} dataset", *lines]))
-    facts = {name: getattr(array, name) for name in _STORAGE + _COORDINATES} | {"attrs": dict(array.attrs)}
-    fill = array.fill_value
-    plain = array.dtype.kind in "biu" or (array.dtype.kind == "f" and abs(fill) < float("inf"))
-    facts |= {"dtype": str(array.dtype), "fill_value": fill.item() if plain else str(fill)}
-    lines = [f"{name:<12} {format_bytes(array.nbytes) if name == 'nbytes' else value}" for name, value in facts.items()]
-    return show(facts if as_json else "\n".join(lines))
+    It also says if a plan has written only a part of it.
+    """
+    from arrayflow.cli.describing import describe
+
+    facts, lines = describe(url, level, series, concat_dim, parsed(storage_options))
+    show(facts if as_json else "\n".join(lines))
 
 
 def preview(

@@ -12,7 +12,7 @@ import typer
 import arrayflow as af
 
 
-def show(result: str | dict[str, Any]) -> None:
+def show(result: str | dict[str, Any] | list[Any]) -> None:
     text = result if isinstance(result, str) else json.dumps(result, indent=2, default=lambda value: value.tolist())
     typer.echo(text.encode(sys.stdout.encoding or "utf-8", "backslashreplace"))
 

@@ -20,6 +20,7 @@ from arrayflow.array.volume import Volume
 from arrayflow.errors import PlanError
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
+from arrayflow.identity import pickling
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import ABSENT, Store, Version
 
@@ -97,7 +98,7 @@ class ForeignVolume(Volume):
 
     def __getstate__(self) -> dict[str, Any]:
         try:
-            pickled = self._variable if isinstance(self._variable, bytes) else cloudpickle.dumps(self._variable)
+            pickled = self._variable if isinstance(self._variable, bytes) else pickling.dumps(self._variable)
         except Exception as error:
             raise PlanError(f"{self.url} cannot be sent to workers ({error}); open it by its path or URL") from error
         return {**vars(self), "_variable": pickled, "_known": {}}

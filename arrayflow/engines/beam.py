@@ -19,24 +19,26 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import IO, Any
+from pathlib import Path
+from typing import Any, cast
 
 import apache_beam as beam
+from apache_beam.io.filesystems import FileSystems
 from apache_beam.io.restriction_trackers import OffsetRange, OffsetRestrictionTracker
 from apache_beam.metrics import Metrics, MetricsFilter
-from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
+from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions, StandardOptions
 
 from arrayflow.engines.progress import Progress, showing
 from arrayflow.errors import ConfigError, TaskError
 from arrayflow.runtime.plan import Placement
 from arrayflow.runtime.reports import COUNTERS
 from arrayflow.runtime.resources import beam_hints
-from arrayflow.runtime.schedule import Schedule
+from arrayflow.runtime.schedule import R, Schedule, task_error
 from arrayflow.runtime.tally import MOST_FAILURES, Tally, total
 
 NAMESPACE = "arrayflow"
 POLL_SECONDS = 15.0
-_PROGRESS = "arrayflow-progress"
+_PROGRESS, _TALLY = "arrayflow-progress", "tally"
 _FIRST_SPLITS = 1000
 
 _labels = itertools.count(1)
@@ -77,10 +79,10 @@ class OverIndices(beam.DoFn, beam.RestrictionProvider):  # type: ignore[misc]
 class RunSchedule(beam.PTransform):  # type: ignore[misc]
     """Yields the schedule's result, and fails the pipeline if tasks failed."""
 
-    def __init__(self, schedule: Schedule[Any], conclude: bool = True, ticks: str = "") -> None:
-        """Workers on this machine note their progress in the file `ticks`, if there is one."""
+    def __init__(self, schedule: Schedule[Any], mailbox: str = "", ticks: str = "") -> None:
+        """If they are given, the tally goes to the file `mailbox`, and local workers note their progress in `ticks`."""
         super().__init__(unique_label(f"arrayflow {schedule.jobs[-1].operation.whole_step.label.replace('/', ' ')}"))
-        self._schedule, self._conclude, self._ticks = schedule, conclude, ticks
+        self._schedule, self._mailbox, self._ticks = schedule, mailbox, ticks
 
     def expand(self, start: Any) -> Any:
         pickled = pickle.dumps(self._schedule)
@@ -97,7 +99,7 @@ class RunSchedule(beam.PTransform):  # type: ignore[misc]
                 | f"{label}: gather" >> beam.Flatten()
                 | f"{label}: sum" >> beam.CombineGlobally(total).without_defaults()
             )
-        return state | "Report" >> beam.Map(_conclude, pickled) if self._conclude else state
+        return state | "Report" >> beam.Map(_conclude, pickled, self._mailbox)
 
 
 class _RunPhase(OverIndices):
@@ -134,30 +136,68 @@ def _run_alone(state: Tally, pickled: bytes, number: int, ticks: str) -> Tally:
     return total([state, *(_run_counted(pickled, number, ticks, index, state) for index in indices)])
 
 
-def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
-    name, options = f"tally-{uuid.uuid4().hex}", _options(placement)
-    with tempfile.NamedTemporaryFile("r") as ticks, showing(schedule.phases, placement.progress) as progress:
-        # The local runner gives no metrics until it has ended, and no other runner's workers see our files.
-        is_local = bool(re.search("fnapi|direct", str(options.view_as(StandardOptions).runner), re.IGNORECASE))
+def execute(schedule: Schedule[R], placement: Placement) -> R:
+    """A pipeline cannot return a value, so a run's report comes back in its record.
+
+    A record holds only text, and `status` and `verify` write none. So where there is no report, the last step leaves
+    the tally in Beam's temporary folder. That brings back the exceptions themselves.
+    """
+    options = _options(placement)
+    # The local runner gives no metrics until it has ended, and no other runner's workers see our files.
+    is_local = bool(re.search("fnapi|direct", str(options.view_as(StandardOptions).runner), re.IGNORECASE))
+    with tempfile.TemporaryDirectory() as folder, showing(schedule, placement.progress) as progress:
+        shared = folder if is_local else options.view_as(GoogleCloudOptions).temp_location or folder
+        mailbox = FileSystems.join(shared, f"arrayflow-tally-{uuid.uuid4().hex}")
+        ticks = os.path.join(folder, "ticks") if is_local and progress.is_shown else ""
         pipeline = beam.Pipeline(options=options)
-        run = RunSchedule(schedule, conclude=False, ticks=ticks.name if is_local and progress.is_shown else "")
-        _ = pipeline | run | "Publish" >> beam.Map(_publish, name)
-        progress.poll = lambda: _follow_file(ticks, progress)
-        result = pipeline.run()
-        if not is_local:
-            progress.poll = _following_metrics(result, progress)
-        state = result.wait_until_finish()
-        _follow_metrics(result, progress)
-    for metric in result.metrics().query(MetricsFilter().with_name(name))["string_sets"]:
-        for text in metric.committed or metric.attempted:
-            tally: Tally = pickle.loads(zlib.decompress(base64.b85decode(text)))
-            return tally
-    raise TaskError(f"the Beam job ended in state {state} with no report; see the runner's log, and plan.status()")
+        _ = pipeline | RunSchedule(schedule, mailbox, ticks)
+        result, error = None, None
+        try:
+            result = _run_pipeline(pipeline, ticks, progress)
+        except Exception as failure:
+            error = failure
+        if (record := schedule.recorded()) and record.report and not error:
+            return cast(R, record.report)
+        tally = _collect(mailbox, result)
+    if tally is not None:
+        return schedule.conclude(tally)
+    if record and record.state == "failed" and record.failures:
+        raise task_error(record.failed, [(f"{each.stage} {each.box}", each.error) for each in record.failures])
+    raise error or TaskError(
+        "the Beam job ended, but no result came back; see the runner's log and plan.status(), "
+        "and pass a --temp_location that both the workers and this machine reach"
+    )
 
 
-def _follow_file(ticks: IO[str], progress: Progress) -> None:
-    for number, count in sorted(Counter(map(int, ticks.read().split())).items()):
-        progress.advance(number, count)
+def _run_pipeline(pipeline: beam.Pipeline, ticks: str, progress: Progress) -> Any:
+    if ticks:
+        progress.poll = _following_file(ticks, progress)
+    result = pipeline.run()
+    if not ticks:
+        progress.poll = _following_metrics(result, progress)
+    try:
+        result.wait_until_finish()
+    except (KeyboardInterrupt, SystemExit):
+        with suppress(Exception):  # Not every runner can cancel, and the job may just have ended.
+            result.cancel()
+        raise
+    _follow_metrics(result, progress)
+    return result
+
+
+def _following_file(ticks: str, progress: Progress) -> Callable[[], None]:
+    Path(ticks).touch()
+    position = 0
+
+    def poll() -> None:
+        nonlocal position
+        with suppress(FileNotFoundError), open(ticks) as file:
+            file.seek(position)
+            for number, count in sorted(Counter(map(int, file.read().split())).items()):
+                progress.advance(number, count)
+            position = file.tell()
+
+    return poll
 
 
 def _following_metrics(result: Any, progress: Progress) -> Callable[[], None]:
@@ -207,10 +247,31 @@ def _load(pickled: bytes) -> Schedule[Any]:
     return schedule
 
 
-def _conclude(tally: Tally, pickled: bytes) -> Any:
-    return _load(pickled).conclude(tally)
+def _conclude(tally: Tally, pickled: bytes, mailbox: str) -> Any:
+    """If tasks have failed, this raises, and so the pipeline fails."""
+    schedule = _load(pickled)
+    try:
+        return schedule.conclude(tally)
+    finally:
+        if mailbox and not ((record := schedule.recorded()) and record.report):
+            _post(tally, mailbox)
 
 
-def _publish(tally: Tally, name: str) -> None:
-    """A metric is the only way back from a pipeline to its caller that needs no shared folder."""
-    Metrics.string_set(NAMESPACE, name).add(base64.b85encode(zlib.compress(pickle.dumps(tally))).decode())
+def _post(tally: Tally, mailbox: str) -> None:
+    packed = zlib.compress(pickle.dumps(tally))
+    with suppress(Exception), FileSystems.create(mailbox) as file:  # Each of Beam's file systems has its own errors.
+        file.write(packed)
+    # For runners such as Flink, which need no shared folder. Dataflow's client drops this kind of metric.
+    Metrics.string_set(NAMESPACE, _TALLY).add(base64.b85encode(packed).decode())
+
+
+def _collect(mailbox: str, result: Any) -> Tally | None:
+    packed = []
+    with suppress(Exception):
+        with FileSystems.open(mailbox) as file:
+            packed.append(file.read())
+        FileSystems.delete([mailbox])
+    if result and not packed:
+        for metric in result.metrics().query(MetricsFilter().with_name(_TALLY)).get("string_sets", ()):
+            packed += map(base64.b85decode, metric.committed or metric.attempted)
+    return cast(Tally, pickle.loads(zlib.decompress(packed[0]))) if packed else None

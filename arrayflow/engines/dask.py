@@ -6,25 +6,29 @@ import logging
 import pickle
 import re
 import signal
+import threading
 import time
 import uuid
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 
+import dask.config
 import distributed
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from arrayflow.engines.dask_crashes import Isolation, Workers
 from arrayflow.engines.progress import Progress, showing
-from arrayflow.errors import ConfigError
+from arrayflow.errors import ConfigError, TaskError, warn
 from arrayflow.runtime.plan import Placement
 from arrayflow.runtime.resources import dask_resources
-from arrayflow.runtime.schedule import Schedule
+from arrayflow.runtime.schedule import R, Schedule
 from arrayflow.runtime.tally import Tally, total
 
+PATIENCE_SECONDS = 60.0
+_WATCH_SECONDS = 5.0
 _MOST_BATCHES = 50_000
 _FAN_IN = 64
 _REPORT_SECONDS = 0.5
@@ -62,32 +66,73 @@ def to_delayed(
     return Delayed(report, HighLevelGraph(layers, needs))
 
 
-def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
+def execute(schedule: Schedule[R], placement: Placement) -> R:
     wanted = {name: n for phase in schedule.phases for name, n in dask_resources(phase.resources).items()}
     with ExitStack() as stack:
         client = _connect(placement, wanted, stack)
-        progress = stack.enter_context(showing(schedule.phases, placement.progress))
+        progress = stack.enter_context(showing(schedule, placement.progress))
         topic = _watch(progress, client, stack) if progress.is_shown else ""
         graph = to_delayed(schedule, _unconcluded, topic)
         if client is None:
-            return cast(Tally, graph.compute())
-        pickle.dumps(schedule)  # Our error for a function that cannot travel is clearer than Dask's.
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        for name, amount in wanted.items():
-            if not any(worker["resources"].get(name, 0) >= amount for worker in workers):
-                warnings.warn(f"no Dask worker offers {amount} {name}; the run waits until one joins", stacklevel=4)
-        future = client.compute(graph)
-        stack.callback(future.cancel)
-        tally = cast(Tally, future.result())
-        if topic and not tally.failures:  # The last reports may still be on their way.
+            tally = graph.compute()
+        else:
+            pickle.dumps(schedule)  # Our error for a function that cannot travel is clearer than Dask's.
+            workers = _WorkerList(client, is_temporary=placement.workers is not None)
+            for name, amount in wanted.items():
+                if not any(worker["resources"].get(name, 0) >= amount for worker in workers().values()):
+                    warn(f"no Dask worker offers {amount} {name}; the run waits until one joins")
+            try:
+                tally = _compute(graph, client, workers)
+            except distributed.KilledWorker:
+                _watchers.pop(topic, None)
+                progress.restart()
+                tally = Isolation(schedule.restarted(), client, workers, progress).run()
+        if not tally.failures:  # The last reports may still be on their way.
             progress.reach({n: phase.size(tally) for n, phase in enumerate(schedule.phases)})
-        return tally
+    return schedule.conclude(tally)
+
+
+class _WorkerList:
+    """Asks the scheduler for its workers, and speaks up when all of them have gone."""
+
+    def __init__(self, client: Any, is_temporary: bool) -> None:
+        self._client, self._is_temporary = client, is_temporary
+        self._last_seen: float | None = None
+
+    def __call__(self) -> Workers:
+        workers: Workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        if self._client.status == "closed":
+            raise TaskError("the Dask scheduler has gone; finished work is kept, and the next run does the rest")
+        if workers:
+            self._last_seen = time.monotonic()
+        elif self._is_temporary:
+            # A nanny starts its worker again, however long that takes, and closes if the start fails.
+            if all(nanny.status != distributed.Status.running for nanny in self._client.cluster.workers.values()):
+                raise TaskError(
+                    "all workers of the temporary Dask cluster have died, and none could start again; "
+                    "finished work is kept, and the next run does the rest"
+                )
+        elif self._last_seen is not None and time.monotonic() > self._last_seen + PATIENCE_SECONDS:
+            self._last_seen = None
+            warn(f"the Dask cluster has had no worker for {PATIENCE_SECONDS:g} s; the run waits until one joins")
+        return workers
+
+
+def _compute(graph: Delayed, client: Any, workers: _WorkerList) -> Tally:
+    future, ended = client.compute(graph), threading.Event()
+    future.add_done_callback(lambda _: ended.set())
+    try:
+        while not ended.wait(_WATCH_SECONDS):
+            workers()
+        return cast(Tally, future.result())
+    finally:
+        future.cancel()
 
 
 def _watch(progress: Progress, client: Any, stack: ExitStack) -> str:
     topic = uuid.uuid4().hex
     _watchers[topic] = progress
-    stack.callback(_watchers.pop, topic)
+    stack.callback(_watchers.pop, topic, None)
     if client is not None and client not in _subscribed:
         _subscribed.add(client)
         client.subscribe_topic(_CHANNEL, lambda event: _note(*event[1]))
@@ -111,6 +156,8 @@ def _connect(placement: Placement, resources: dict[str, float], stack: ExitStack
                 f"cannot reach a Dask scheduler at {placement.client}; check the address ({error})"
             ) from error
     if placement.workers is not None:
+        # By default, a cluster closes for good a worker that takes over 15 s to start again.
+        stack.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1000d"}))
         cluster = distributed.LocalCluster(
             n_workers=placement.workers,
             threads_per_worker=1,
@@ -118,9 +165,10 @@ def _connect(placement: Placement, resources: dict[str, float], stack: ExitStack
             dashboard_address="127.0.0.1:0",
             silence_logs=logging.ERROR,
             resources=resources,
+            scheduler_kwargs={"allowed_failures": 1},  # We find a task that kills workers with fewer deaths than Dask.
         )
         client = stack.enter_context(distributed.Client(stack.enter_context(cluster), set_as_default=False))
-        client.run(_end_quietly)
+        client.register_worker_callbacks(_end_quietly)
         return client
     try:
         return placement.client or distributed.default_client()

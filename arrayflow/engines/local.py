@@ -6,13 +6,12 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from arrayflow.array.trace import Cancelled
 from arrayflow.buffers import reusing
 from arrayflow.engines.progress import showing
 from arrayflow.runtime.plan import Placement
-from arrayflow.runtime.schedule import Phase, Schedule
+from arrayflow.runtime.schedule import Phase, R, Schedule
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
 from arrayflow.stores.lanes import cores
 
@@ -20,9 +19,9 @@ _GRACE_SECONDS = 1.0
 _MOST_WAITING = 64
 
 
-def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
+def execute(schedule: Schedule[R], placement: Placement) -> R:
     state = Tally()
-    with showing(schedule.phases, placement.progress) as progress:
+    with showing(schedule, placement.progress) as progress:
         for number, phase in enumerate(schedule.phases):
             if size := phase.size(state):
                 progress.advance(number, 0)
@@ -30,7 +29,7 @@ def execute(schedule: Schedule[Any], placement: Placement) -> Tally:
                 advance = functools.partial(progress.advance, number)
                 with reusing():
                     state.add(_run_phase(phase, state, min(workers, size), advance))
-    return state
+    return schedule.conclude(state)
 
 
 def _run_phase(phase: Phase, state: Tally, workers: int, advance: Callable[[], None]) -> Tally:

@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from arrayflow.errors import PlanError
+from arrayflow.identity import pickling
 from arrayflow.identity.bytecode import Uses, uses_of
 from arrayflow.identity.copying import Guard
 from arrayflow.identity.fingerprint import NoChecksums
@@ -45,7 +46,7 @@ class Parcel:
     def of(cls, value: object, *, checks_values: bool = True) -> Parcel:
         """Without `checks_values`, only the modules' code has to agree."""
         try:
-            by_name = cloudpickle.dumps(value)
+            by_name = pickling.dumps(value)
         except Exception as error:
             raise PlanError(
                 f"the function cannot be sent to workers ({error}); open files, locks and models in setup= instead"
@@ -116,13 +117,12 @@ def _by_value(value: object, modules: set[str]) -> bytes | None:
         try:
             for module in added:
                 cloudpickle.register_pickle_by_value(module)
-            cloudpickle.dump(value, file := _LimitedFile())
+            return pickling.dumps(value, _LimitedFile())
         except Exception:
             return None
         finally:
             for module in added:
                 cloudpickle.unregister_pickle_by_value(module)
-    return file.getvalue()
 
 
 def _is_importable(part: Part) -> bool:

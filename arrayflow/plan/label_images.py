@@ -6,7 +6,7 @@ import copy
 from typing import Any, cast
 
 from arrayflow.array.handle import Array, view_of
-from arrayflow.array.levels import if_readable, level_paths, open_level
+from arrayflow.array.levels import if_readable, label_names, level_paths, open_level
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, warn
 from arrayflow.formats import ome
@@ -43,8 +43,7 @@ def _listed(view: View) -> tuple[Store | None, list[Any]]:
     source = view.volume.described_by
     image = source.store.parent() if source.store and source.spec.format in ZARR_FORMATS else None
     with if_readable():
-        if image and not view.producer and (node := read_node(image.child(ome.LABELS), source.spec.format)):
-            names = list(ome.holder_of(node.attributes).get(ome.LABELS) or ())
+        if image and not view.producer and (names := label_names(image, source.spec.format)):
             return image.child(ome.LABELS), names if Levels.of(image) else []
     return None, []
 

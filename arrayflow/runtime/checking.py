@@ -39,8 +39,7 @@ class StatusCheck(Schedule[Status]):
                     (step, "because", each) for each in ([refusal] if refusal else reasons.of(*found[0]))
                 )
 
-        work = over_tasks(job, job.stages, check)
-        return [Phase(f"{job.operation.label} status", job.task_count, work, crowd=job.crowd())]
+        return [over_tasks(f"{job.operation.label} status", job, job.stages, check, crowd=job.crowd())]
 
     def _result(self, tally: Tally) -> Status:
         counts = tally.counts
@@ -72,11 +71,10 @@ class Verify(Schedule[Verification]):
                     tally.problems.append(f"missing: {lost}")
 
         stages = [stage for stage in job.stages if stage.count and stage.task(0).writes]
-        count = sum(stage.count for stage in stages)
         label = f"{job.operation.label} verify"
         return [
             Phase(f"{label} metadata", 1, check_metadata, has_tasks=False),
-            Phase(label, count, over_tasks(job, stages, check), crowd=job.crowd(job.stages[-1]), turn=1),
+            over_tasks(label, job, stages, check, crowd=job.crowd(job.stages[-1]), turn=1),
         ]
 
     def _result(self, tally: Tally) -> Verification:

@@ -17,7 +17,7 @@ from arrayflow.stores import Store
 
 VERSION = 1
 KEY = f"{PRIVATE}/claims.json"
-_KEPT = 100
+KEPT = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +90,8 @@ def claim(operation: Operation, region: Box, run: str, again: bool, recognise: C
                 new = replace(new, nonce=last.nonce, begun=last.begun, finished=last.finished)
         others = [old for old in claims if not (old in mine and box.contains(old.box))]
         # An in-place claim is the only proof that its work was done, so age does not remove it.
-        lasting = [old for old in others[:-_KEPT] if old.nonce and old == standing(claims, old.fingerprint)]
-        kept = [asdict(each) for each in (*lasting, *others[-_KEPT:], new)]
+        lasting = [old for old in others[:-KEPT] if old.nonce and old == standing(claims, old.fingerprint)]
+        kept = [asdict(each) for each in (*lasting, *others[-KEPT:], new)]
         portable = {each["fingerprint"]: each.pop("portable") for each in kept}
         document.update(version=VERSION, claims=kept, portable=portable)
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import importlib
+import math
 import time
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from arrayflow.array.handle import Array, xarray_support
 from arrayflow.errors import ArrayflowError, ConfigError, PlanError, require, suggest
 from arrayflow.geometry.axes import whole_numbers
-from arrayflow.runtime import upgrading
+from arrayflow.runtime import history, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.checking import StatusCheck, Verify
 from arrayflow.runtime.cleaning import clean_jobs
@@ -26,12 +27,15 @@ from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import order_jobs
 from arrayflow.runtime.picturing import plan_html
+from arrayflow.runtime.recorder import launched
+from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
 from arrayflow.runtime.runner import Settings
 from arrayflow.runtime.running import Run
 from arrayflow.runtime.schedule import Schedule
 from arrayflow.runtime.snapshots import snapshot
 from arrayflow.runtime.table import TableTarget
+from arrayflow.runtime.termination import stopping_on_sigterm
 
 R = TypeVar("R")
 
@@ -96,7 +100,9 @@ class Plan:
         check: Check = "versions",
         again: bool = False,
     ) -> Report:
-        """Do every task that is not done yet.
+        """Do every task that is not done yet, and leave a record of the run for `af.runs`.
+
+        Ctrl-C and SIGTERM stop it. Finished work is kept, and the next run does the rest.
 
         Args:
             workers: threads for "local" (one a core by default), processes of a temporary cluster for "dask",
@@ -109,13 +115,11 @@ class Plan:
             check: "receipts" skips each task that has a receipt, without looking whether its objects changed.
             again: apply an in-place plan though it has finished, or though it may be one that has been applied.
         """
-        started = time.perf_counter()
-        run = self._run(retries, check, again, deferred=False)
-        with ExitStack() as stack:
+        run = self._run(engine, retries, check, again, deferred=False)
+        with stopping_on_sigterm(), run.recorder.watching(), ExitStack() as stack:
             for function in run.functions:
                 stack.enter_context(function.running())
-            report = _execute(run, engine, Placement(workers, progress, client, options))
-        return replace(report, seconds=time.perf_counter() - started)
+            return _execute(run, engine, Placement(workers, progress, client, options))
 
     def status(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
@@ -127,6 +131,10 @@ class Plan:
         """
         check = StatusCheck(self._snapshot(), Settings(uuid.uuid4().hex))
         return _execute(check, engine, Placement(workers, False, client, options))
+
+    def runs(self) -> list[RunRecord]:
+        """`af.runs` of all of this plan's targets together, the latest last."""
+        return history.latest(history.recorded_in({job.home.url: job.home for job in self._jobs}.values()))
 
     def verify(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
@@ -144,11 +152,11 @@ class Plan:
 
     def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """A Delayed that runs the plan and computes to its report. It runs your functions as they are now."""
-        return _engine("dask").to_delayed(self._run(retries, check, again))
+        return _engine("dask").to_delayed(self._run("dask", retries, check, again))
 
     def to_beam(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """A PTransform that runs the plan and yields its report. Applied to a PCollection, it waits for all of that."""
-        return _engine("beam").RunSchedule(self._run(retries, check, again))
+        return _engine("beam").RunSchedule(self._run("beam", retries, check, again))
 
     def __repr__(self) -> str:
         steps = dict.fromkeys(job.operation.whole_step for job in self._jobs)
@@ -194,16 +202,20 @@ class Plan:
                 volume.forget()
         return jobs
 
-    def _run(self, retries: int, check: Check, again: bool, deferred: bool = True) -> Run:
+    def _run(self, engine: Engine, retries: int, check: Check, again: bool, deferred: bool = True) -> Run:
         if check not in ("versions", "receipts"):
             raise ConfigError(f"check={check!r} is not known; {suggest(check, ['versions', 'receipts'])}")
         (retries,) = whole_numbers("retries", [retries], 0)
-        return Run(self._snapshot(deferred), Settings(uuid.uuid4().hex, retries, check == "receipts", again))
+        settings = Settings(
+            uuid.uuid4().hex, retries, check == "receipts", again, math.inf if deferred else time.time()
+        )
+        return Run(self._snapshot(deferred), settings, launched(settings.run, engine))
 
 
 def _execute(schedule: Schedule[R], engine: str, placement: Placement) -> R:
     _check_placement(engine, placement)
-    return schedule.conclude(_engine(engine).execute(schedule, placement))
+    result: R = _engine(engine).execute(schedule, placement)
+    return result
 
 
 def follow_with(plan: Plan, again: Callable[[], Plan]) -> Plan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Hashable
@@ -27,6 +28,7 @@ class Settings:
     retries: int = 0
     trust_receipts: bool = False
     again: bool = False
+    started: float = math.inf  # when `Plan.run` was called, if that is how the run began
 
 
 def run_task(

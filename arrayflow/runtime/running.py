@@ -5,6 +5,9 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
 
 from arrayflow.errors import NotFoundError
 from arrayflow.geometry import Box
@@ -15,6 +18,8 @@ from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.recorder import Recorder
+from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import COUNTERS, Report
 from arrayflow.runtime.runner import Settings, current_or_renewed, run_task
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
@@ -23,6 +28,35 @@ from arrayflow.stores.lanes import each_result
 
 
 class Run(Schedule[Report]):
+    def __init__(self, jobs: list[Job], settings: Settings, launch: RunRecord, attempt: int = 0) -> None:
+        super().__init__(jobs, settings)
+        self._launch, self._attempt = launch, attempt
+
+    @cached_property
+    def recorder(self) -> Recorder:
+        return Recorder(self._launch, self.steps, self._attempt)
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        return self.recorder.phases()
+
+    def recorded(self) -> RunRecord | None:
+        return self.recorder.read()
+
+    def restarted(self) -> Self:
+        return type(self)(self.jobs, self.settings, self._launch, self._attempt + 1)
+
+    def conclude(self, tally: Tally) -> Report:
+        report = None
+        try:
+            report = super().conclude(tally)
+            return report
+        finally:
+            self.recorder.finish(tally, report)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.jobs, self.settings, self._launch, self._attempt)
+
     def _phases(self, number: int, job: Job) -> list[Phase]:
         return _JobRun(number, job, self.settings, self.functions).phases()
 
@@ -62,7 +96,7 @@ class Run(Schedule[Report]):
         return Report(
             **{name: tally.counts[name] for name in COUNTERS},
             tasks_skipped=sum(job.task_count for job in self.jobs) - tally.counts["tasks_run"],
-            seconds=max(time.time() - tally.started, 0.0),
+            seconds=max(time.time() - min(tally.started, self.settings.started), 0.0),
             results=results,
         )
 
@@ -80,14 +114,12 @@ class _JobRun:
         job, label = self.job, self.job.operation.label
         phases = [Phase(f"{label} open", 1, self._open, has_tasks=False)]
         if job.operation.scratch_use:
-            survey = over_tasks(job, job.stages, self._survey)
-            phases.append(
-                Phase(f"{label} survey", job.task_count, survey, self._resumed, has_tasks=False, crowd=job.crowd())
-            )
+            survey = over_tasks(f"{label} survey", job, job.stages, self._survey, needed=self._resumed)
+            phases.append(replace(survey, has_tasks=False, crowd=job.crowd()))
         for turn, stage in enumerate(job.stages, 1):
-            work = over_tasks(job, [stage], self._run)
-            name, resources = title(job, stage), {} if stage.is_light else job.operation.resources
-            phases.append(Phase(name, stage.count, work, self._has_work, resources, crowd=job.crowd(stage), turn=turn))
+            phase = over_tasks(title(job, stage), job, [stage], self._run, needed=self._has_work, turn=turn)
+            resources = {} if stage.is_light else job.operation.resources
+            phases.append(replace(phase, resources=resources, crowd=job.crowd(stage)))
         return [*phases, Phase(f"{label} close", 1, self._close, has_tasks=False)]
 
     def figures(self, state: Tally) -> dict[str, int]:
@@ -159,8 +191,7 @@ class _JobRun:
         job.operation.finish()
         for function in job.operation.functions:
             function.provider.release()
-        if any(each.nonce for each in record) or job.operation.scratch_use == "kept":
-            claims.finish(job.home, claim, self._seal(state, "run" if self._has_work(state) else "survey"))
+        claims.finish(job.home, claim, self._seal(state, "run" if self._has_work(state) else "survey"))
         if record[-1].epoch == claim.epoch:  # A later twin may still be using the scratch.
             kept = job.scratch.name if job.operation.scratch_use == "kept" else None
             for name in set(job.scratch_area.names()) - {kept}:

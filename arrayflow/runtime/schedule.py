@@ -7,18 +7,22 @@ import itertools
 import math
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from arrayflow.array.trace import Cancelled
 from arrayflow.errors import ArrayflowError, TaskError
 from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.failures import Failure, Place
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
+from arrayflow.runtime.records import Region, RunRecord
 from arrayflow.runtime.runner import Settings
-from arrayflow.runtime.tally import MOST_FAILURES, Failure, Tally
+from arrayflow.runtime.table import TableVolume
+from arrayflow.runtime.tally import MOST_FAILURES, Tally
 from arrayflow.stores import retry
 
 R = TypeVar("R")
@@ -38,6 +42,7 @@ class Phase:
     has_tasks: bool = True  # False for bookkeeping, which progress does not show
     crowd: int = 1  # how many tasks to run for each core, where they mostly wait
     turn: int = 0  # In a bundle, the phases of one wave and turn run as one.
+    place: Callable[[int], Place | None] = lambda _: None  # the task of an index, to name it in messages
 
     def size(self, state: Tally) -> int:
         """How many of the indices have to be run."""
@@ -59,12 +64,19 @@ class Phase:
                 with retry.watched(before_resending):
                     self.work(index, state, tally, stop)
             except ArrayflowError as error:
-                tally.add(Tally(failures=[Failure(None, error)]))
+                tally.add(Tally(failures=[Failure.of(None, error)]))
             advance()
             if len(tally.failures) >= MOST_FAILURES:
                 break
         tally.counts["retries"] += len(resent)
         return tally
+
+
+class Step(NamedTuple):
+    """One job, or the jobs of a bundle, with the phases that run them."""
+
+    jobs: list[Job]
+    phases: list[Phase]
 
 
 class Schedule(ABC, Generic[R]):
@@ -78,13 +90,25 @@ class Schedule(ABC, Generic[R]):
     def _result(self, tally: Tally) -> R: ...
 
     @cached_property
-    def phases(self) -> list[Phase]:
-        steps = itertools.groupby(enumerate(self.jobs), lambda each: each[1].operation.whole_step)
-        phases = []
-        for step, members in steps:
+    def steps(self) -> list[Step]:
+        steps = []
+        for step, members in itertools.groupby(enumerate(self.jobs), lambda each: each[1].operation.whole_step):
             own = [(job, self._phases(number, job)) for number, job in members]
-            phases += self._bundled(step, own) if isinstance(step, Bundle) else own[0][1]
-        return phases
+            phases = self._bundled(step, own) if isinstance(step, Bundle) else own[0][1]
+            steps.append(Step([job for job, _ in own], phases))
+        return steps
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        return [phase for step in self.steps for phase in step.phases]
+
+    def recorded(self) -> RunRecord | None:
+        """Its record as it is stored now. Only a run has one."""
+        return None
+
+    def restarted(self) -> Self:
+        """The same schedule, for an engine that goes through it again from the start."""
+        return self
 
     def _bundled(self, bundle: Bundle, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
         turns: dict[tuple[int, int], list[Phase]] = {}
@@ -101,41 +125,74 @@ class Schedule(ABC, Generic[R]):
     def conclude(self, tally: Tally) -> R:
         if not tally.failures:
             return self._result(tally)
-        if tally.failures[0].where is None:
+        if tally.failures[0].place is None:
             raise tally.failures[0].cause
-        raise TaskError(_failure_message(tally)) from tally.failures[0].cause
+        listed = [(str(failure.place), failure.message) for failure in tally.failures]
+        raise task_error(tally.counts["tasks_failed"], listed) from tally.failures[0].cause
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.jobs, self.settings)
 
 
-def over_tasks(job: Job, stages: list[Stage], work: TaskWork) -> Callable[[int, Tally, Tally, Stop], None]:
-    """The work of a phase whose indices count through the tasks of `stages`."""
+def over_tasks(name: str, job: Job, stages: list[Stage], work: TaskWork, **settings: Any) -> Phase:
+    """A phase whose indices count through the tasks of `stages`. `settings` are its other fields."""
 
-    def run(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+    def find(index: int) -> tuple[Stage, Task]:
         for stage in stages:
             if index < stage.count:
                 break
             index -= stage.count
-        task = stage.task(scattered(index, stage.count) if job.home.read_lanes > 1 else index)
+        return stage, stage.task(scattered(index, stage.count) if job.home.read_lanes > 1 else index)
+
+    def place(index: int) -> Place:
+        stage, task = find(index)
+        return Place(title(job, stage), task.box, _region(job, stage, task))
+
+    def run(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+        stage, task = find(index)
         try:
             work(stage, task, state, tally, stop)
         except Cancelled:
             raise
         except Exception as error:
-            tally.counts["tasks_failed"] += 1
-            tally.add(Tally(failures=[Failure(f"{title(job, stage)} {task.box}", error)]))
+            tally.add(failed(Failure.of(place(index), error)))
 
-    return run
+    return Phase(name, sum(stage.count for stage in stages), run, place=place, **settings)
+
+
+def failed(failure: Failure) -> Tally:
+    """The tally of one task that failed."""
+    return Tally(Counter({"tasks_failed": 1}), failures=[failure])
+
+
+def _region(job: Job, stage: Stage, task: Task) -> Region | None:
+    """What to give the builder as `region=` to run the task alone, where the task is about a block of the target."""
+    operation, main = job.operation, job.operation.main
+    boxes = [box for view, box in task.writes if view is main]
+    if operation.function and not stage.is_light:
+        boxes.append(task.box)
+    # Of the plans for datasets, only the one that calls a function is sure to take a region.
+    if not boxes or isinstance(main.volume, TableVolume) or (operation.bundle and not operation.function):
+        return None
+    region = boxes[0].within(main.box)[:-1]
+    return dict(zip(map(str, main.frame.dims), region, strict=True)) if operation.bundle else region
 
 
 def _side_by_side(label: str, phases: list[Phase]) -> Phase:
     ends = list(itertools.accumulate(phase.count for phase in phases))
 
-    def work(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+    def find(index: int) -> tuple[Phase, int]:
         number = bisect.bisect_right(ends, index)
-        if phases[number].needed(state):
-            phases[number].work(index - ends[number] + phases[number].count, state, tally, stop)
+        return phases[number], index - ends[number] + phases[number].count
+
+    def work(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+        phase, own = find(index)
+        if phase.needed(state):
+            phase.work(own, state, tally, stop)
+
+    def place(index: int) -> Place | None:
+        phase, own = find(index)
+        return phase.place(own)
 
     largest = max(phases, key=lambda phase: phase.count)
     return replace(
@@ -143,6 +200,7 @@ def _side_by_side(label: str, phases: list[Phase]) -> Phase:
         name=f"{label} {largest.name}".strip(),
         count=ends[-1],
         work=work,
+        place=place,
         needed=lambda state: any(phase.needed(state) for phase in phases),
         crowd=min(phase.crowd for phase in phases),
     )
@@ -161,13 +219,12 @@ def title(job: Job, stage: Stage) -> str:
     return label if len(job.stages) == 1 else f"{label} {stage.name}"
 
 
-def _failure_message(tally: Tally) -> str:
+def task_error(count: int, failures: list[tuple[str, str]]) -> TaskError:
+    """The error for so many failed tasks. `failures` has the place and the message of the first ones."""
     causes: dict[str, list[str]] = {}
-    for failure in tally.failures:
-        kind = "" if isinstance(failure.cause, ArrayflowError) else f"{type(failure.cause).__name__}: "
-        causes.setdefault(f"{kind}{failure.cause}", []).append(str(failure.where))
+    for place, message in failures:
+        causes.setdefault(message, []).append(place)
     lines = [f"{'; '.join(places)}: {cause}" for cause, places in causes.items()]
-    count = tally.counts["tasks_failed"]
-    listed = f" (the first {len(tally.failures)} are listed)" if count > len(tally.failures) else ""
+    listed = f" (the first {len(failures)} are listed)" if count > len(failures) else ""
     head = f"{count} task{'s' * (count != 1)} failed{listed}; finished work is kept, and the next run does the rest"
-    return "\n  ".join([head, *lines])
+    return TaskError("\n  ".join([head, *lines]))

@@ -21,6 +21,10 @@ _PUBLIC_VALUES = {"anon", "browser", "cache", "cloud", "google_default"}
 _VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _CLIENTS = ("aiobotocore", "aiohttp", "botocore", "fsspec", "gcsfs", "google", "s3fs", "urllib3")
 
+_SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
+_LEAST_SECRET = 8  # A shorter value of such a variable is a setting, such as TOKENIZERS_PARALLELISM=false.
+
+_known: set[str] = set()
 _in_request = ContextVar("in_request", default=False)
 
 
@@ -58,6 +62,20 @@ def redact(text: str, *private: Any) -> str:
         text = re.sub(re.escape(secret) if len(secret) > 7 else rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
     text = re.sub(r"\S*://\S*", lambda url: public_url(url[0]), text)
     return _HEADER.sub(rf"\1{HIDDEN}", text)
+
+
+def remember(*private: Any) -> None:
+    """Have `redact_all` hide the text that these options hold."""
+    _known.update(_texts(private))
+
+
+def redact_all(text: str) -> str:
+    """`redact` for text from anywhere: it hides the options of every store that this process has used.
+
+    It also hides the values of environment variables that are named like credentials.
+    """
+    named = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= _LEAST_SECRET]
+    return redact(text, list(_known), named)
 
 
 def _texts(value: Any, depth: int = 0) -> Iterator[str]:
