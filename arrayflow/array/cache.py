@@ -5,7 +5,6 @@ from __future__ import annotations
 import numbers
 import os
 import threading
-import time
 import uuid
 import weakref
 from collections import OrderedDict
@@ -19,7 +18,7 @@ from arrayflow.array.spill import Spill
 from arrayflow.errors import ConfigError
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
 from arrayflow.stores import Version
-from arrayflow.system import on_fork
+from arrayflow.system import clock, on_fork
 
 if TYPE_CHECKING:
     from arrayflow.array.volume import Volume
@@ -80,10 +79,10 @@ class Cache:
 
     def doubt(self, volume: Volume) -> None:
         """Have the array's chunks checked before their next use, whatever the staleness allows."""
-        self._doubted[volume.identity] = time.monotonic()
+        self._doubted[volume.identity] = clock()
 
     def _trusted_since(self, volume: Volume) -> float:
-        return max(time.monotonic() - self._staleness, self._doubted.get(volume.identity, -1.0))
+        return max(clock() - self._staleness, self._doubted.get(volume.identity, -1.0))
 
     def _get(self, name: Hashable) -> Kept | None:
         with self._lock:

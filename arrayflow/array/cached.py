@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from arrayflow.geometry import Box, Grid, Index, Ranges
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import Version, retry
 from arrayflow.stores.lanes import for_each
+from arrayflow.system import clock
 
 if TYPE_CHECKING:
     from arrayflow.array.volume import Volume
@@ -27,7 +27,7 @@ _LEAST_BYTES = 2**18
 
 def read_cached(volume: Volume, cache: Cache, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
     for attempt in retry.attempts():
-        since = time.monotonic() if attempt or trace.needs_latest else cache._trusted_since(volume)
+        since = clock() if attempt or trace.needs_latest else cache._trusted_since(volume)
         seen = _Read(volume, cache, trace, since).run(ranges, out)
         if CHANGED not in seen.seen[volume.identity].values():  # Otherwise, a shard's chunks are of two versions.
             return trace.take(seen)
@@ -43,7 +43,7 @@ class _Read:
         self._array = volume.identity, store and store.service, volume.encoding, str(volume.spec.dtype)
         self._spill = cache._spill if self._lanes > 1 and volume.spec.dtype.kind not in "OT" else None
         self._versions: dict[str, Version] = {}  # as they were at `_started` or later
-        self._started = time.monotonic()
+        self._started = clock()
 
     def run(self, ranges: Ranges, out: NDArray[Any]) -> Trace:
         volume, seen = self._volume, self._trace.helper()
@@ -94,7 +94,7 @@ class _Read:
         return Kept(values, found[0], -math.inf)
 
     def _load(self, own: Ranges, key: str) -> Kept:
-        volume, trace, started = self._volume, Trace(threads=1), time.monotonic()
+        volume, trace, started = self._volume, Trace(threads=1), clock()
         trace.aliases = {}  # A task may come to use this chunk, and need its checksum.
         self._trace.check()
         trace.shapes[volume] = (

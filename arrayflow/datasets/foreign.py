@@ -22,6 +22,7 @@ from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import ABSENT, Store, Version
+from arrayflow.system import real_path
 
 _MOST_REMEMBERED = 100_000
 
@@ -70,9 +71,7 @@ class ForeignVolume(Volume):
         class Finder(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, value: object) -> int | None:
                 if isinstance(value, str | os.PathLike) and "\0" not in (text := str(value)):
-                    found.update(
-                        [text.rpartition("://")[2], *([os.path.realpath(text)] * ("/" in text or "." in text))]
-                    )
+                    found.update([text.rpartition("://")[2], *([real_path(text)] * ("/" in text or "." in text))])
                 return 0 if isinstance(value, np.ndarray | os.PathLike) else None
 
         with suppress(Exception):

@@ -167,7 +167,7 @@ def _dataset(path: str, spec: Spec, signs: list[float]) -> Document:
 
 def _level(image: Document, dataset: Document) -> Level:
     path = dataset["path"]
-    if {"", ".", ".."} & set(path.split("/")) or "\0" in path:
+    if {"", ".", ".."} & set(path.replace("\\", "/").split("/")) or "\0" in path:
         raise ValueError(f"the path {path!r} is not inside the group")
     listed, steps = image.get("axes", "tczyx"), dataset.get("coordinateTransformations", [])
     if is_named := "coordinateSystems" in image:

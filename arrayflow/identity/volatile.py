@@ -17,11 +17,12 @@ from pathlib import PurePath
 from typing import Any
 
 from arrayflow.identity.objects import type_name
+from arrayflow.system import temporary_folder
 
 _RECENT_SECONDS = 30 * 86_400
 _RANDOM_ID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
-_TEMPORARY = os.path.join(os.environ.get("TMPDIR", "/tmp"), "tmp")  # how the names from `tempfile` start
+_TEMPORARY = os.path.join(temporary_folder(), "tmp")  # how the names from `tempfile` start
 _BLANK = "<volatile>"
 _EARLIEST = max(time.monotonic() - 600, 10)  # It allows ten minutes for what a process does before it loads this.
 

@@ -1,4 +1,4 @@
-"""Creates many local files together, for far less than a `put` of each.
+"""Creates many files on a local disk together, for far less than a `put` of each.
 
 All are filled first, so that the disk is at work on them by the time they are synced. Those of a folder that is not
 there yet are filled in a temporary folder, and one rename publishes them all. That takes no lock: a rival's lock
@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from arrayflow import compiled
+from arrayflow import compiled, system
 from arrayflow.stores import disk, locks
 from arrayflow.stores.base import ABSENT, Buffer, Version
+from arrayflow.stores.file_versions import version_of
 
 if TYPE_CHECKING:
     from arrayflow.compiled.files import Files
@@ -68,7 +69,7 @@ class Creation:
             return path, filled
         folder, _, name = path.rpartition("/")
         if folder not in self._folders:
-            staged = "/" in key and disk.can_rename_if_absent() and not os.path.lexists(folder)
+            staged = "/" in key and system.can_rename_if_absent() and not os.path.lexists(folder)
             self._folders.add(folder)
             if staged:
                 self._staged[folder] = []
@@ -83,7 +84,7 @@ class Creation:
         path, filled = self._place(key)
         # If its folder was cleaned away, the rename finds that too. Made again, it would lack the earlier files.
         with suppress(FileNotFoundError):
-            version, _ = disk.fill(filled.temporary, data, sync=disk.start_sync if self._store.durable else None)
+            version, _ = disk.fill(filled.temporary, data, sync=system.start_sync if self._store.durable else None)
             self._waiting[path] = Filled(key, filled.temporary, version)
 
     def _fill_together(self, files: Files, objects: list[tuple[str, Buffer]]) -> Iterator[tuple[str, Buffer]]:
@@ -93,7 +94,7 @@ class Creation:
         found = files.fill(temporaries, [data for _, data in objects], self._store.durable)
         for (key, data), (path, filled), facts in zip(objects, places, found, strict=True):
             if facts:
-                self._waiting[path] = Filled(key, filled.temporary, disk.version_of(facts))
+                self._waiting[path] = Filled(key, filled.temporary, version_of(facts))
             else:
                 yield key, data
 
@@ -107,7 +108,7 @@ class Creation:
 
     def _publish_folders(self) -> None:
         for folder, paths in list(self._staged.items()):
-            if disk.rename_if_absent(folder + self._suffix, folder):
+            if system.rename_if_absent(folder + self._suffix, folder):
                 self._done(paths)
                 del self._staged[folder]
             else:

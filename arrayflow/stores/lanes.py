@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -11,6 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from arrayflow.stores import retry
+from arrayflow.system import cores as cores
 from arrayflow.system import on_fork
 
 T = TypeVar("T")
@@ -30,10 +30,6 @@ on_fork(after_in_child=_new_pool)  # A child has the pool, but none of its threa
 
 class _Abandoned(BaseException):
     """Another lane has failed, so this one need not retry. Its argument is the event that said so."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T], lanes: int) -> None:

@@ -1,7 +1,7 @@
 """A store on a local or network file system.
 
 A write fills a temporary file, syncs it, and renames it over the key while it holds the key's lock. In a draft, the
-sync comes last.
+sync comes last. The compiled loops and the creation of many files together are only for local disks: see `mounts`.
 """
 
 from __future__ import annotations
@@ -9,25 +9,40 @@ from __future__ import annotations
 import errno
 import itertools
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from arrayflow import compiled
-from arrayflow.errors import ConflictError, StoreError
-from arrayflow.stores import disk, locks, tags
+from arrayflow import compiled, system
+from arrayflow.errors import ConflictError, StoreError, UnwritableError
+from arrayflow.stores import disk, locks, mounts, tags
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Store, Version
 from arrayflow.stores.bulk import Creation
 from arrayflow.stores.draft import Draft
+from arrayflow.stores.file_versions import file_version, version_of
+
+# NFS and FUSE give such a name to a file that is removed while it is open.
+_REMOVED = re.compile(r"\.(nfs\.?|fuse_hidden)[0-9a-f.]{8,}")
+_STALE_RETRIES = 8
 
 
 class LocalStore(Store):
+    """`root` is spelled as by `system.real_path`, so it has "/" between its parts on Windows too."""
+
     def __init__(self, root: str, durable: bool = True, draft: Draft | None = None) -> None:
         self.url = root
         self.durable, self._draft = durable, draft  # With a draft it is not durable, since the draft does the syncing.
         self.write_lanes = 8 if durable or draft else 1  # Threads overlap the waits for the disk.
         self._unsynced: set[str] | None = None
+
+    def locate(self, key: str) -> str:
+        return f"{self.url.removesuffix('/')}/{key}" if key else self.url  # The top folder, "/" or "C:/", ends in one.
+
+    def check_writable(self) -> None:
+        self._check_system()
+        mounts.warn_once(mounts.of(self.url))
 
     def get(self, key: str, span: slice | None = None) -> Entry:
         fd, entry = self._open(key, span or slice(None), tagged=False)
@@ -35,10 +50,10 @@ class LocalStore(Store):
         return entry
 
     def get_each(self, keys: Sequence[str], usual: int) -> Iterator[tuple[Version, Buffer]]:
-        if not (files := compiled.loops.files) or len(keys) < 2:
+        if not (files := compiled.loops.files) or len(keys) < 2 or not mounts.is_all_disk(self.url):
             return super().get_each(keys, usual)
         found = zip(keys, files.read(list(map(self.locate, keys)), len(keys) * usual), strict=True)
-        return (self._whole(key) if facts is None else (disk.version_of(facts), data) for key, (facts, data) in found)
+        return (self._whole(key) if facts is None else (version_of(facts), data) for key, (facts, data) in found)
 
     def head(self, key: str) -> Entry:
         fd, entry = self._open(key, slice(0), tagged=True)
@@ -50,6 +65,9 @@ class LocalStore(Store):
         # While the file is open, no other gets its inode. Without that, two writes by another library within one
         # tick of the clock could bring this version back.
         fd, entry = self._open(key, slice(None), tagged=True)
+        if not mounts.of(self.locate(key)).replaces_open_files:
+            disk.close(fd)
+            fd = None
         try:
             yield entry
         finally:
@@ -57,16 +75,18 @@ class LocalStore(Store):
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         found = dict.fromkeys(keys, ABSENT)
+        files = compiled.loops.files if len(found) > 3 and mounts.is_all_disk(self.url) else None
         for folder, group in itertools.groupby(found, lambda key: key.rpartition("/")[0]):
             # In a sparse or new array, one look at a folder answers for all of its keys.
             if len(row := list(group)) < 3 or disk.look(self.locate(folder)):
-                paths, files = list(map(self.locate, row)), compiled.loops.files
+                paths = list(map(self.locate, row))
                 quick = files.look(paths) if files and len(row) > 3 else [None] * len(row)
                 for key, path, facts in zip(row, paths, quick, strict=True):
-                    found[key] = disk.file_version(disk.look(path)) if facts is None else disk.version_of(facts)
+                    found[key] = file_version(path, disk.look(path)) if facts is None else version_of(facts)
         return found
 
     def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
+        self._check_system()
         path = self.locate(key)
         # A loser of a race finds out here, before it pays for a write and a sync.
         old = None if expect == ABSENT else disk.checked(path, expect)
@@ -76,7 +96,7 @@ class LocalStore(Store):
             version, attached = self._fill(temporary, data, tag, old)
             with locks.KeyLock(path):
                 disk.checked(path, expect)
-                if tag is not None and not attached:
+                if not attached and (tag is not None or tags.may_mislead(path)):
                     self._write_sidecar(path, tags.sidecar({expect: self.head(key).tag, version: tag}))
                 os.rename(temporary, path)
             self.sync_folders(path)
@@ -93,9 +113,13 @@ class LocalStore(Store):
         return version
 
     def create(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
-        return super().create(objects) if self._draft else Creation(self).run(objects)
+        self._check_system()
+        if self._draft or not mounts.is_all_disk(self.url):
+            return super().create(objects)
+        return Creation(self).run(objects)
 
     def delete(self, key: str, *, expect: Version) -> None:
+        self._check_system()
         path = self.locate(key)
         if disk.checked(path, expect) is None:
             return
@@ -115,27 +139,35 @@ class LocalStore(Store):
             for name in self.names(folder):
                 yield from self.walk(f"{folder}/{name}" if folder else name)
         elif status is not None:
-            yield folder, disk.file_version(status)
+            yield folder, file_version(self.locate(folder), status)
 
     def names(self, folder: str = "") -> list[str]:
+        path = self.locate(folder)
         try:
-            names = os.listdir(self.locate(folder))
-        except disk.NOT_THERE:
-            return []
+            mounts.revalidate(path)
+            names = os.listdir(path)
         except OSError as error:
-            raise disk.failure("list", self.locate(folder), error) from error
+            if system.is_absent(error):
+                return []
+            raise disk.failure("list", path, error) from error
+        if mounts.of(path) != mounts.DISK:
+            names = [name for name in names if not _REMOVED.fullmatch(name)]
         return sorted(name for name in names if not name.endswith((disk.TEMPORARY, locks.SUFFIX, tags.SUFFIX)))
 
     def check_removable(self) -> None:
         for kept in (os.getcwd(), os.path.expanduser("~")):
-            if self.holds(LocalStore(os.path.realpath(kept))):
+            if self.holds(LocalStore(system.real_path(kept))):
                 raise StoreError(f"refusing to remove {self.url}, which holds {kept}; use a folder of its own")
 
     def clear(self, folder: str = "") -> None:
+        self._check_system()
         path = self.locate(folder)
         self.child(folder).check_removable()
-        while os.path.lexists(path):
+        while True:
             try:
+                mounts.revalidate(path)
+                if not os.path.lexists(path):
+                    return
                 if os.path.isdir(path) and not os.path.islink(path):
                     shutil.rmtree(path)
                 else:
@@ -146,10 +178,12 @@ class LocalStore(Store):
                     raise disk.failure("remove", path, error) from error
 
     def drop_folder(self, folder: str) -> None:
+        self._check_system()
         with suppress(OSError):
             os.rmdir(self.locate(folder))
 
     def sweep(self) -> int:
+        self._check_system()
         removed = 0
         for folder, folders, names in os.walk(self.url):
             staged = [name for name in folders if name.endswith(disk.TEMPORARY)]
@@ -200,25 +234,37 @@ class LocalStore(Store):
         yield LocalStore(self.url, False, draft := Draft(self.url))
         draft.sync(self.write_lanes)
 
-    def _open(self, key: str, span: slice, tagged: bool) -> tuple[int | None, Entry]:
+    def _check_system(self) -> None:
+        if not system.WRITES_FILES:
+            raise UnwritableError(
+                f"cannot write to {self.url}: on Windows, arrayflow reads local files but does not write them; "
+                "write to a gs:// or s3:// bucket, or run it in WSL"
+            )
+
+    def _open(self, key: str, span: slice, tagged: bool, retries: int = _STALE_RETRIES) -> tuple[int | None, Entry]:
         path, fd = self.locate(key), None
         try:
-            fd = os.open(path, os.O_RDONLY)
-            status = os.fstat(fd)
-            if not key and stat.S_ISDIR(status.st_mode):
-                return fd, NOTHING  # The store is a folder, so there is no object at its own path.
-            version, (start, stop, _) = disk.file_version(status), span.indices(status.st_size)
+            mounts.revalidate(path)
+            fd = system.open_to_read(path)
+            status = os.stat(path) if fd is None else os.fstat(fd)
+            version, (start, stop, _) = file_version(path, status), span.indices(status.st_size)
+            if fd is None or stat.S_ISDIR(status.st_mode):
+                if key and span != slice(0):
+                    raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+                # A store that is a folder has no object at its own path.
+                return fd, Entry(version, status.st_size) if key else NOTHING
             data = disk.read(fd, start, stop)
             return fd, Entry(version, status.st_size, tags.read(fd, path, version) if tagged else None, data)
-        except disk.NOT_THERE:
+        except OSError as error:
             disk.close(fd)
+            if error.errno == errno.ESTALE and retries and mounts.of(path).caches:
+                return self._open(key, span, tagged, retries - 1)  # Another machine replaced the file meanwhile.
+            if not system.is_absent(error):
+                raise disk.failure("read", path, error) from error
             # Data managers such as git-annex leave a dangling link for content that is not fetched.
             if os.path.islink(path):
                 raise StoreError(f"cannot read {path}: it links to a file that is not there; restore that") from None
             return None, NOTHING
-        except OSError as error:
-            disk.close(fd)
-            raise disk.failure("read", path, error) from error
 
     def _write_sidecar(self, path: str, content: bytes) -> None:
         temporary = disk.temporary(path)
@@ -234,7 +280,7 @@ class LocalStore(Store):
             disk.sync_folder(os.path.dirname(path))
 
     def _fill(self, path: str, data: Buffer, tag: str | None, old: os.stat_result | None) -> tuple[Version, bool]:
-        sync = os.fsync if self.durable else None
+        sync = system.sync if self.durable else None
         direct = self._draft is not None
         try:
             return disk.fill(path, data, tag, old, sync, direct)
@@ -248,6 +294,7 @@ class LocalStore(Store):
             self.make_folder(parent)
         with suppress(FileExistsError):
             os.mkdir(folder)
+        mounts.revalidate(folder)  # Another machine may have made it.
         if self._draft:
             self._draft.add_name(folder)
         elif self.durable and not folder.startswith(self.url + "/"):

@@ -6,20 +6,15 @@ path still names the locked file. Readers take no lock, and the kernel frees it 
 
 from __future__ import annotations
 
-import fcntl
+import errno
 import os
-import struct
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 
-from arrayflow.stores import disk
+from arrayflow import system
+from arrayflow.stores import disk, mounts
 
 SUFFIX = ".__lock"
-
-# On Linux TensorStore takes open-file-description locks, which flock does not see.
-_OFD_WAIT: int | None = getattr(fcntl, "F_OFD_SETLKW", None)
-_TAKE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-_FREE = struct.pack("hhqqi4x", fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
 
 
 class KeyLock:
@@ -32,37 +27,39 @@ class KeyLock:
 
     def __enter__(self) -> None:
         while True:
-            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            self._fd = system.open_file(self._path, os.O_WRONLY | os.O_CREAT)
             try:
-                _set(self._fd, held=True)
+                system.set_lock(self._fd, held=True)
+                mounts.revalidate(self._path)
                 if os.path.samestat(os.fstat(self._fd), os.stat(self._path)):
                     return
-            except FileNotFoundError:
-                pass  # The holder before us removed the file that we waited on.
-            except BaseException:
-                os.close(self._fd)
-                raise
-            self._release()
+            except BaseException as error:
+                if not _is_removed(error):  # The holder before us removes the file that we waited on.
+                    os.close(self._fd)
+                    raise
+            _release(self._fd)
 
     def __exit__(self, *_: object) -> None:
         try:
             os.unlink(self._path)
         finally:
-            self._release()
-
-    def _release(self) -> None:
-        try:
-            # Closing is not enough: a child that was forked meanwhile shares the descriptor.
-            _set(self._fd, held=False)
-        finally:
-            os.close(self._fd)
+            _release(self._fd)
 
 
-def _set(fd: int, held: bool) -> None:
-    if _OFD_WAIT is None:
-        fcntl.flock(fd, fcntl.LOCK_EX if held else fcntl.LOCK_UN)
-    else:
-        fcntl.fcntl(fd, _OFD_WAIT, _TAKE if held else _FREE)
+def _release(fd: int) -> None:
+    try:
+        # Closing is not enough: a child that was forked meanwhile shares the descriptor.
+        system.set_lock(fd, held=False)
+    except OSError as error:
+        if not _is_removed(error):
+            raise
+    finally:
+        os.close(fd)
+
+
+def _is_removed(error: BaseException) -> bool:
+    """NFS reports a stale handle for an open file that another machine has removed."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ESTALE)
 
 
 @contextmanager
@@ -74,13 +71,12 @@ def held(beside: str) -> Iterator[str]:
     """
     fd = os.open(path := disk.temporary(beside), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        _set(fd, held=True)
+        system.set_lock(fd, held=True)
         yield path
     finally:
         try:
-            _set(fd, held=False)
+            _release(fd)
         finally:
-            os.close(fd)
             with suppress(FileNotFoundError):
                 os.unlink(path)
 

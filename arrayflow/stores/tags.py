@@ -6,34 +6,34 @@ in a sidecar file, which is written before the rename, read after the file, and 
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 
+from arrayflow import system
 from arrayflow.errors import CorruptDataError
+from arrayflow.stores import mounts
 from arrayflow.stores.base import Version
+from arrayflow.stores.file_versions import without_inode
 
 SUFFIX = ".__tag"
 VERSION = 1
 
 _NAME = "user.arrayflow.tag"
-_UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EPERM)
 
 
 def read(fd: int, path: str, version: Version) -> str | None:
-    try:
-        if hasattr(os, "getxattr"):
-            return os.getxattr(fd, _NAME).decode()
-    except OSError as error:
-        if error.errno not in (errno.ENODATA, *_UNSUPPORTED):
-            raise
+    if (attached := system.get_attribute(fd, _NAME)) is not None:
+        return attached.decode()
+    mounts.revalidate(path + SUFFIX)
     try:
         with open(path + SUFFIX, "rb") as file:
             document = json.load(file)
         if document["version"] != VERSION:
             raise CorruptDataError(f"a newer arrayflow wrote {path}{SUFFIX}; upgrade arrayflow")
-        tag: str | None = document["tags"].get(version)
-        return tag
+        tags: dict[Version, str] = document["tags"]
+        if mounts.of(path).renumbers:
+            return {without_inode(key): tag for key, tag in tags.items()}.get(without_inode(version))
+        return tags.get(version)
     except FileNotFoundError:
         return None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -44,14 +44,15 @@ def read(fd: int, path: str, version: Version) -> str | None:
 
 def attach(fd: int, tag: str) -> bool:
     """Whether the file took the tag. If not, it needs a sidecar."""
-    try:
-        if hasattr(os, "setxattr"):
-            os.setxattr(fd, _NAME, tag.encode())
-            return True
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-    return False
+    return system.set_attribute(fd, _NAME, tag.encode())
+
+
+def may_mislead(path: str) -> bool:
+    """Whether a new file without a tag could be taken for one that a killed writer listed in the sidecar.
+
+    Without inode numbers, the two have the same version if they have the same size and the clock is coarse.
+    """
+    return mounts.of(path).renumbers and os.path.exists(path + SUFFIX)
 
 
 def sidecar(tags: dict[Version, str | None]) -> bytes:

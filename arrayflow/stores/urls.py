@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from arrayflow import system
 from arrayflow.errors import ConfigError, require
 from arrayflow.stores.base import Store
 from arrayflow.stores.local import LocalStore
@@ -43,9 +44,9 @@ def open_store(url: Location, *, durable: bool = True, options: StorageOptions |
             raise ConfigError("a memory store needs a name, as in memory://scan")
         return MemoryStore(f"memory://{path.strip('/')}")
     if path != text:
-        path = unquote(re.sub("^localhost/", "/", path))
+        path = system.path_in_url(unquote(re.sub("^localhost/", "/", path)))
     # One name for one folder, so that a target cannot hide behind a link to its source.
-    return LocalStore(os.path.realpath(os.path.expanduser(path)), durable)
+    return LocalStore(system.real_path(os.path.expanduser(path)), durable)
 
 
 def shared_options(
@@ -91,7 +92,7 @@ def _options_for(url: str, options: StorageOptions | None) -> StorageOptions:
 
 def _split(url: str) -> tuple[str, str]:
     match = _SCHEME.fullmatch(_CACHES.sub("", url))
-    scheme, path = (match[1].lower(), match[2]) if match else ("", url)
+    scheme, path = (match[1].lower(), match[2]) if match and not system.has_drive(url) else ("", url)
     return _SAME.get(scheme, scheme), path
 
 

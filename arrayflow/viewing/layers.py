@@ -21,6 +21,7 @@ from arrayflow.formats.ome import usual_order
 from arrayflow.geometry import Index
 from arrayflow.stores import Location
 from arrayflow.stores.urls import shared_options
+from arrayflow.system import with_slashes
 
 MOST_LAYERS = 16
 
@@ -65,7 +66,10 @@ def open_layers(sources: Sequence[Array | Location], storage_options: Mapping[st
                 f"{first.url} is {first.shape} of {first.dtype}; only numbers on 2 or more axes can be shown"
             )
         name = (
-            (first.url if isinstance(source, Array) else str(source)).partition("?")[0].rstrip("/").rpartition("/")[2]
+            (first.url if isinstance(source, Array) else with_slashes(str(source)))
+            .partition("?")[0]
+            .rstrip("/")
+            .rpartition("/")[2]
         )
         is_labels = first.dtype.kind == "b" or (first.kind == "labels" and first.dtype.kind != "f")
         layers.append(Layer(name, [_shown(level, is_labels) for level in levels], is_labels))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import json
 import math
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow import system
 from arrayflow.array.commit import commit
 from arrayflow.array.files import explained
 from arrayflow.array.trace import Trace
@@ -50,8 +50,7 @@ class Headers:
 
     def __init__(self, folder: Store, path: str) -> None:
         self.folder, self._path, self._is_changed = folder, path, False
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._cache = open_store(os.path.join(home, "arrayflow", "headers"), durable=False)
+        self._cache = open_store(f"{system.cache_folder()}/headers", durable=False)
         self._key, self._known = f"{digest(folder.identity, folder.service, path)}.json", dict[str, Header]()
         with suppress(ArrayflowError, ValueError, LookupError, TypeError):  # It only saves time.
             self._known = _parsed(json.loads(self._cache.get(self._key).data))

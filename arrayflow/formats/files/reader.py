@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
-from arrayflow.stores.disk import file_version
+from arrayflow.stores.file_versions import file_version
 from arrayflow.stores.lanes import for_each
 from arrayflow.stores.local import LocalStore
 from arrayflow.stores.reading import ObjectFile
@@ -98,7 +98,7 @@ class RawReader:
             strides[0] = self.first_stride
         if isinstance(file.store, LocalStore):
             with open(file.store.url, "rb") as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                file.check(file_version(os.fstat(raw.fileno())))
+                file.check(file_version(file.store.url, os.fstat(raw.fileno())))
                 index: tuple[Any, ...] = tuple(slice(r.start, r.stop, r.step) for r in ranges)
                 out[...] = np.ndarray(shape, self.dtype, mapped, self.offset, strides)[index]
             return out.nbytes

@@ -119,7 +119,8 @@ class SuffixedStore(Store):
 
 
 def _marked(suffix: str, version: Version) -> Version:
-    return f"{suffix} {version}" if suffix else version
+    # A store's versions may be of a subclass of str that has its own rule for equality.
+    return type(version)(f"{suffix} {version}") if suffix else version
 
 
 def _unmarked(version: Version) -> tuple[str, Version]:
