@@ -73,15 +73,14 @@ def real_path(path: str) -> str:
 
 def _in_stored_case(path: str) -> str:
     """macOS takes "Scan" and "scan" for one folder, and its `realpath` keeps whichever was typed."""
-    try:
+    with suppress(OSError):
         fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError:
-        folder, name = os.path.split(path)
-        return os.path.join(_in_stored_case(folder), name) if name else path
-    try:
-        return os.fsdecode(fcntl.fcntl(fd, getattr(fcntl, "F_GETPATH", 50), bytes(1024)).partition(b"\0")[0])
-    finally:
-        os.close(fd)
+        try:
+            return os.fsdecode(fcntl.fcntl(fd, getattr(fcntl, "F_GETPATH", 50), bytes(1024)).partition(b"\0")[0])
+        finally:
+            os.close(fd)
+    folder, name = os.path.split(path)
+    return os.path.join(_in_stored_case(folder), name) if name else path
 
 
 def has_drive(path: str) -> bool:
