@@ -1,6 +1,7 @@
 """On a model of gcsfuse and the like, where inode numbers change with each mount."""
 
 import os
+import pickle
 import shutil
 import warnings
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import arrayflow as af
+from arrayflow.formats.precomputed.suffixes import SuffixedStore
 from arrayflow.stores import ABSENT, open_store
 from tests.compat import releases
 from tests.files import netcdf
@@ -84,6 +86,16 @@ def test_a_store_above_the_mount_gives_the_same_versions(fuse):
     version = open_store("share").put("k", b"x", expect=ABSENT)
     fuse.remount()
     assert open_store(".").versions(["share/k"]) == dict(open_store(".").walk()) == {"share/k": version}
+
+
+def test_a_stored_version_with_an_inode_number_counts_for_a_file_that_cloudvolume_compressed(fuse):
+    Path("share/k.gz").write_bytes(b"x")
+    status, store = os.stat("share/k.gz"), SuffixedStore(open_store("share"), 9)
+    before = {"k": f".gz {status.st_ino:x}-{status.st_mtime_ns:x}-1"}
+    fuse.remount()
+    assert before == pickle.loads(pickle.dumps(store.versions(["k"])))
+    Path("share/k.gz").write_bytes(b"xx")
+    assert before != store.versions(["k"])
 
 
 @pytest.mark.parametrize(("kind", "count"), [("fuse.gcsfuse", 1), ("macfuse", 1), ("fuse.glusterfs", 0), ("xfs", 0)])

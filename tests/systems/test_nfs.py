@@ -102,6 +102,22 @@ def test_a_condition_is_checked_against_the_server(nfs):
     assert [Path("share/s", key).read_bytes() for key in ("old", "new", "many")] == [b"theirs"] * 3
 
 
+def test_a_tag_is_found_if_it_is_written_just_before_its_file_is_opened(nfs, monkeypatch):
+    store, open_file = open_store("share/s", durable=False), os.open
+    store.put("other", b"", expect=ABSENT)
+    assert not os.path.exists(store.locate("k.__tag"))
+
+    def after_a_rival(path, *arguments):
+        if path == store.locate("k") and nfs.client == "a":
+            nfs.client = "b"
+            store.put("k", b"x", expect=ABSENT, tag="theirs")
+            nfs.client = "a"
+        return open_file(path, *arguments)
+
+    monkeypatch.setattr(os, "open", after_a_rival)
+    assert store.head("k").tag == "theirs"
+
+
 def test_a_folder_that_was_absent_can_be_written_and_cleared(nfs):
     store = open_store("share/s", durable=False)
     assert store.names() == open_store("share/t").names() == []

@@ -145,6 +145,19 @@ def test_local_writes_are_refused_at_once_with_the_way_out():
     assert (files("C:"), sorted(os.walk("C:"))) == before
 
 
+def test_a_cache_sees_a_write_within_one_tick_of_the_clock():
+    run(
+        "windows",
+        """
+        writer = af.create("memory://a", (2,), dtype="uint8")
+        reader = af.open("memory://a", cache="1MiB")
+        for value in (1, 2, 3):
+            writer[...] = value
+            assert reader.read().tolist() == [value] * 2
+        """,
+    )
+
+
 @pytest.mark.on("gcs", "moto")
 def test_plans_run_from_local_files_and_http_to_a_bucket(place):
     code = """
