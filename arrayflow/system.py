@@ -116,7 +116,7 @@ def is_absent(error: OSError) -> bool:
 
 def open_file(path: str, flags: int) -> int:
     # On macOS, `open` can fail with ENOENT or EPERM while another process removes or replaces the file.
-    for _ in range(9 * _MACOS):
+    for _ in range(9) if _MACOS else ():
         with suppress(FileNotFoundError, PermissionError):
             return os.open(path, flags, 0o666)
     return os.open(path, flags, 0o666)

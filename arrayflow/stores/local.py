@@ -36,6 +36,11 @@ class LocalStore(Store):
         self.durable, self._draft = durable, draft  # With a draft it is not durable, since the draft does the syncing.
         self.write_lanes = 8 if durable or draft else 1  # Threads overlap the waits for the disk.
         self._unsynced: set[str] | None = None
+        mounts.refresh()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        mounts.refresh()  # A worker has mounts of its own.
 
     def locate(self, key: str) -> str:
         return f"{self.url.removesuffix('/')}/{key}" if key else self.url  # The top folder, "/" or "C:/", ends in one.

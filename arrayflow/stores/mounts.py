@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 import time
@@ -36,19 +37,33 @@ class Mount(NamedTuple):
 
 DISK = Mount()
 
+_table: list[tuple[str, Mount]] = []  # by folder with a final "/", and deepest first
+_unusual: tuple[str, ...] = ()  # the folders of those that are not like a disk
+_read_at = -math.inf
+
+
+def refresh() -> None:
+    """Read the system's table of mounts, unless that was done within the last second. Each new store calls this."""
+    global _table, _unusual, _read_at
+    if abs((now := time.monotonic()) - _read_at) >= 1:
+        found = {f"{folder.rstrip('/')}/": _described(folder, *rest) for folder, *rest in system.mount_table()}
+        _table = sorted(found.items(), reverse=True)
+        _unusual, _read_at = tuple(folder for folder, mount in found.items() if mount != DISK), now
+
 
 def of(path: str) -> Mount:
     """The mount that holds a path, as `system.real_path` spells it."""
-    unusual, table = _table(int(time.monotonic()))
-    if not (path := f"{path}/").startswith(unusual):
-        return DISK
-    return next(mount for folder, mount in table if path.startswith(folder))
+    if _unusual and (inside := f"{path}/").startswith(_unusual):
+        for folder, mount in _table:
+            if inside.startswith(folder):
+                return mount
+    return DISK
 
 
 def is_all_disk(folder: str) -> bool:
     """Whether everything in a folder behaves as on a local disk."""
     inside = f"{folder.rstrip('/')}/"
-    return of(folder) == DISK and not any(each.startswith(inside) for each in _table(int(time.monotonic()))[0])
+    return of(folder) == DISK and not any(each.startswith(inside) for each in _unusual)
 
 
 def revalidate(path: str, *, attributes: bool = False) -> None:
@@ -82,13 +97,6 @@ def _opens(path: str) -> bool:
 def warn_once(mount: Mount) -> None:
     if mount.warning:
         warn(mount.warning)
-
-
-@functools.lru_cache(maxsize=1)
-def _table(second: int) -> tuple[tuple[str, ...], list[tuple[str, Mount]]]:
-    """The folders of the mounts that are not like a disk, and all mounts, deepest first. It is read once a second."""
-    table = {f"{folder.rstrip('/')}/": _described(folder, *rest) for folder, *rest in system.mount_table()}
-    return tuple(folder for folder, mount in table.items() if mount != DISK), sorted(table.items(), reverse=True)
 
 
 def _described(folder: str, kind: str, options: str) -> Mount:

@@ -30,7 +30,7 @@ def _refuse(number):
 
 def forget_mounts():
     if mounts := sys.modules.get("arrayflow.stores.mounts"):
-        mounts._table.cache_clear()
+        mounts._read_at = float("-inf")
         mounts.warn_once.cache_clear()
 
 

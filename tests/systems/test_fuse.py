@@ -88,6 +88,14 @@ def test_a_store_above_the_mount_gives_the_same_versions(fuse):
     assert open_store(".").versions(["share/k"]) == dict(open_store(".").walk()) == {"share/k": version}
 
 
+def test_a_worker_that_is_sent_a_store_looks_at_its_own_mounts(share, monkeypatch):
+    sent = pickle.dumps(open_store("share"))
+    fuse = Fuse(monkeypatch, share)
+    version = (store := pickle.loads(sent)).put("k", b"x", expect=ABSENT)
+    fuse.remount()
+    assert store.head("k").version == version
+
+
 def test_a_stored_version_with_an_inode_number_counts_for_a_file_that_cloudvolume_compressed(fuse):
     Path("share/k.gz").write_bytes(b"x")
     status, store = os.stat("share/k.gz"), SuffixedStore(open_store("share"), 9)

@@ -158,6 +158,7 @@ def test_a_cache_sees_a_write_within_one_tick_of_the_clock():
     )
 
 
+@pytest.mark.long
 @pytest.mark.on("gcs", "moto")
 def test_plans_run_from_local_files_and_http_to_a_bucket(place):
     code = """
