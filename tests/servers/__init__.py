@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from tests.servers.front import BUCKET, Request, Server
 from tests.servers.gcs import Gcs
+from tests.servers.tokens import Tokens
 from tests.servers.web import Web
 
-__all__ = ["BUCKET", "OFFLINE", "Gcs", "Place", "Request", "Server", "Web"]
+__all__ = ["BUCKET", "OFFLINE", "Gcs", "Place", "Request", "Server", "Tokens", "Web"]
 
 # Without these, cloud clients probe a metadata address, and gcsfs asks Google about any token that it is given.
 OFFLINE = {

@@ -38,6 +38,8 @@ class Server:
     - "reset": hang up without doing it;
     - "drop": do it, then hang up with no reply;
     - "cut": do it, and send half of the reply's body, or no reply if it has none;
+    - "flip": change one byte of the object that it uploads or downloads. This strikes only the requests for which
+      the backend's `can_flip` says that a checksum covers the object. Others are left alone, and are not in `faults`;
     - "slow": do it late, so that later requests overtake it;
     - a function, which gets a function that does the request, and gives the reply or None to hang up.
     """
@@ -83,10 +85,12 @@ class Server:
             self.log.append(request)
             self._in_flight.add(id(request))
             self.most_in_flight = max(self.most_in_flight, len(self._in_flight))
-            script = next((s for s in self._scripts if s[3] > 0 and _matches(request, s[1], s[2])), None)
+            scripts = (s for s in self._scripts if s[3] > 0 and _matches(request, s[1], s[2]))
+            script = next((s for s in scripts if self._can_strike(s[0], request)), None)
             if script:
                 script[3] -= 1
             fault = script[0] if script else self.choose(request)
+            fault = fault if self._can_strike(fault, request) else None
             if fault:
                 self.faults.append(fault)
         try:
@@ -96,10 +100,15 @@ class Server:
                 return fault, self.backend.error(fault, request)
             if callable(fault):
                 return fault, fault(lambda: self.backend.answer(request))
+            if fault == "flip":
+                return fault, self.backend.flip(request)
             reply = None if fault == "reset" else self.backend.answer(request)
             return fault, None if fault == "drop" or (fault == "cut" and not reply[2]) else reply
         finally:
             self._in_flight.discard(id(request))
+
+    def _can_strike(self, fault, request):
+        return fault != "flip" or (hasattr(self.backend, "can_flip") and self.backend.can_flip(request))
 
 
 def ranged(request, headers, data):
@@ -113,6 +122,11 @@ def ranged(request, headers, data):
     if start >= stop:
         return None
     return 206, {**headers, "Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}, data[start:stop]
+
+
+def _lines(headers):
+    """A header whose value is a list is sent once for each item."""
+    return [(name, item) for name, value in headers.items() for item in (value if isinstance(value, list) else [value])]
 
 
 def _matches(request, action, name):
@@ -144,7 +158,7 @@ class _Handler(BaseHTTPRequestHandler):
         if reply is None:
             return
         status, headers, body = reply
-        head = [f"HTTP/1.1 {status} X", *(f"{k}: {v}" for k, v in {"Content-Length": len(body), **headers}.items())]
+        head = [f"HTTP/1.1 {status} X", *(f"{k}: {v}" for k, v in _lines({"Content-Length": len(body), **headers}))]
         body = b"" if self.command == "HEAD" else body[: len(body) // 2] if fault == "cut" else body
         request.status, request.sent = status, len(body)
         self.wfile.write("\r\n".join([*head, "", ""]).encode() + body)
