@@ -1,4 +1,4 @@
-"""What GCS and S3 share: folders and versions from sorted listings, and writes that know their own."""
+"""What GCS and S3 share: folders and versions from listings, and writes that know their own."""
 
 from __future__ import annotations
 
@@ -34,6 +34,9 @@ class BucketStore(RemoteStore):
     scheme: str
     lists = True
 
+    _sorts: bool | None = None
+    """Whether listings are in the order of their names and can start at any name. None until a listing shows it."""
+
     def __init__(self, link: Link, location: str) -> None:
         self._bucket, _, path = location.partition("/")
         if not re.fullmatch(r"\w[\w.-]*", self._bucket, re.ASCII) or re.search(r"\?.*(sig|token|key)\w*=", path, re.I):
@@ -42,7 +45,7 @@ class BucketStore(RemoteStore):
                 "credentials and endpoints go in storage_options"
             )
         super().__init__(link, f"{self.scheme}://{self._bucket}", path)
-        self._may_list = True
+        self._may_list = self._may_seek = True
 
     @abstractmethod
     def _stat(self, key: str) -> tuple[Version, int, Metadata] | None: ...
@@ -57,7 +60,10 @@ class BucketStore(RemoteStore):
 
     @abstractmethod
     def _page(self, prefix: str, *, size: int, after: str = "", token: str | None = None, flat: bool = True) -> Page:
-        """Names that start with `prefix`, in order. Unless it is `flat`, it stops at the next "/"."""
+        """Names that start with `prefix`. Unless it is `flat`, it stops at the next "/".
+
+        The names come in the server's order. The server may leave out those up to `after`, ignore it, or refuse it.
+        """
 
     def head(self, key: str) -> Entry:
         found = self._stat(key) if self._name(key) else None
@@ -76,12 +82,12 @@ class BucketStore(RemoteStore):
 
     def delete(self, key: str, *, expect: Version) -> None:
         # Where the server may ignore the condition, a look beforehand is the most that can be done.
-        stale = (expect == ABSENT or not self.deletes_conditionally) and self.head(key).version != expect
+        stale = (expect == ABSENT or not self.deletes_conditionally) and self._version(key) != expect
         if stale or (expect != ABSENT and not self._remove(key, expect)):
             raise ConflictError(f"{self.locate(key)} was changed by another writer")
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, Version]]:
-        if version := self.head(folder).version:
+        if version := self._version(folder):
             yield folder, version
         for page in self._pages(folder):
             # Consoles show an empty object whose name ends in "/" as a folder.
@@ -113,22 +119,45 @@ class BucketStore(RemoteStore):
             for_each(lambda row: found.update(self._listed(row)), rows, min(self.read_lanes, len(rows)))
         return found | super().versions(key for key in rest if key not in found)
 
+    def _version(self, key: str) -> Version:
+        found = self._stat(key) if self._name(key) else None
+        return ABSENT if found is None else found[0]
+
     def _listed(self, keys: list[str]) -> dict[str, Version]:
-        """The versions of as many of the sorted `keys` as one page reaches."""
+        """The versions of those of the sorted `keys` that one page shows to be present or absent."""
         if len(keys) < _WORTH_LISTING or not self._may_list:
             return {}
-        names = [self._name(key) for key in keys]
-        before = f"{names[0][:-1]}{chr(ord(names[0][-1]) - 1)}~"
+        names, seeks = [self._name(key) for key in keys], self._may_seek
         shared = next(names[0][:n] for n in range(len(names[0]), -1, -1) if names[-1].startswith(names[0][:n]))
+        # S3's directory buckets list only whole folders, and only from their start.
+        prefix = shared if seeks else shared[: shared.rfind("/") + 1]
+        before = f"{names[0][:-1]}{chr(ord(names[0][-1]) - 1)}~" if seeks else ""
         try:
-            page = self._page(shared, size=min(4 * len(keys), PAGE), after=before)
+            page = self._page(prefix, size=min(4 * len(keys), PAGE), after=before)
+            # A name that the page lacks may be on a later page, unless it is known to belong before the page's end.
+            last = max(page.objects, default="") if page.token else names[-1]
+            missing = {name for name in names if name <= last and name not in page.objects}
+            if missing and page.token and not (seeks and self._is_sorted(page, prefix, before)):
+                missing = set()
         except TransientError:
             raise
         except StoreError:
-            self._may_list = False  # Reading an object takes another permission, which may have been given.
-            return {}
-        last = max(page.objects, default="") if page.token else names[-1]
-        return {key: page.objects.get(name, ABSENT) for key, name in zip(keys, names, strict=True) if name <= last}
+            # Reading an object takes another permission than listing, and that one may have been given.
+            self._may_seek, self._may_list = False, seeks and self._may_list
+            return self._listed(keys)
+        known = dict.fromkeys(missing, ABSENT) | page.objects
+        return {key: known[name] for key, name in zip(keys, names, strict=True) if name in known}
+
+    def _is_sorted(self, page: Page, prefix: str, after: str) -> bool:
+        """Whether the server lists in the order of names, given a page that it has cut short."""
+        if any(first >= second for first, second in itertools.pairwise([after, *page.objects])):
+            self._sorts = False
+        elif self._sorts is None:
+            # One page may be in order by chance, so ask for what follows all of these names. A server that keeps
+            # no order cannot start there, and lists from the start again.
+            probe = self._page(prefix, size=1, after=f"{prefix}~")
+            self._sorts = not (probe.objects or probe.token)
+        return self._sorts
 
     def _pages(self, folder: str, flat: bool = True) -> Iterator[Page]:
         page = self._page(self._prefix(folder), size=PAGE, flat=flat)

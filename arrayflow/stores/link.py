@@ -10,6 +10,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Container, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -30,12 +31,15 @@ IN_FLIGHT = 32
 # Beside HTTP's statuses: no connection, no whole reply, and a request that can never work.
 UNREACHED, BROKEN, HOPELESS = 1, 2, 3
 
+BAD_TOKEN = 5
+"""An access token was refused or could not be renewed. That may pass, or the credentials may be wrong."""
+
 TRANSIENT = {UNREACHED, BROKEN, 408, 409, 429, 499, 500, 502, 503, 504}
 _SETTINGS = ("AWS_", "GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_")
 _MOST_CLIENTS = 64
 
 _log = logging.getLogger("arrayflow")
-_clients: dict[object, Any] = {}
+_slots: dict[object, _Slot] = {}
 _lock = threading.Lock()
 
 
@@ -53,6 +57,15 @@ class BadReply(Exception):
         self.status = status
 
 
+@dataclass
+class _Slot:
+    """What the links of one process share if their options are equal."""
+
+    options: Mapping[str, Any]
+    client: Any = None
+    credentials_work: bool | None = None  # None until a request has shown it
+
+
 class Link(ABC):
     """All stores that come from one opened URL share it. It pickles as its options, and survives a fork."""
 
@@ -61,8 +74,9 @@ class Link(ABC):
     def __init__(self, options: Mapping[str, Any], *secrets: str) -> None:
         self.options, self._secrets = dict(options), secrets
         self._reached = False
+        self._credentials_work = False  # This is pickled, so a worker knows it before its first request.
         self._gave_up: float | None = None
-        self._held: tuple[int, Any] | None = None
+        self._held: tuple[int, _Slot] | None = None
 
     @abstractmethod
     def connect(self) -> Any:
@@ -74,6 +88,14 @@ class Link(ABC):
 
     def renew(self) -> None:
         self._held = None
+
+    def is_signed_in(self, client: Any) -> bool:
+        """Whether the client sends credentials of a kind that a server may refuse for a while and then accept."""
+        return False
+
+    def needs_reconnecting(self, client: Any) -> bool:
+        """Whether a new client may find better credentials than this one, whose request was refused for them."""
+        return False
 
     def status(self, error: Exception) -> int:
         """What the server answered, or what happened instead."""
@@ -87,29 +109,38 @@ class Link(ABC):
         return BROKEN if isinstance(error, broken | json.JSONDecodeError) else HOPELESS
 
     def send(self, action: str, url: str, request: Callable[[Any], T], answers: Container[int] = ()) -> T | int:
-        """The result of `request` on the client, or the status that it failed with if that is in `answers`."""
-        started = time.monotonic()
+        """The result of `request` on the client, or the status that it failed with if that is in `answers`.
+
+        Credentials that have worked get the policy's whole time to work again. Otherwise a BAD_TOKEN gets only the
+        policy's least tries, and a 401, which stands for absent credentials, gets one.
+        """
+        started, slot = time.monotonic(), self._slot()
+        trusted = self._credentials_work if slot.credentials_work is None else slot.credentials_work
         for attempt in retry.attempts():
             if attempt:
                 retry.announce()
+            client = None
             try:
                 with own_request():
-                    result = request(self._client())
+                    result = request(client := self._client(slot))
             except ArrayflowError:
                 raise
             except Exception as error:
                 # Only its text is kept: the exception may hold the request, with its credentials.
                 status, text = self.status(error), str(error) or type(error).__name__
             else:
-                self._reached = True
+                self._note_accepted(slot, client)
                 return result
             self._reached |= status not in (UNREACHED, HOPELESS)
             if status in answers:
+                self._note_accepted(slot, client)
                 return status
-            if status not in TRANSIENT:
+            if refused := status == BAD_TOKEN or (status == 401 and trusted):
+                self._reconnect(slot, client)
+            elif status not in TRANSIENT:
                 advice = self.denied_advice if status in (401, 403) else "check the URL and storage_options"
                 raise StoreError(f"cannot {action} {url}: {self._explain(status, text)}; {advice}")
-            if attempt + 1 >= retry.POLICY.least and not self._is_worth_waiting():
+            if attempt + 1 >= retry.POLICY.least and not (self._is_worth_waiting() and (trusted or not refused)):
                 break
             if _log.isEnabledFor(logging.INFO):
                 _log.info("try %d to %s %s failed: %s", attempt + 1, action, url, self._explain(status, text))
@@ -119,6 +150,9 @@ class Link(ABC):
         if self._gave_up is not None and time.monotonic() - started < retry.POLICY.seconds:
             waited += f", and an earlier request's {retry.POLICY.seconds:g} s"
         advice = f"try again later, or raise {retry.SETTING}" if self._reached else "check the address and the network"
+        if refused:
+            # No other request of this process waits for these credentials, until they have worked again.
+            slot.credentials_work, advice = False, self.denied_advice
         problem = self._explain(status, text)
         raise TransientError(f"cannot {action} {url}: {problem}, after {attempt + 1} tries in {waited}; {advice}")
 
@@ -136,7 +170,12 @@ class Link(ABC):
         phrase = next((known.phrase for known in HTTPStatus if known == status), "")
         return f"the server answered {status} {phrase}" + (f" ({text})" if text else "")
 
-    def _client(self) -> Any:
+    def _note_accepted(self, slot: _Slot, client: Any) -> None:
+        self._reached = True
+        if client is not None and self.is_signed_in(client):
+            self._credentials_work = slot.credentials_work = True
+
+    def _slot(self) -> _Slot:
         held = self._held
         if held is None or held[0] != os.getpid():
             settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
@@ -147,13 +186,26 @@ class Link(ABC):
                 _frozen([self.options, self._secrets, settings, fsspec.config.conf]),
             )
             with _lock:
-                if key not in _clients:
-                    guard_logs()
-                    _clients[key] = self.connect()
-                held = self._held = os.getpid(), _clients[key]
-                if len(_clients) > _MOST_CLIENTS:
-                    del _clients[next(iter(_clients))]
+                held = self._held = os.getpid(), _slots.setdefault(key, _Slot(self.options))
+                if len(_slots) > _MOST_CLIENTS:
+                    del _slots[next(iter(_slots))]
         return held[1]
+
+    def _client(self, slot: _Slot) -> Any:
+        if (client := slot.client) is None:
+            with _lock:
+                if slot.client is None:
+                    guard_logs()
+                    slot.client = self.connect()
+                client = slot.client
+        return client
+
+    def _reconnect(self, slot: _Slot, client: Any) -> None:
+        """Have the next try make a new client. Requests that fail together replace their client only once."""
+        if client is not None and self.needs_reconnecting(client):
+            with _lock:
+                if slot.client is client:
+                    slot.client = None
 
 
 def awaited(request: Callable[[Any], Awaitable[T]]) -> Callable[[Any], T]:
@@ -165,4 +217,4 @@ def _frozen(value: object) -> object:
     try:
         return pickle.dumps(value)
     except Exception:
-        return repr(value)  # The client keeps the objects alive, so their addresses stay theirs.
+        return repr(value)  # The slot keeps the objects alive, so their addresses stay theirs.

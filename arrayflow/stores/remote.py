@@ -35,7 +35,7 @@ class RemoteStore(Store):
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         found = dict.fromkeys(keys, NOTHING.version)
-        for_each(lambda key: found.update({key: self.head(key).version}), list(found), min(self.read_lanes, len(found)))
+        for_each(lambda key: found.update({key: self._version(key)}), list(found), min(self.read_lanes, len(found)))
         return found
 
     def child(self, path: str, *, durable: bool | None = None) -> Self:
@@ -43,6 +43,10 @@ class RemoteStore(Store):
 
     def parent(self) -> Self | None:
         return copy.copy(self)._move(self._path.rpartition("/")[0]) if self._path else None
+
+    def _version(self, key: str) -> Version:
+        """The version alone, which a store may get for less than a whole `head`."""
+        return self.head(key).version
 
     def _name(self, key: str) -> str:
         """The path of a key from the root."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import botocore.exceptions as boto
+import fsspec.asyn
 import fsspec.config
 from botocore.parsers import ResponseParserError
 from s3fs import S3FileSystem
@@ -15,13 +16,19 @@ from s3fs import S3FileSystem
 from arrayflow.errors import StoreError
 from arrayflow.stores.base import Buffer, Entry, Version
 from arrayflow.stores.bucket import TAG, BucketStore, Metadata, Page
-from arrayflow.stores.link import BROKEN, HOPELESS, IN_FLIGHT, UNREACHED, Link, awaited
+from arrayflow.stores.link import BAD_TOKEN, BROKEN, HOPELESS, IN_FLIGHT, UNREACHED, Link
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 
 MOST_BYTES = 5 * 2**30
 
 _NO_BUCKET = 4
-_CODES = {"NoSuchBucket": _NO_BUCKET, "RequestTimeout": 408, "IncompleteBody": BROKEN, "BadDigest": BROKEN}
+_CODES = {
+    "NoSuchBucket": _NO_BUCKET,
+    "RequestTimeout": 408,
+    **dict.fromkeys(("IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"), BROKEN),
+    # The reply to a HEAD has no body, so an expired token shows there only as the status 400.
+    **dict.fromkeys(("ExpiredToken", "TokenRefreshRequired", "400"), BAD_TOKEN),
+}
 _BROKEN = boto.HTTPClientError | boto.IncompleteReadError | boto.FlexibleChecksumError | ResponseParserError
 
 
@@ -39,13 +46,20 @@ class _S3Link(Link):
         client.retries = 1
         return client
 
+    def is_signed_in(self, client: Any) -> bool:
+        return not client.anon
+
+    def needs_reconnecting(self, client: Any) -> bool:
+        # botocore reads a file of credentials only once. Keys that were passed as options cannot change.
+        return not (client.anon or client.key or client.client_kwargs.get("aws_access_key_id"))
+
     def status(self, error: Exception) -> int:
         # s3fs turns botocore's errors into OSErrors, by a table that loses the status.
         cause = error if isinstance(error, boto.ClientError) else error.__cause__
         if isinstance(cause, boto.ClientError):
             status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", HOPELESS)
             return _CODES.get(cause.response.get("Error", {}).get("Code"), int(status))
-        if isinstance(error, boto.NoCredentialsError):
+        if isinstance(error, boto.NoCredentialsError | boto.CredentialRetrievalError):
             return 401
         if isinstance(error, boto.HTTPClientError) and isinstance(error.kwargs.get("error"), ValueError):
             return HOPELESS  # The request could not be formed.
@@ -69,15 +83,12 @@ class S3Store(BucketStore):
 
     def _download(self, key: str, span: slice | None) -> Entry | int:
         # Not `cat_file`, which reads a large object in ranges that may come from different versions.
-        async def request(client: Any) -> Entry:
-            reply = await client._call_s3("get_object", Bucket=self._bucket, Key=self._name(key), **range_header(span))
-            try:
-                size, data = wanted_part(await reply["Body"].read(), reply.get("ContentRange"), span)
-            finally:
-                reply["Body"].close()
+        def request(client: Any) -> Entry:
+            reply = client.call_s3("get_object", Bucket=self._bucket, Key=self._name(key), **range_header(span))
+            size, data = wanted_part(fsspec.asyn.sync(client.loop, _body, reply), reply.get("ContentRange"), span)
             return Entry(_version(reply), size, _metadata(reply).get(TAG), data)
 
-        return self._send("read", self.locate(key), awaited(request), 404, UNSATISFIABLE) if self._name(key) else 404
+        return self._send("read", self.locate(key), request, 404, UNSATISFIABLE) if self._name(key) else 404
 
     def _stat(self, key: str) -> tuple[Version, int, Metadata] | None:
         reply = self._call("read", key, "head_object", {}, 404)
@@ -122,6 +133,12 @@ class S3Store(BucketStore):
         if reply == _NO_BUCKET:
             raise self._no_bucket()
         return reply
+
+
+async def _body(reply: Mapping[str, Any]) -> bytes:
+    with closing(reply["Body"]) as stream:
+        body: bytes = await stream.read()
+    return body
 
 
 def _version(reply: Mapping[str, Any]) -> Version:
