@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from arrayflow.array.trace import Stamp, Trace
-from arrayflow.errors import ConflictError, UnwritableError
+from arrayflow.errors import ConflictError, CorruptDataError, UnwritableError
 from arrayflow.formats.documents import Document, dump_document, parse_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.identity.encoding import checksum
@@ -171,7 +171,10 @@ def _holds(store: Store, key: str, found: Entry, data: Content, trace: Trace) ->
     if found.size != len(data):
         return False
     if len(found.data) != found.size:
-        whole = store.get(key)
+        try:
+            whole = store.get(key)
+        except CorruptDataError:  # The store inflates this object and cannot, so it does not hold our bytes.
+            return False
         trace.count("bytes_read", len(whole.data))
         return whole.version == found.version and whole.data == bytes(data)
     return found.data == bytes(data)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import aiohttp
 import xxhash
@@ -13,6 +14,7 @@ from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from arrayflow.errors import ConfigError, StoreError, UnwritableError
+from arrayflow.stores import gcs_transfer
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
 from arrayflow.stores.link import BROKEN, HOPELESS, BadReply, Link, awaited
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
@@ -20,6 +22,7 @@ from arrayflow.stores.remote import RemoteStore
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
 _PLAIN = "/:@!$&'()*+,;="
+_GCS_HOST = re.compile(r"(.+\.)?storage\.googleapis\.com")
 
 
 class _HttpLink(Link):
@@ -46,6 +49,9 @@ class HttpStore(RemoteStore):
                 "the URL has no valid host and port; write it as https://host/path, with any password %-encoded"
             ) from None
         self._query = f"?{quote(parts.query, safe=_PLAIN + '%?')}" if parts.query else ""
+        # A signature covers the whole query, so nothing may be added to it.
+        is_signed = re.search(r"(^|&)(x-goog-|x-amz-)?signature=", parts.query, re.IGNORECASE)
+        self._avoids_cache = bool(_GCS_HOST.fullmatch(parts.hostname)) and not is_signed
         self._login = {}
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         if user or password:
@@ -104,6 +110,8 @@ class HttpStore(RemoteStore):
                         raise BadReply(HOPELESS, "the server sent a part when asked for the whole")
                     return await fetch(client, {})
                 body = await reply.read()
+                if not partial and not _is_encoded(reply):
+                    gcs_transfer.check(reply.headers, body)
                 if partial and "Content-Range" not in reply.headers:
                     raise BadReply(BROKEN, "the reply is a part, and does not say which")
                 size, data = wanted_part(body, reply.headers["Content-Range"] if partial else None, span)
@@ -114,6 +122,8 @@ class HttpStore(RemoteStore):
 
     async def _request(self, client: Any, method: str, key: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
         url = URL(str(URL(self._root).with_path("/")) + quote(self._name(key), _PLAIN) + self._query, encoded=True)
+        if self._avoids_cache:
+            url = URL(f"{url}{'&' if self._query else '?'}{urlencode(gcs_transfer.unique_query())}", encoded=True)
         # Servers give a compressed reply another ETag than a plain one.
         headers = {**self._login, **client.kwargs.get("headers", {}), "Accept-Encoding": "identity", **headers}
         session: aiohttp.ClientSession = await client.set_session()

@@ -82,7 +82,9 @@ def test_a_reply_that_takes_too_long_is_asked_for_again(source):
 def test_a_failed_read_is_an_error_and_never_fill(source, brief_retries, fault, tries):
     """Case 16."""
     source.server.inject(fault, "read", "/c/1$", times=math.inf)
-    with pytest.raises(af.StoreError, match=f"cannot read {source.url}/c/1: .*{fault if fault != 'cut' else ''}"):
+    shown = "" if fault == "cut" else "ExpiredToken" if (fault, source.kind) == (401, "moto") else fault
+    tries = 8 if fault == 401 and source.kind != "http" else tries  # A bucket may take a renewed token.
+    with pytest.raises(af.StoreError, match=f"cannot read {source.url}/c/1: .*{shown}"):
         af.open(source.url).read()
     assert len(source.server.faults) == tries
 
