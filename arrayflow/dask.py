@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import gc
 import itertools
 import math
 import os
 import re
+import types
 import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,7 @@ from arrayflow.array.handle import Array, view_of
 from arrayflow.array.opening import open
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import Part, View
-from arrayflow.errors import ConfigError, GroupError, NotFoundError, require
+from arrayflow.errors import ConfigError, GroupError, NotFoundError, require, warn
 from arrayflow.geometry import Grid, Index
 from arrayflow.geometry.axes import Region, find_region
 from arrayflow.identity.encoding import digest
@@ -32,6 +35,9 @@ __all__ = ["store"]
 
 MOST_CHUNKS = 10_000_000
 _BLOCK_BYTES = 128 * 2**20
+
+# The packages whose objects hold an Array in a graph only so that it is read.
+_READERS = ("arrayflow", "builtins", "collections", "dask", "functools", "toolz", "xarray")
 
 
 def store(
@@ -47,15 +53,18 @@ def store(
         region: the part of the target to write, as in plans. It must have the shape of `x`.
         compute: False to get a Delayed that does the writing.
         options: those of `af.create` for a new array, and `storage_options` and `durable` for any URL.
+
+    Raises:
+        ConfigError: if `x` reads, through an Array, a part that would be written. If only a function or an object
+            of yours in its graph holds that Array, this is a warning, because it may not be read.
     """
     if not isinstance(x, da.Array):
         raise ConfigError(f"store takes a dask array, not {type(x).__name__}; of an xarray object, give its .data")
     if any(map(math.isnan, x.shape)):
         raise ConfigError("the dask array's chunk sizes are unknown; call its compute_chunk_sizes() first")
-    sources = _sources(x)
     if options.get("overwrite") and isinstance(target, str | os.PathLike):
         folder = open_store(target, options=options.get("storage_options"))
-        _check_apart([view for view, _ in sources if view.volume.lies_in(folder)])
+        _check_apart(x, lambda part: part[0].volume.lies_in(folder))
     array = _opened(target, x, region, options)
     view_of(array).volume.check_writable()
     place = array[find_region(region, array.box, view_of(array).frame.dims)]
@@ -65,7 +74,7 @@ def store(
             "give a region= of that shape"
         )
     written_parts = view_of(place).reach(view_of(place).box)
-    _check_apart([part[0] for part in sources if any(overlap(part, each) for each in written_parts)])
+    _check_apart(x, lambda part: any(overlap(part, each) for each in written_parts))
     aligned = x.rechunk(_aligned(x.chunks, view_of(place).objects, x.dtype.itemsize)) if x.size else x
     # A random name: with equal ones, Dask would take a second write for the first.
     name, none = f"write_{_stem(array)}-{uuid.uuid4().hex}", tuple((1,) * count for count in aligned.numblocks)
@@ -121,19 +130,56 @@ class _Writer:
         return uuid.uuid4().hex
 
 
-def _sources(x: Any) -> list[Part]:
-    """What `x` reads through `Array.to_dask`. Dask keeps such an object in a layer of its own."""
-    layers = (layer for name, layer in x.dask.layers.items() if str(name).startswith("original-"))
-    views = [view_of(each.array) for layer in layers for each in layer.values() if isinstance(each, _Reader)]
-    return [part for view in views for part in view.reach(view.box)]
+def _check_apart(x: Any, is_written: Callable[[Part], bool]) -> None:
+    """Refuse to write a part that `x` reads, since its tasks would then read a mix of old and new values."""
+
+    def clashes(graph: object) -> Iterator[tuple[str, bool]]:
+        for array, is_read in _arrays_in(graph):
+            view = view_of(array)
+            yield from ((part[0].volume.url, is_read) for part in view.reach(view.box) if is_written(part))
+
+    if not any(clashes(x.dask)):
+        return
+    # A graph may hold tasks that `x` does not need. Dropping them is slow, so it is done only when it matters.
+    needed, _ = dask.optimization.cull(dict(x.dask), [(x.name, *index) for index in np.ndindex(x.numblocks)])
+    advice = "write elsewhere, take to_dask() of a part that is not written, or work in place with af.plan.map_blocks"
+    url, is_read = next(clashes(needed), ("", False))
+    if is_read:
+        raise ConfigError(f"the dask array reads {url}, which this would overwrite under it; {advice}")
+    if url:
+        warn(f"a function of the dask array holds {url}, and may read it while this overwrites it; if so, {advice}")
 
 
-def _check_apart(shared: list[View]) -> None:
-    for view in shared:
-        raise ConfigError(
-            f"the dask array reads {view.volume.url}, which this would overwrite under it; write elsewhere, take "
-            "to_dask() of a part that is not written, or work in place with af.plan.map_blocks"
-        )
+def _arrays_in(graph: object) -> Iterator[tuple[Array, bool]]:
+    """Each Array that a graph holds, and whether it is sure to be read. Those that are sure come first.
+
+    This follows the references between objects, so it does not depend on how Dask names, nests or fuses tasks.
+    """
+    seen: dict[int, object] = {}
+    doubtful: list[Any] = []
+    for pending, is_read in (([graph], True), (doubtful, False)):
+        while pending:
+            item = pending.pop()
+            if id(item) in seen:
+                continue
+            package = str(type(item).__module__).partition(".")[0]
+            if isinstance(item, Array):
+                yield item, is_read
+            elif isinstance(item, type | types.ModuleType | types.FrameType | _Writer) or package == "distributed":
+                continue  # These lead to the rest of the program, or to an Array that is only written.
+            elif is_read and (package not in _READERS or isinstance(item, types.FunctionType)):
+                doubtful.append(item)
+                continue
+            else:
+                pending.extend(filter(gc.is_tracked, _held_by(item)))
+            seen[id(item)] = item
+
+
+def _held_by(item: object) -> list[Any]:
+    if not isinstance(item, types.FunctionType):
+        return gc.get_referents(item)
+    named = (item.__globals__.get(name) for name in item.__code__.co_names)
+    return [item.__closure__, item.__defaults__, item.__kwdefaults__, *(v for v in named if isinstance(v, Array))]
 
 
 def _opened(target: Array | Location, x: Any, region: Region | None, options: dict[str, Any]) -> Array:

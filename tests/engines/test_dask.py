@@ -9,6 +9,7 @@ import dask.array as da
 import distributed
 import numpy as np
 import pytest
+import xarray as xr
 from dask.utils import key_split
 from hypothesis import given
 from hypothesis import strategies as st
@@ -145,6 +146,43 @@ def test_store_never_overwrites_what_its_array_reads():
             store(source.to_dask()[::-1] + 1, target, **options)
     store(source[:4].to_dask(), source, region=slice(4, 8))
     assert read_by_all("a.zarr").tolist() == [1, 2, 3, 4] * 2
+
+
+READS = {
+    "optimized": lambda array: dask.optimize(array.to_dask()[::-1])[0],
+    "optimized twice": lambda array: dask.optimize(dask.optimize(array.to_dask() + 1)[0][::-1] * 2)[0],
+    "one block, fused": lambda array: dask.optimize(array.to_dask(-1)[::-1] + 1)[0],
+    "through delayed blocks": lambda array: da.concatenate(
+        [da.from_delayed(block, (2,), "int32") for block in array.to_dask()[::-1].to_delayed()]
+    ),
+    "from_array": lambda array: da.from_array(array, 2, name=False)[::-1],
+    "inlined": lambda array: da.from_array(array, 2, name=False, inline_array=True)[::-1],
+    "a delayed method": lambda array: da.from_delayed(dask.delayed(array[::-1].read)(), (8,), "int32"),
+    "xarray": lambda array: xr.open_dataarray(array.url, engine="arrayflow", chunks={}).data[::-1],
+}
+
+
+@pytest.mark.parametrize("way", READS)
+def test_store_finds_what_its_array_reads_in_any_graph(way):
+    source = stored(counting(8), 2, "a.zarr", dims="x")
+    for target, options in ((source, {}), ("a.zarr", {"overwrite": True})):
+        with pytest.raises(af.ConfigError, match="overwrite under it"):
+            store(READS[way](source), target, **options)
+    assert_same(read_by_all("a.zarr"), counting(8))
+
+
+def test_store_ignores_tasks_that_its_array_does_not_need():
+    source, target = stored(counting(8), 2), stored(-counting(8), 2)
+    store(dask.optimize(source.to_dask(), target.to_dask())[0], target)
+    assert_same(target.read(), counting(8))
+
+
+def test_store_warns_when_a_function_holds_its_target():
+    target = stored(counting(8), 2)
+    x = da.ones(8, dtype="int32", chunks=2).map_blocks(lambda block: block * target.shape[0], dtype="int32")
+    with pytest.warns(UserWarning, match="may read it while this overwrites it"):
+        store(x, target)
+    assert target.read().tolist() == [8] * 8
 
 
 @pytest.mark.long
