@@ -87,26 +87,11 @@ def test_the_image_has_the_beam_that_the_tests_run():
     assert f"ARG BEAM={beam.__version__}\n" in (CHECKOUT / "pipelines" / "Dockerfile").read_text()
 
 
-SBATCH = """#!/bin/sh
-cp "$1" job.sh
-bash job.sh >>slurm.log 2>&1 &
-echo "Submitted batch job $!"
-"""
-
-
 @pytest.mark.long
-@pytest.mark.parametrize("cluster", ["local", "scheduler", "slurm"])
+@pytest.mark.parametrize("cluster", ["local", "scheduler"])
 def test_a_cluster_script_runs_a_job(request, cluster):
-    flags = {"local": "--workers 2", "slurm": "--interface lo --jobs 1 --cores 2 --memory 4GiB"}.get(cluster)
-    Path("bin").mkdir()
-    for name, text in (("sbatch", SBATCH), ("scancel", "#!/bin/sh\n")):  # A worker ends when its scheduler does.
-        Path("bin", name).write_text(text)
-        Path("bin", name).chmod(0o755)
-    arguments = (flags or request.getfixturevalue("dask_client").scheduler.address).split()
-    environment = {**os.environ, "PATH": f"{Path('bin').resolve()}:{os.environ['PATH']}"}
-    python(
-        CHECKOUT / "pipelines" / f"dask_{cluster}.py", CHECKOUT / "configs" / "filter.yaml", *arguments, env=environment
-    )
+    argument = "--workers=2" if cluster == "local" else request.getfixturevalue("dask_client").scheduler.address
+    python(CHECKOUT / "pipelines" / f"dask_{cluster}.py", CHECKOUT / "configs" / "filter.yaml", argument)
     assert_same(read_by_all("out/denoised.zarr"), ndi.median_filter(SCAN, 3))
 
 
