@@ -6,7 +6,6 @@ import re
 import runpy
 import socket
 import sys
-from pathlib import Path
 
 import apache_beam as beam
 import jsonschema
