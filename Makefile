@@ -7,7 +7,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
 
-.PHONY: demo test test-long test-compat test-frameworks test-install lint bench bench-samples bench-scale chaos minio docs notebooks wheel
+.PHONY: demo test test-long test-compat test-frameworks test-install test-slurm test-floors test-newest lint bench bench-samples bench-scale chaos minio docs notebooks wheel
 
 # Starts afresh, so that the chosen engine does all the work.
 demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
@@ -15,7 +15,7 @@ demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
 	$(BIN)/python pipelines/demo.py --engine $(ENGINE)
 
 test: .venv/has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not install and not long and not frameworks and not compat"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not install and not long and not frameworks and not compat and not slurm and not smoke"
 
 test-long: .venv/has-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "long and not install and not frameworks and not compat"
@@ -29,6 +29,14 @@ test-frameworks: .venv/has-frameworks
 
 test-install: .venv/has-dev
 	$(BIN)/pytest -m install
+
+# It needs root, and the Debian packages that .ci/run names.
+test-slurm: .venv/has-dev
+	$(BIN)/pytest -m slurm tests/test_slurm.py
+
+# These two make environments of their own, in .venvs.
+test-floors test-newest: test-%:
+	$(PYTHON) tests/smoke/run.py $* $(ARGS)
 
 chaos: .venv/has-dev $(if $(shell command -v minio),,minio)
 	$(BIN)/python -m tests.chaos $(ARGS)
