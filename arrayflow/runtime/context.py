@@ -7,9 +7,9 @@ that outputs of the first release stay done.
 
 from __future__ import annotations
 
-import os
 import warnings
 
+from arrayflow import system
 from arrayflow.array.attributes import Attributes
 from arrayflow.array.view import View
 from arrayflow.identity.encoding import digest
@@ -42,7 +42,7 @@ def hidden(operation: Operation) -> list[tuple[UserFunction, str]]:
     """The objects that we cannot see into, but for handles of files that `depends_on` names."""
 
     def is_covered(opaque: Opaque) -> bool:
-        paths = [path if "://" in path else os.path.realpath(path) for path in opaque.paths if "\0" not in path]
+        paths = [path if "://" in path else system.real_path(path) for path in opaque.paths if "\0" not in path]
         return any(f"{path}/".startswith(f"{file.url}/") for path in paths for file in operation.files)
 
     return [

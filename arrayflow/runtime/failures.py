@@ -88,7 +88,7 @@ def _raised_at(cause: Exception) -> str:
 
 
 def _traceback(cause: Exception) -> str:
-    """It starts where our code called other code. Strings in lines of code are left out, since they may be passwords."""
+    """It starts where our code called other code. Strings in lines of code are left out, as they may be secret."""
 
     def without_strings(frame: re.Match[str]) -> str:
         code = "".join(line for line in frame[1].splitlines(keepends=True) if line.strip(" |~^\n"))

@@ -20,13 +20,16 @@ import fsspec.config
 
 from arrayflow.errors import ArrayflowError, StoreError, TransientError
 from arrayflow.stores import retry
-from arrayflow.stores.redaction import guard_logs, own_request, redact
+from arrayflow.stores.redaction import guard_logs, own_request, redact, remember
 from arrayflow.system import on_fork
 
 T = TypeVar("T")
 
 IN_FLIGHT = 32
 """The requests that one read or write has under way at once."""
+
+TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
+"""A transfer may take any time, but a server that has gone quiet must not hold a task for good."""
 
 # Beside HTTP's statuses: no connection, no whole reply, and a request that can never work.
 UNREACHED, BROKEN, HOPELESS = 1, 2, 3
@@ -196,6 +199,7 @@ class Link(ABC):
             with _lock:
                 if slot.client is None:
                     guard_logs()
+                    remember(self.options, self._secrets, fsspec.config.conf)
                     slot.client = self.connect()
                 client = slot.client
         return client

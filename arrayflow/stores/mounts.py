@@ -112,6 +112,11 @@ def _described(folder: str, kind: str, options: str) -> Mount:
             f"{folder} is mounted with {private}, so writers on two machines can undo each other's writes; "
             "use it from one machine at a time, or mount it without that"
         )
+    elif kind in ("cifs", "smb3") and "actimeo=0" not in given:
+        warning = (
+            f"{folder} is a {kind} mount that caches attributes, so one machine can miss what another has just "
+            "written; use it from one machine at a time, or mount it with actimeo=0"
+        )
     return Mount(
         caches=kind in (*_NFS, *_SMB),
         renumbers=is_fuse or (kind in ("cifs", "smb3") and "serverino" not in given),

@@ -60,7 +60,7 @@ def redact(text: str, *private: Any) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         # A short one counts only as a word, or it would be found inside others.
         text = re.sub(re.escape(secret) if len(secret) > 7 else rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
-    text = re.sub(r"\S*://\S*", lambda url: public_url(url[0]), text)
+    text = re.sub(r"://\S*", lambda url: public_url(url[0]), text)
     return _HEADER.sub(rf"\1{HIDDEN}", text)
 
 

@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack
 
-from tests.servers import BUCKET, OFFLINE, Gcs, Server, s3
+from tests.servers import BUCKET, OFFLINE, Gcs, Server, Tokens, s3
 
 os.environ.update(OFFLINE)
 
@@ -20,6 +20,7 @@ os.environ.update(OFFLINE)
 def main():
     import dask
     import distributed
+    from google.oauth2.credentials import Credentials
 
     from tests.chaos import checkpoints, trials
     from tests.chaos.pipelines import NAMES, Pipeline
@@ -38,7 +39,9 @@ def main():
 
     with ExitStack() as stack:
         folder = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory()))
-        servers = {"local": None, "gs": stack.enter_context(Server(Gcs()))}
+        tokens = stack.enter_context(Server(Tokens()))
+        servers = {"local": None, "gs": stack.enter_context(Server(Gcs(tokens.backend)))}
+        servers["gs"].options["token"] = Credentials(None, **tokens.options)
         if "s3" in arguments.stores:
             servers["s3"] = stack.enter_context(s3.minio(folder))
 
@@ -64,6 +67,7 @@ def main():
         ):
             for number, name in enumerate(names):
                 attempt(trials.on_dask, name, "gs", client, 1 + number % 3)
+                attempt(trials.with_a_crashing_block, name, ("gs", "local")[number % 2], client)
         for number, name in enumerate(names):
             attempt(trials.on_beam, name, "gs" if number < len(NAMES) else "local", 3)
         while True:
@@ -72,11 +76,8 @@ def main():
             if counts[trials.KILL] >= arguments.kills and counts.total() - counts["trials"] >= arguments.faults:
                 break
     done = counts.pop("trials")
-    print(
-        json.dumps(
-            {"trials that ended right": done, "faults": counts.total(), **dict(sorted(counts.items()))}, indent=2
-        )
-    )
+    totals = {"trials that ended right": done, "replies that GCS cached": servers["gs"].backend.cache.cacheable}
+    print(json.dumps({**totals, "faults": counts.total(), **dict(sorted(counts.items()))}, indent=2))
 
 
 if __name__ == "__main__":

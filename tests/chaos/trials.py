@@ -1,5 +1,6 @@
 """Each trial takes one pipeline from a fresh folder through faults to its end. Only faults that struck are counted."""
 
+import ctypes
 import errno
 import itertools
 import multiprocessing
@@ -9,13 +10,18 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from unittest import mock
 
+import distributed
 import numpy as np
+import pytest
 
-from arrayflow.runtime.schedule import Phase
+import arrayflow as af
+from arrayflow.runtime import running
+from arrayflow.runtime.schedule import Phase, title
 from tests.chaos import pipelines, victim
 
 KILL, WORKER, BUNDLE = "kill -9", "Dask worker killed", "Beam bundle failed"
-REQUEST_FAULTS = (429, 503, "slow", "cut", "drop", "reset")
+CRASH, REVOKED = "block that crashes its worker", "access tokens revoked"
+REQUEST_FAULTS = (401, 429, 503, "slow", "cut", "drop", "reset", "flip")
 REQUESTS_A_TASK = 16  # about; on disk a task makes twice as many calls
 
 forks = multiprocessing.get_context("forkserver")
@@ -24,13 +30,25 @@ forks.set_forkserver_preload([victim.__name__])
 
 @contextmanager
 def failing_requests(server, rng, counts):
-    """Meanwhile one request in 25 fails."""
+    """Meanwhile one request in 25 fails. On GCS, one in 500 has all access tokens revoked."""
+
+    def revoke(do):
+        server.backend.tokens.valid.clear()
+        return do()
+
+    def choose(request):
+        draw = rng.random()
+        if draw < 0.002 and getattr(server.backend, "tokens", None):
+            return revoke
+        return rng.choice(REQUEST_FAULTS) if draw < 0.04 else None
+
     if server:
         server.reset()
-        server.choose = lambda _: rng.choice(REQUEST_FAULTS) if rng.random() < 0.04 else None
+        server.choose = choose
     yield
     if server:
         counts.update(f"request: {fault}" for fault in server.faults if fault in REQUEST_FAULTS)
+        counts.update(REVOKED for fault in server.faults if fault is revoke)
         server.settle()
         server.reset()
 
@@ -98,6 +116,47 @@ def on_dask(pipeline, server, rng, counts, client, kills):
     length = REQUESTS_A_TASK * plan.task_count
     with at_requests(server, {point: killing(kill, rng) for point in rng.sample(range(10, length), kills)}):
         plan.run("dask", client=client)
+
+
+class Crashing(distributed.WorkerPlugin):
+    """Has one task end every worker that runs it with a segfault, either before its work or after."""
+
+    name = "crashing"
+
+    def __init__(self, place, is_late):
+        self.place, self.is_late = place, is_late
+
+    def setup(self, worker):
+        run_task = self.run_task = running.run_task
+
+        def crashing(job, stage, task, *arguments):
+            if (title(job, stage), task.box) != self.place:
+                return run_task(job, stage, task, *arguments)
+            if self.is_late:
+                run_task(job, stage, task, *arguments)
+            return ctypes.string_at(0)
+
+        running.run_task = crashing
+
+    def teardown(self, worker):
+        running.run_task = self.run_task
+
+
+def with_a_crashing_block(pipeline, server, rng, counts, client):
+    """The first run must name that block alone, and do the rest of its stage. The second has no crash."""
+    client.wait_for_workers(2, timeout=120)
+    plan = pipeline.plan()
+    job, stage = rng.choice([(job, stage) for job in plan._jobs for stage in job.stages])
+    place = title(job, stage), stage.task(rng.randrange(stage.count)).box
+    client.register_plugin(Crashing(place, rng.random() < 0.5))
+    with mock.patch.object(client.cluster.scheduler, "allowed_failures", 1), pytest.raises(af.TaskError):
+        plan.run("dask", client=client)
+    counts[CRASH] += 1
+    run = plan.runs()[-1]
+    assert (run.state, [(each.stage, each.box) for each in run.failures]) == ("failed", [place]), run
+    client.wait_for_workers(2, timeout=120)
+    client.unregister_worker_plugin(Crashing.name)
+    plan.run("dask", client=client)
 
 
 class BundleError(Exception):

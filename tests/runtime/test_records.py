@@ -93,7 +93,9 @@ def on_dataset(block):
         lambda source, **more: af.plan.map_blocks(fussy, source, af.open(source.url, "r+"), **more),
         lambda source, **more: af.plan.blend(fussy, source, "b.zarr", patch=2, overlap=1, block=2, **more),
         lambda source, **more: af.plan.segment_with(fussy, source, "b.zarr", block=2, halo=1, **more),
-        lambda _, **more: dataset().arrayflow.map_blocks(on_dataset, "b.zarr", chunks={"t": 2, "x": 2}, template=dataset(), **more),
+        lambda _, **more: dataset().arrayflow.map_blocks(
+            on_dataset, "b.zarr", chunks={"t": 2, "x": 2}, template=dataset(), **more
+        ),
     ],
     ids=["plain", "view", "in-place", "blend", "segment_with", "xarray"],
 )
@@ -198,7 +200,11 @@ def test_old_records_are_pruned_unless_their_runs_may_be_alive(monkeypatch):
     ("target", "build", "parts"),
     [
         ("p.ome.zarr", lambda url: af.plan.pyramid(counting(8, 8), url, levels=2), ["0", "1"]),
-        ("v", lambda url: af.plan.pyramid(counting(4, 4, 4, dtype="u1"), url, levels=2, format="precomputed"), ["2_2_2"]),
+        (
+            "v",
+            lambda url: af.plan.pyramid(counting(4, 4, 4, dtype="u1"), url, levels=2, format="precomputed"),
+            ["2_2_2"],
+        ),
         ("d.zarr", lambda url: af.plan.copy(dataset(), url), ["u", "v", "t"]),
         ("d.zarr", lambda url: af.plan.append(dataset(), url, dim="t"), ["u", "t"]),
         ("table", lambda url: af.plan.measure(counting(4, 4), url), []),

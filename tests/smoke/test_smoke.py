@@ -158,6 +158,7 @@ def test_the_command_line_explains_itself_and_runs_a_job():
     assert_array_equal(af.open("clean.zarr").read(), MEDIAN)
     command("copy", "clean.zarr", "copy.zarr", "--chunks", "4")
     assert "uint16" in command("info", "copy.zarr")
+    assert " UTC done: " in command("runs", "copy.zarr")
     assert "steps" in json.loads(command("schema"))["properties"]
     Path("job.yaml").write_text(JOB.replace("halo", "hallo"))
     assert "hallo" in command("plan", "job.yaml", status=2)
@@ -173,6 +174,15 @@ def test_dask_runs_a_plan_on_a_cluster_and_stores_an_array():
     assert median_plan(scan).to_dask().compute().tasks_run == 0
     arrayflow.dask.store(scan.to_dask(chunks=10) // 2, "half.zarr", chunks=8)
     assert_array_equal(af.open("half.zarr").read(), SCAN // 2)
+
+
+@needs("dask")
+def test_dask_names_a_block_that_kills_its_worker():
+    source = stored(np.arange(3), chunks=1)
+    plan = af.plan.map_blocks(lambda block: os._exit(1) if block[0] == 1 else block, source, "b.zarr", block=1)
+    with pytest.raises(af.TaskError, match=r"\[1:2\]: it killed its Dask worker"):
+        plan.run("dask", workers=1)
+    assert [(run.state, run.done) for run in af.runs("b.zarr")] == [("failed", 2)]
 
 
 @needs("beam")

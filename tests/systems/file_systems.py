@@ -78,7 +78,7 @@ class Cifs:
 
     def __init__(self, patch, root):
         self.now = time.time_ns
-        mount(patch, root, "cifs", "rw,serverino")
+        mount(patch, root, "cifs", "rw,serverino,actimeo=0")
         _change_inodes(patch, lambda inode: 1)  # The worst that reuse can do.
         patch.setattr(os, "utime", _refuse(errno.EPERM))
         patch.setattr(os, "close", self._close)

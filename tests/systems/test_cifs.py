@@ -8,7 +8,7 @@ import pytest
 import arrayflow as af
 from arrayflow.stores import ABSENT, open_store
 from tests.support import counting, read_by_all, stored
-from tests.systems.file_systems import Cifs
+from tests.systems.file_systems import Cifs, mount
 
 
 @pytest.fixture
@@ -34,6 +34,12 @@ def test_a_clock_that_was_set_back_is_not_waited_for_and_one_that_stands_is_an_e
     with pytest.raises(af.StoreError, match="does not keep modification times"):
         store.put("k", b"3", expect=second)
     assert (second != first, store.get("k").data, os.listdir("share/s")) == (True, b"2", ["k"])
+
+
+def test_a_share_that_caches_attributes_is_warned_of(share, monkeypatch):
+    mount(monkeypatch, share, "cifs", "rw,serverino,actimeo=1")
+    with pytest.warns(UserWarning, match="caches attributes.*mount it with actimeo=0"):
+        stored([1], url="share/a.zarr")
 
 
 @pytest.mark.on("local", "compiled")
