@@ -38,10 +38,8 @@ _watchers: dict[str, Progress] = {}
 _subscribed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def to_delayed(
-    schedule: Schedule[Any], last: Callable[[Schedule[Any], Tally], Any] = Schedule.conclude, topic: str = ""
-) -> Delayed:
-    """Tasks report their progress under `topic`, if there is one."""
+def to_delayed(schedule: Schedule[Any], concludes: bool = True, topic: str = "") -> Delayed:
+    """It computes to the schedule's result, or else to its tally. Tasks report their progress under any `topic`."""
     # Random names: equal ones would let Dask take one run, or one target, for another.
     token = uuid.uuid4().hex
     plan, state = f"plan-{token}", f"start-{token}"
@@ -61,7 +59,7 @@ def to_delayed(
         layers[barrier] = MaterializedLayer(_sum_tree(barrier, [state, *batches]))
         needs[name], needs[barrier] = {plan, state}, {name, state}
         state = barrier
-    report = f"report-{token}"
+    report, last = f"report-{token}", _concluded if concludes else _unconcluded
     layers[report], needs[report] = MaterializedLayer({report: (last, plan, state)}), {plan, state}
     return Delayed(report, HighLevelGraph(layers, needs))
 
@@ -72,7 +70,7 @@ def execute(schedule: Schedule[R], placement: Placement) -> R:
         client = _connect(placement, wanted, stack)
         progress = stack.enter_context(showing(schedule, placement.progress))
         topic = _watch(progress, client, stack) if progress.is_shown else ""
-        graph = to_delayed(schedule, _unconcluded, topic)
+        graph = to_delayed(schedule, concludes=False, topic=topic)
         if client is None:
             tally = graph.compute()
         else:
@@ -201,6 +199,10 @@ def _run_batch(schedule: Schedule[Any], number: int, indices: range, state: Tall
     tally = schedule.phases[number].run(indices, state, advance=advance)
     advance(0)
     return tally
+
+
+def _concluded(schedule: Schedule[R], tally: Tally) -> R:
+    return schedule.conclude(tally)
 
 
 def _unconcluded(schedule: Schedule[Any], tally: Tally) -> Tally:

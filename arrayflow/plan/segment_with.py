@@ -114,6 +114,9 @@ class SegmentWith(Calling, Numbered):
     def stages(self, region: Box) -> list[Stage]:
         return self._labelling(region, (True, False), 4 * self.region.size)
 
+    def isolating(self, block: Box) -> Box:
+        return self._around(block)  # A region is treated as the whole array, so it would cut the halo off.
+
     @property
     def _kinds(self) -> tuple[str, ...]:
         return ("pieces",)

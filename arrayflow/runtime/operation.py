@@ -148,6 +148,10 @@ class Operation(ABC):
     def needs(self, region: Box) -> list[Part]:
         """What writing `region` reads of each source."""
 
+    def isolating(self, block: Box) -> Box:
+        """The smallest region in which that block is computed from the same values as in the whole run."""
+        return block
+
     @property
     def main(self) -> View:
         """The output that regions refer to, in the operation's coordinates."""

@@ -42,7 +42,7 @@ class FailedTask:
     traceback: str = field(repr=False)
 
     def __str__(self) -> str:
-        return "\n".join(filter(None, [self._headline, self.traceback]))
+        return _printable("\n".join(filter(None, [self._headline, self.traceback])))
 
     @property
     def _headline(self) -> str:
@@ -130,7 +130,7 @@ class RunRecord:
                 lines.append(textwrap.indent(failure.traceback, "  "))
         lines += [f"and {more:,} more failed tasks" for more in [self.failed - len(self.failures)] if more > 0]
         body = textwrap.indent("\n".join(lines), "  ")
-        return "\n".join(map(markup.printable, f"{self._headline}\n{body}".split("\n")))
+        return _printable(f"{self._headline}\n{body}")
 
     def _repr_html_(self) -> str:
         failures = [markup.folded(each._headline, each.traceback) for each in self.failures]
@@ -198,6 +198,10 @@ def failure_from_document(document: Document) -> FailedTask:
 
 def encoded(document: Document) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _printable(text: str) -> str:
+    return "\n".join(map(markup.printable, text.split("\n")))
 
 
 def _pairs(region: Region) -> object:

@@ -174,7 +174,7 @@ def _region(job: Job, stage: Stage, task: Task) -> Region | None:
     # Of the plans for datasets, only the one that calls a function is sure to take a region.
     if not boxes or isinstance(main.volume, TableVolume) or (operation.bundle and not operation.function):
         return None
-    region = boxes[0].within(main.box)[:-1]
+    region = operation.isolating(boxes[0]).within(main.box)[:-1]
     return dict(zip(map(str, main.frame.dims), region, strict=True)) if operation.bundle else region
 
 

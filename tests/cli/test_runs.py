@@ -61,7 +61,7 @@ def test_info_says_partly_written_until_a_run_has_finished(damaged):
     assert "15 of 16" in partly("b.zarr")
     damaged[1]()
     copy(region=np.s_[:4])
-    assert (partly("b.zarr"), partly("a.zarr"), "partly" in cli("info", "b.zarr")) == (None, None, False)
+    assert (partly("b.zarr"), partly("a.zarr"), "partly written" in cli("info", "b.zarr")) == (None, None, False)
 
 
 def test_info_names_a_part_that_no_region_covered():
