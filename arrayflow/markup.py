@@ -10,9 +10,13 @@ _CELL = "text-align:left;padding:1px 14px 1px 0;vertical-align:top"
 
 
 def text(value: object) -> str:
-    spelled = str(value).encode(errors="backslashreplace").decode()
+    spelled = _encodable(str(value))
     cut = spelled if len(spelled) <= _MOST_CHARACTERS else f"{spelled[:_MOST_CHARACTERS]}..."
     return html.escape(cut)
+
+
+def _encodable(words: str) -> str:
+    return words.encode(errors="backslashreplace").decode()
 
 
 def printable(line: str) -> str:
@@ -21,7 +25,7 @@ def printable(line: str) -> str:
 
 def folded(title: object, lines: str) -> str:
     """A title that opens to show the lines in full."""
-    return f"<details><summary>{text(title)}</summary><pre>{html.escape(lines)}</pre></details>"
+    return f"<details><summary>{text(title)}</summary><pre>{html.escape(_encodable(lines))}</pre></details>"
 
 
 def card(title: object, *parts: str) -> str:

@@ -10,7 +10,6 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 

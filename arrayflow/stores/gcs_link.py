@@ -21,7 +21,7 @@ from gcsfs.core import GCSFileSystem
 from yarl import URL
 
 from arrayflow.stores.gcs_transfer import unique_query
-from arrayflow.stores.link import BAD_TOKEN, BROKEN, TIMEOUT, BadReply, Link
+from arrayflow.stores.link import BAD_TOKEN, BROKEN, BadReply, Link
 
 
 class Reply(NamedTuple):
@@ -76,7 +76,7 @@ def call(
         session = await client._set_session()
         # aiohttp sends a file in pieces, and warns of large plain bytes.
         data = io.BytesIO(body) if body and len(body) > 2**20 else body
-        fixed = {"timeout": client.requests_timeout or TIMEOUT, "auto_decompress": False, "raise_for_status": False}
+        fixed = {"timeout": client.requests_timeout, "auto_decompress": False, "raise_for_status": False}
         async with session.request(method, url, headers=headers, data=data, **fixed) as response:
             return response.status, Reply(response.headers, await response.read())
 

@@ -16,10 +16,11 @@ from yarl import URL
 from arrayflow.errors import ConfigError, StoreError, UnwritableError
 from arrayflow.stores import gcs_transfer
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
-from arrayflow.stores.link import BROKEN, HOPELESS, TIMEOUT, BadReply, Link, awaited
+from arrayflow.stores.link import BROKEN, HOPELESS, BadReply, Link, awaited
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 from arrayflow.stores.remote import RemoteStore
 
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
 _PLAIN = "/:@!$&'()*+,;="
 _GCS_HOST = re.compile(r"(.+\.)?storage\.googleapis\.com")
 
@@ -31,7 +32,7 @@ class _HttpLink(Link):
     )
 
     def connect(self) -> Any:
-        session = {"timeout": TIMEOUT, "trust_env": True, **(self.options.get("client_kwargs") or {})}
+        session = {"timeout": _TIMEOUT, "trust_env": True, **(self.options.get("client_kwargs") or {})}
         return HTTPFileSystem(**{**self.options, "client_kwargs": session, "skip_instance_cache": True})
 
 

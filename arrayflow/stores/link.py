@@ -28,9 +28,6 @@ T = TypeVar("T")
 IN_FLIGHT = 32
 """The requests that one read or write has under way at once."""
 
-TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
-"""A transfer may take any time, but a server that has gone quiet must not hold a task for good."""
-
 # Beside HTTP's statuses: no connection, no whole reply, and a request that can never work.
 UNREACHED, BROKEN, HOPELESS = 1, 2, 3
 

@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 from pathlib import Path
 
 import netCDF4
@@ -119,9 +120,8 @@ def test_metadata_and_the_coordinate_are_written_once_through_two_429s(place, fo
     place.server.inject(429, "write", r"b.zarr/time/(c/)?0", times=2)
     report = plan.run(workers=8)
     assert (report.tasks_run, report.retries) == (65, 2)
-    writes = [
-        each.name for each in place.server.requests("write") if each.status < 300 and ".arrayflow" not in each.name
-    ]
+    writes = [each.name for each in place.server.requests("write") if each.status < 300]
+    writes = [name for name in writes if not re.search(r"\.arrayflow|/claims.json|/runs/", name)]
     assert len(writes) == len(set(writes)) > 65
     assert_identical(xr.load_dataset(f"{place.url}/b.zarr", engine="arrayflow"), dataset)
 

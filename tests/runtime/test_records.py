@@ -102,11 +102,11 @@ def on_dataset(block):
 def test_the_region_of_a_failure_reproduces_it(build):
     import arrayflow.xarray  # noqa: F401
 
-    source = stored(counting(4, 4), 2, origin=(4, 8))
+    source = stored(counting(8, 4), 2, origin=(4, 8))
     failing(plan := build(source))
     failure = plan.runs()[-1].failures[0]
     shutil.rmtree("b.zarr", ignore_errors=True)
-    alone = build(stored(counting(4, 4), 2, origin=(4, 8)), region=failure.region)
+    alone = build(stored(counting(8, 4), 2, origin=(4, 8)), region=failure.region)
     assert alone.task_count < plan.task_count
     assert "eleven" in str(failing(alone))
 

@@ -85,7 +85,8 @@ def test_a_rerun_with_no_change_moves_no_chunk_and_an_edit_moves_few(place):
     place.server.reset()
     assert (plan.status().done, plan.run().tasks_run) == (plan.task_count, 0)
     assert place.server.requests("read", "/c/") == []
-    assert {request.name.rpartition("/")[2] for request in place.server.requests("write|delete")} == {"claims.json"}
+    written = [request.name for request in place.server.requests("write|delete") if "/runs/" not in request.name]
+    assert {name.rpartition("/")[2] for name in written} == {"claims.json"}
     source[1, 1] = 0
     place.server.reset()
     assert 0 < plan.run().tasks_run < plan.task_count / 2

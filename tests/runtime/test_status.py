@@ -91,12 +91,13 @@ def test_a_source_at_another_path_is_named(source):
     assert "moved.zarr" in reason
 
 
-def test_no_captured_value_and_no_path_is_stored(source):
+def test_no_captured_value_is_stored_and_paths_only_in_the_records_of_runs(source):
     secret = "hunter2"
     af.plan.map_blocks(lambda b, key: b * len(secret + key), source, "b.zarr", kwargs={"key": "sesame"}).run()
-    text = "".join(path.read_text() for path in Path("b.zarr/_arrayflow").rglob("*.json"))
-    assert "the value of secret" in text
-    assert not any(word in text for word in (secret, "sesame", os.getcwd()))
+    texts = {path: path.read_text() for path in Path("b.zarr/_arrayflow").rglob("*.json")}
+    assert "the value of secret" in "".join(texts.values())
+    assert not any(word in "".join(texts.values()) for word in (secret, "sesame"))
+    assert {path.parent.name for path, text in texts.items() if os.getcwd() in text} == {"runs"}
 
 
 def test_each_step_is_counted(source, engine):
@@ -138,7 +139,7 @@ def test_the_command_gives_steps_and_reasons(source):
 
 
 def test_descriptions_go_with_their_claims(source, monkeypatch):
-    monkeypatch.setattr("arrayflow.runtime.claims._KEPT", 2)
+    monkeypatch.setattr("arrayflow.runtime.claims.KEPT", 2)
     for gain in range(6):
         scaled(gain).run()
     assert len(os.listdir("b.zarr/_arrayflow/plans")) == 3

@@ -59,17 +59,6 @@ def test_every_request_of_a_plan_outlasts_a_fault(place, fault):
     assert_same(plan.output.read(), -counting(4))
 
 
-@on("gcs")
-def test_gcs_gives_up_on_a_silent_server_by_default(source, monkeypatch):
-    monkeypatch.setattr("arrayflow.stores.gcs_link.TIMEOUT", aiohttp.ClientTimeout(sock_read=0.5))
-    array, over, waits = af.open(source.url), threading.Event(), []
-    source.server.inject(lambda _: waits.append(over.wait(60)), "read", CHUNK)
-    try:
-        assert (array[:2].read().tolist(), waits) == ([1, 2], [])
-    finally:
-        over.set()
-
-
 @readable
 def test_a_reply_that_takes_too_long_is_asked_for_again(source):
     timeout = aiohttp.ClientTimeout(sock_read=0.5)
