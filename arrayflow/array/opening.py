@@ -101,6 +101,15 @@ def open(
     return Array(View.of(volume))
 
 
+def stored_view(store: Store) -> View | None:
+    """The Zarr, N5 or precomputed array in a folder, for reading, or None if the folder holds something else."""
+    try:
+        found = _find(store, None, Choice())
+    except NotFoundError:
+        return None
+    return View.of(found.volume(writable=False, strict=False)) if isinstance(found, Opened) else None
+
+
 def without_prefix(url: Location, format: str | None = None) -> tuple[Location, str | None]:
     """The URL and the format that a link of Neuroglancer's, such as precomputed://gs://bucket/volume, stands for."""
     for prefix, named in _PREFIXES.items():

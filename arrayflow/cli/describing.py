@@ -10,7 +10,6 @@ from typing import Any
 
 import arrayflow as af
 from arrayflow import markup
-from arrayflow.array.handle import view_of
 from arrayflow.array.levels import MOST_LEVELS, label_names
 from arrayflow.array.opening import without_prefix
 from arrayflow.datasets.dataset import Dataset
@@ -28,22 +27,21 @@ Description = tuple[dict[str, Any], list[str]]
 
 
 def describe(url: str, level: int | None, series: int | None, concat_dim: str | None, options: Any) -> Description:
-    store, view = open_store(without_prefix(url)[0], options=options), None
+    store = open_store(without_prefix(url)[0], options=options)
     opened = functools.partial(af.open, url, series=series, storage_options=options)
     try:
         try:
-            array = opened(level=level)
-            (facts, lines), view = _of_array(array, _levels(opened), store), view_of(array)
+            facts, lines = _of_array(opened(level=level), _levels(opened), store)
         except GroupError as group:
             if not (dataset := open_group(group, concat_dim)).variables:
                 raise
             facts, lines = _of_dataset(dataset)
-    except NotFoundError as error:
+    except NotFoundError:
         # A dataset gets its metadata last, and an image the list of its levels.
         if reason := why_partial(store):
-            raise NotFoundError(f"{store.url} is only partly written: {reason} ({error})") from None
+            raise NotFoundError(f"{store.url} is only partly written: {reason}") from None
         raise
-    reason = why_partial(store, view) if facts["format"] in WRITABLE_FORMATS else None
+    reason = why_partial(store) if facts["format"] in WRITABLE_FORMATS else None
     return facts | {"partly_written": reason}, lines + [f"only partly written: {reason}"] * bool(reason)
 
 

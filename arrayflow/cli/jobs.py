@@ -44,14 +44,14 @@ def runs(
     as_json: Json = False,
 ) -> None:
     """Show the runs that wrote to a target: how far each got, and the tasks that failed."""
-    from arrayflow.runtime.records import as_document
+    from arrayflow.runtime.records import as_document, brief
     from arrayflow.stores.redaction import public_url
 
     if _is_job(what, storage_options):
         found = af.plan.load(what).runs()
     else:
         found = af.runs(what, storage_options=parsed(storage_options))
-    lines = [str(run) if every or run is found[-1] else str(run).partition("\n")[0] for run in found]
+    lines = [str(run) if every or run is found[-1] else brief(run) for run in found]
     show(list(map(as_document, found)) if as_json else "\n".join(lines) or f"no run is recorded for {public_url(what)}")
 
 

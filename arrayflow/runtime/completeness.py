@@ -5,64 +5,67 @@ from __future__ import annotations
 from contextlib import suppress
 
 from arrayflow.array.levels import if_readable
-from arrayflow.array.stored import StoredVolume
-from arrayflow.array.view import View
-from arrayflow.errors import ConfigError
+from arrayflow.array.opening import stored_view
+from arrayflow.errors import ArrayflowError, ConfigError
 from arrayflow.formats.layout import MARK
 from arrayflow.geometry import Box
 from arrayflow.runtime import claims, history
 from arrayflow.stores import Store
 
+_PATCHED = "; regions were written since, and a run of the whole plan will tell if they were all that it lacked"
 
-def why_partial(store: Store, view: View | None = None) -> str | None:
-    """Why the array, image, table or dataset in a folder is only partly written, or None if nothing shows that.
 
-    Args:
-        view: The array that the folder opens as, if any. Parts of it that no plan has written then count too.
-    """
-    with if_readable(), suppress(ConfigError):  # A folder that is too large to search is no output.
+def why_partial(store: Store) -> str | None:
+    """Why the array, image, table or dataset in a folder is only partly written, or None if nothing shows that."""
+    own = [store]
+    with if_readable(), suppress(ConfigError):  # Some stores cannot be listed, and a huge folder is no output.
         own = history.outputs(store, depth=2)
         if (parent := store.parent()) and own == [store] and not claims.read_claims(store) and store.head(MARK).version:
             own = history.outputs(parent, depth=1)  # One level of an image has the claims for all.
-        for folder in own:
-            if unfinished := _unfinished(claims.read_claims(folder)):
-                return _with_progress(store, unfinished)
-        if view and isinstance(view.volume, StoredVolume) and (gap := _gap(view)):
-            return f"plans have written only regions of it, and not {gap}"
+    with if_readable():
+        claimed = [(folder, claims.read_claims(folder)) for folder in own]
+        for _, record in claimed:
+            if unfinished := _unfinished(record):
+                is_patched = any(each.finished and each.epoch > unfinished.epoch and not each.nonce for each in record)
+                return _progress(store, unfinished) + _PATCHED * is_patched
+        for folder, record in claimed:
+            if gap := _gap(folder, record):
+                doubt = f", as far as its last {claims.KEPT} runs show" * (len(record) >= claims.KEPT)
+                return f"plans have written only regions of it, and not {gap}{doubt}"
     return None
 
 
 def _unfinished(record: list[claims.Claim]) -> claims.Claim | None:
     """The last claim that has not finished, and whose box later ones have not written in full."""
-    finished: list[Box] = []
+    finished: list[claims.Claim] = []
     for claim in reversed(record):
         # The first release's claims, which have no portable fingerprint, do not say whether they finished.
         if claim.finished or not claim.portable:
-            finished.append(claim.box)
-        elif _outside(claim.box, finished):
+            finished.append(claim)
+        # A plan that works in place changes what is there, so it does not make up for a missing block.
+        elif _outside(claim.box, [later.box for later in finished if claim.nonce or not later.nonce]):
             return claim
     return None
 
 
-def _with_progress(store: Store, claim: claims.Claim) -> str:
-    for run in history.runs_of(store):
-        if claim.run.startswith(run.id.rpartition("-")[2]) and run.state != "done":
-            state = {"running": "is under way", "silent": "has gone silent", "stopped": "was stopped"}
-            return f"its run {state.get(run.state, run.state)}, with {run.done:,} of {run.tasks:,} tasks done"
+def _progress(store: Store, claim: claims.Claim) -> str:
+    with suppress(ArrayflowError):  # The claim is proof enough.
+        for run in history.runs_of(store):
+            if claim.run.startswith(run.id.rpartition("-")[2]) and run.state != "done":
+                state = {"running": "is under way", "silent": "has gone silent", "stopped": "was stopped"}
+                steps = f" in its {len(run.steps)} steps" * (len(run.steps) > 1)
+                counts = f"{run.done:,} of {run.tasks:,} tasks done{steps}"
+                return f"its run {state.get(run.state, run.state)}, with {counts}"
     return "a run that writes it has not finished"
 
 
-def _gap(view: View) -> Box | None:
+def _gap(folder: Store, record: list[claims.Claim]) -> Box | None:
     """A box of an array that a plan created, which no plan has claimed and which has no data at its far end."""
-    volume = view.volume
-    assert volume.store is not None
-    record = claims.read_claims(volume.store)
-    # A full list may have lost old claims, and only the first level of an image has any.
-    if not 0 < len(record) < claims.KEPT or not volume.store.head(MARK).version:
+    if not record or not folder.head(MARK).version or (view := stored_view(folder)) is None:
         return None
-    for stored in _outside(view.stored_box(view.box), [claim.box for claim in record]):
+    for stored in _outside(view.stored_box(view.box), [claim.box for claim in record if not claim.nonce]):
         box = view.map.from_stored(stored)
-        if not any(volume.versions(view.keys(Box([stop - 1 for stop in box.stop], box.stop))).values()):
+        if not any(view.volume.versions(view.keys(Box([stop - 1 for stop in box.stop], box.stop))).values()):
             return box
     return None
 

@@ -22,7 +22,7 @@ _MOST_MESSAGE, _MOST_TRACEBACK = 2_000, 10_000  # characters in a run's record
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _SOURCE_LINE = re.compile(r'^[ |]*File ".*", line \d+.*\n((?:[ |]{4}(?![ |]*File ").*\n)*)', re.MULTILINE)
-_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.MULTILINE)
+_QUOTED = re.compile(r"""('{3}|"{3}|['"])(?:\\.|(?!\1).)*(?:\1|$)""", re.MULTILINE)
 
 
 class Place(NamedTuple):
@@ -45,7 +45,11 @@ class Failure:
     def of(cls, place: Place | None, cause: Exception) -> Failure:
         """Call this where the error was raised. Its frames, and the credentials to hide, are known only there."""
         kind = "" if isinstance(cause, ArrayflowError) else f"{type(cause).__name__}: "
-        return cls(place, cause, redact_all(f"{kind}{cause}") + _raised_at(cause), _traceback(cause))
+        try:
+            text = str(cause)
+        except Exception:
+            text = "(its __str__ fails)"
+        return cls(place, cause, redact_all(kind + text) + _raised_at(cause), _traceback(cause))
 
     def recorded(self) -> FailedTask:
         assert self.place is not None

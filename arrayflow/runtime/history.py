@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from arrayflow.array.levels import if_readable, level_paths
-from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, StoreError, warn
+from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, StoreError, TransientError, warn
 from arrayflow.formats.documents import read_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, read_node
@@ -69,7 +69,9 @@ def recorded_in(targets: Iterable[Store]) -> list[RunRecord]:
     def readable(store: Store, key: str) -> RunRecord | None:
         try:
             return read(store, key)
-        except CorruptDataError as error:
+        except TransientError:
+            raise
+        except (CorruptDataError, StoreError) as error:
             warn(f"the record {store.locate(key)} is left out: {error}")
             return None
 
@@ -97,11 +99,19 @@ def read(store: Store, key: str) -> RunRecord | None:
 
 def outputs(store: Store, depth: int = MOST_FOLDERS) -> list[Store]:
     """The arrays and tables at or under a folder that have records of ours. Their group may lack its metadata."""
+
+    def members(folder: Store) -> list[str] | None:
+        if folder is not store:
+            with if_readable():  # Such as lost+found.
+                return _members(folder)
+            return []
+        return _members(folder)
+
     found, level, seen = list[Store](), [store], 0
     for _ in range(depth + 1):
         if (seen := seen + len(level)) > MOST_FOLDERS:
             raise ConfigError(f"{store.url} holds over {MOST_FOLDERS:,} files and folders; give one target in it")
-        looks = list(zip(level, each_result(_members, level, store.read_lanes), strict=True))
+        looks = list(zip(level, each_result(members, level, store.read_lanes), strict=True))
         found += [folder for folder, members in looks if members is None]
         if not (level := [folder.child(name) for folder, members in looks for name in members or ()]):
             break

@@ -59,8 +59,8 @@ def recognise(job: Job, record: list[Claim], run: str, again: bool) -> str:
             # Mending a function that failed in place makes it a new one, which would change the done part again.
             raise PlanError(
                 f"another in-place plan has changed only part of {job.home.url}, and this one would change that part "
-                f"again; to finish it with a mended function, build it as before with version={_token(job, old)!r}, "
-                "or to apply this plan to every element, run it with again=True"
+                "again; to finish it with a mended function, give it the same region as before, and build it with "
+                f"version={_token(job, old)!r}, or to apply this plan to every element, run it with again=True"
             )
     return operation.fingerprint
 

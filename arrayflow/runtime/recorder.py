@@ -27,8 +27,8 @@ from arrayflow.runtime.failures import Failure
 from arrayflow.runtime.heartbeats import Heartbeat
 from arrayflow.runtime.records import RecordedStep, RunRecord, State
 from arrayflow.runtime.reports import Report
-from arrayflow.runtime.schedule import Phase, Step, Stop
-from arrayflow.runtime.tally import Tally
+from arrayflow.runtime.schedule import GAVE_UP, Phase, Step, Stop
+from arrayflow.runtime.tally import MOST_FAILURES, Tally
 from arrayflow.stores import Store
 from arrayflow.stores.lanes import for_each
 from arrayflow.stores.redaction import public_url
@@ -94,7 +94,8 @@ class Recorder:
 
     def finish(self, tally: Tally, report: Report | None) -> None:
         failures = [each.recorded() for each in tally.failures if each.place]
-        error = next((each.brief for each in tally.failures if not each.place), "")
+        gave_up = GAVE_UP * (tally.counts["tasks_failed"] >= MOST_FAILURES)
+        error = next((each.brief for each in tally.failures if not each.place), gave_up)
         record = replace(self._record, report=report, failed=tally.counts["tasks_failed"], failures=failures)
         record = heartbeats.with_progress(record, self._phases, tally.done)
         with _warning():

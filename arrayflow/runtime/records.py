@@ -30,7 +30,8 @@ class FailedTask:
         stage: The name of its stage, as progress shows it.
         box: Its block, in absolute coordinates.
         region: What to pass to the step's builder as `region=` to run this task alone. It is None for a task that
-            writes no block of the target, such as a merge.
+            neither calls your function nor writes a block of the target, such as a merge, and in the plans for
+            datasets other than `map_blocks`.
         error: The exception's type and message, with the line of your code that raised it.
         traceback: Its traceback on the worker. Credentials, and all strings in lines of code, are left out.
     """
@@ -152,6 +153,11 @@ class RunRecord:
         return facts + [("slow", line) for line in self.slow] + [("error", self.error)] * bool(self.error)
 
 
+def brief(record: RunRecord) -> str:
+    """One line, which ends with the last target."""
+    return markup.printable(record._headline + "".join(f", to {step.target}" for step in record.steps[-1:]))
+
+
 def now() -> datetime:
     return datetime.now(UTC)
 
@@ -169,7 +175,7 @@ def as_document(record: RunRecord) -> Document:
 
 def from_document(document: Document) -> RunRecord:
     """Fields that it does not know are ignored, so a later release can add some without a new version."""
-    if document.get("version") != VERSION:
+    if document.get("version", VERSION) != VERSION:
         raise CorruptDataError("a newer arrayflow wrote it; upgrade arrayflow")
     try:
         fields = _known(RunRecord, document)
@@ -178,8 +184,8 @@ def from_document(document: Document) -> RunRecord:
         fields["report"] = fields["report"] and Report(**_known(Report, fields["report"]))
         fields["failures"] = list(map(failure_from_document, fields["failures"]))
         record = RunRecord(**fields)
-        str(record)  # This finds the fields that have the wrong type.
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        str(record) + record.id  # This finds the fields that have the wrong type.
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise CorruptDataError(f"it is damaged ({error!r})") from error
     return record
 

@@ -27,6 +27,8 @@ from arrayflow.stores import retry
 
 R = TypeVar("R")
 
+GAVE_UP = f"a run gives up after {MOST_FAILURES} failures, so other tasks of this stage may not have been tried"
+
 Stop = threading.Event | None
 TaskWork = Callable[[Stage, Task, Tally, Tally, Stop], None]
 """Gets a task, the tally so far, and a tally to add to."""
@@ -227,4 +229,4 @@ def task_error(count: int, failures: list[tuple[str, str]]) -> TaskError:
     lines = [f"{'; '.join(places)}: {cause}" for cause, places in causes.items()]
     listed = f" (the first {len(failures)} are listed)" if count > len(failures) else ""
     head = f"{count} task{'s' * (count != 1)} failed{listed}; finished work is kept, and the next run does the rest"
-    return TaskError("\n  ".join([head, *lines]))
+    return TaskError("\n  ".join([head + f"; {GAVE_UP}" * (count >= MOST_FAILURES), *lines]))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,16 +17,20 @@ HIDDEN = "***"
 
 _USER = re.compile(r"(?<=://)[^/]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
-_HEADER = re.compile(r"\b(Bearer |Basic |Credential=|Signature=)[^\s,'\"<]+")
+_HEADER = re.compile(r"\b(Bearer |Basic (?![A-Z]?[a-z]+(?![\w+/=]))|Credential=|Signature=)[^\s,'\"<]+")
 _PUBLIC_OPTIONS = {"endpoint_url", "host", "port", "project", "region_name", "protocol", "target_protocol"}
 _PUBLIC_VALUES = {"anon", "browser", "cache", "cloud", "google_default"}
 _VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _CLIENTS = ("aiobotocore", "aiohttp", "botocore", "fsspec", "gcsfs", "google", "s3fs", "urllib3")
 
-_SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
-_LEAST_SECRET = 8  # A shorter value of such a variable is a setting, such as TOKENIZERS_PARALLELISM=false.
+_SECRET_NAME = re.compile(r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|(TOKEN|KEY|_PASS|_PWD)S?(?![A-Z])", re.IGNORECASE)
+_LEAST_SECRET = 6  # A shorter value of such a variable is a setting, such as USE_TOKEN=false.
+_SECRET_FIELDS = ("token", "refresh_token", "client_secret")  # of google-auth's credentials
 
-_known: set[str] = set()
+# Other libraries quote a URL without its scheme, or with a password that is not %-encoded.
+_LOOSE_URL = re.compile(r"(?<=\S)\?[\w.-]+=[^\s'\"]*|(?<=://)[^\s/:@]*:\S{0,200}@")
+
+_known: deque[object] = deque(maxlen=256)
 _in_request = ContextVar("in_request", default=False)
 
 
@@ -56,7 +62,8 @@ def public_url(url: str) -> str:
 def redact(text: str, *private: Any) -> str:
     """`text` without anything that looks like a credential, and without any text that `private` holds."""
     secrets = {*_texts(private), *(os.environ.get(name, "") for name in _VARIABLES)} - _PUBLIC_VALUES
-    secrets |= {quote(secret, safe="", errors="replace") for secret in secrets}
+    for secret in list(secrets):
+        secrets |= {quote(secret, safe="", errors="replace"), repr(secret)[1:-1], json.dumps(secret)[1:-1]}
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         # A short one counts only as a word, or it would be found inside others.
         text = re.sub(re.escape(secret) if len(secret) > 7 else rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
@@ -65,8 +72,8 @@ def redact(text: str, *private: Any) -> str:
 
 
 def remember(*private: Any) -> None:
-    """Have `redact_all` hide the text that these options hold."""
-    _known.update(_texts(private))
+    """Have `redact_all` hide the text that these options hold, now or once their tokens have been renewed."""
+    _known.append([list(_texts(private)), private])
 
 
 def redact_all(text: str) -> str:
@@ -75,7 +82,7 @@ def redact_all(text: str) -> str:
     It also hides the values of environment variables that are named like credentials.
     """
     named = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= _LEAST_SECRET]
-    return redact(text, list(_known), named)
+    return _LOOSE_URL.sub("", redact(text, list(_known), named))
 
 
 def _texts(value: Any, depth: int = 0) -> Iterator[str]:
@@ -90,3 +97,5 @@ def _texts(value: Any, depth: int = 0) -> Iterator[str]:
     elif isinstance(value, list | tuple) and depth < 16:
         for item in value:
             yield from _texts(item, depth + 1)
+    else:
+        yield from (held for name in _SECRET_FIELDS if isinstance(held := getattr(value, name, None), str))

@@ -45,6 +45,7 @@ def test_runs_shows_the_latest_run_in_full(damaged):
     damaged[1]()
     cli("run", "job.yaml")
     assert ("Traceback" in cli("runs", "out"), "Traceback" in cli("runs", "out", "--all")) == (False, True)
+    assert cli("runs", "out").splitlines()[0].endswith("/out/b.zarr")
     first, second = json.loads(cli("runs", "out", "--json"))
     assert (first["failures"][0]["region"], second["report"]["tasks_run"]) == ([[2, 4], [2, 4]], 1)
     assert "check the path" in cli("runs", "absent", status=2)
@@ -71,6 +72,36 @@ def test_info_names_a_part_that_no_region_covered():
     af.open("b.zarr", "r+")[3:] = 1
     af.plan.copy(source[:2], af.create("mine.zarr", like=source)[:2]).run()
     assert partly("b.zarr") is partly("mine.zarr") is None
+
+
+def test_info_sees_a_gap_through_any_level_a_dataset_and_many_runs(monkeypatch):
+    af.plan.pyramid(counting(8, 8), "p.ome.zarr", levels=2, chunks=2, region=np.s_[:4]).run()
+    af.plan.copy(xr.Dataset({"u": ("t", counting(4))}), "d.zarr", chunks={"t": 2}, region={"t": slice(2)}).run()
+    for arguments in (["p.ome.zarr"], ["p.ome.zarr", "--level", "1"], ["p.ome.zarr/1"], ["d.zarr"]):
+        assert "only regions" in partly(*arguments)
+    monkeypatch.setattr("arrayflow.runtime.claims.KEPT", 2)
+    for start in range(5):
+        af.plan.copy(counting(6), "b.zarr", chunks=1, region=np.s_[start : start + 1]).run()
+    assert partly("b.zarr").endswith("and not [5:6], as far as its last 2 runs show")
+
+
+def test_a_plan_in_place_does_not_complete_an_output(damaged):
+    with pytest.raises(af.TaskError):
+        af.plan.copy(damaged[0], "b.zarr", block=2).run()
+    af.plan.map_blocks(np.invert, "b.zarr", "b.zarr").run()
+    assert partly("b.zarr") == "its run failed, with 15 of 16 tasks done"
+
+
+@pytest.mark.on("gcs")
+def test_what_cannot_be_read_hides_nothing_else(damaged, place):
+    for name in ("b.zarr", "c.zarr", "locked/d.zarr"):
+        with pytest.raises(af.TaskError):
+            af.plan.copy(damaged[0], f"{place.url}/{name}").run()
+    place.server.inject(403, "read", "b.zarr/_arrayflow/runs/", times=99)
+    place.server.inject(403, "list", "locked", times=99)
+    with pytest.warns(UserWarning, match="is left out.*403"):
+        assert [run.steps[0].target for run in af.runs(place.url)] == [f"{place.url}/c.zarr"]
+    assert partly(f"{place.url}/locked/d.zarr") == "a run that writes it has not finished"
 
 
 def test_info_knows_an_unfinished_image_and_dataset(damaged):

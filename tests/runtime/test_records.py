@@ -16,6 +16,7 @@ import apache_beam as beam
 import numpy as np
 import pytest
 import xarray as xr
+from google.oauth2.credentials import Credentials
 
 import arrayflow as af
 from arrayflow.runtime import heartbeats, history, recorder
@@ -281,6 +282,49 @@ def test_no_credential_reaches_a_record(place, engine, monkeypatch):
     assert "len(dict(password=" in written
     for secret in (options["key"], options["secret"], "in-a-", "in-the-code", "from-the-"):
         assert secret not in written
+
+
+@pytest.mark.on("gcs")
+def test_secrets_are_hidden_as_other_libraries_spell_them(place, monkeypatch):
+    variables = {
+        "DB_PASSWORD": "SECRET\\'\"1",
+        "OPENAI_APIKEY": "SECRET",
+        "DB_PWD": "a\nSECRET-3",
+        "USE_TOKEN": "false",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    login = Credentials("first-token", refresh_token="refresh-4")
+
+    def leaky(block):
+        login.token = "renewed-5"
+        words = f"{login.token} {login.refresh_token} url: /a.pt?sv=1&sig=sas-6 postgresql://me:slash/7@db/x"
+        raise ValueError(f"Basic indexing: {variables} {words} Basic dXNlcjg=", len('''it's code-9'''))  # fmt: skip
+
+    options = {"storage_options": place.options | {"token": login}, "version": 1}
+    failing(af.plan.map_blocks(leaky, counting(2), f"{place.url}/b.zarr", **options))
+    (failure,) = af.runs(f"{place.url}/b.zarr")[0].failures
+    for secret in ("SECRET", "refresh-4", "renewed-5", "sas-6", "slash", "dXNlcjg", "code-9"):
+        assert secret not in str(failure)
+    for harmless in ("Basic indexing", "false", "/a.pt", "db/x"):
+        assert harmless in failure.error
+
+
+def test_a_run_that_gives_up_says_so():
+    error = failing(af.plan.map_blocks(fussy, np.full(200, 11), "b.zarr", chunks=1, block=1))
+    assert "gives up after 50 failures" in str(error)
+    assert "gives up after 50 failures" in af.runs("b.zarr")[0].error
+
+
+def test_an_exception_that_cannot_be_printed_keeps_its_box():
+    class MuteError(Exception):
+        def __str__(self):
+            return 4
+
+    def mute(block):
+        raise MuteError
+
+    assert "[0:2]: MuteError" in str(failing(af.plan.map_blocks(mute, counting(2), "b.zarr")))
 
 
 def test_text_from_an_error_stays_text():
