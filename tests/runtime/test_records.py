@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import os
 import platform
 import re
 import shutil
@@ -20,7 +21,7 @@ from google.oauth2.credentials import Credentials
 
 import arrayflow as af
 from arrayflow.runtime import heartbeats, history, recorder
-from tests.support import assert_same, counting, files, python, read_by_all, stored
+from tests.support import CHECKOUT, assert_same, counting, files, python, read_by_all, stored
 
 
 def fussy(block):
@@ -164,7 +165,7 @@ def test_a_run_shows_its_progress_failures_and_slow_task_while_it_lasts(engine, 
 @pytest.mark.long
 def test_a_run_that_was_killed_goes_silent(monkeypatch):
     script = f"import runpy; runpy.run_path({__file__!r})['held_plan']().run()"
-    with subprocess.Popen([sys.executable, "-c", script], env={"PYTHONPATH": str(Path(__file__).parents[2])}) as run:
+    with subprocess.Popen([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(CHECKOUT)}) as run:
         try:
             until(lambda: Path("b.zarr").exists() and [each for each in af.runs("b.zarr") if each.done == 14])
         finally:
@@ -289,7 +290,7 @@ def test_secrets_are_hidden_as_other_libraries_spell_them(place, monkeypatch):
     variables = {
         "DB_PASSWORD": "SECRET\\'\"1",
         "OPENAI_APIKEY": "SECRET",
-        "DB_PWD": "a\nSECRET-3",
+        "DB_PWD": "a\nSECRET",
         "USE_TOKEN": "false",
     }
     for name, value in variables.items():
@@ -299,7 +300,7 @@ def test_secrets_are_hidden_as_other_libraries_spell_them(place, monkeypatch):
     def leaky(block):
         login.token = "renewed-5"
         words = f"{login.token} {login.refresh_token} url: /a.pt?sv=1&sig=sas-6 postgresql://me:slash/7@db/x"
-        raise ValueError(f"Basic indexing: {variables} {words} Basic dXNlcjg=", len('''it's code-9'''))  # fmt: skip
+        raise ValueError(f"Basic indexing: {variables} {words} Basic dXNlcjg=" + '''it's code-9'''[:0])  # fmt: skip
 
     options = {"storage_options": place.options | {"token": login}, "version": 1}
     failing(af.plan.map_blocks(leaky, counting(2), f"{place.url}/b.zarr", **options))
