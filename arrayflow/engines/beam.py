@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import functools
 import itertools
+import logging
 import os
 import pickle
 import re
@@ -35,6 +36,7 @@ from arrayflow.runtime.reports import COUNTERS
 from arrayflow.runtime.resources import beam_hints
 from arrayflow.runtime.schedule import R, Schedule, task_error
 from arrayflow.runtime.tally import MOST_FAILURES, Tally, total
+from arrayflow.runtime.termination import Terminated
 
 NAMESPACE = "arrayflow"
 POLL_SECONDS = 15.0
@@ -155,6 +157,8 @@ def execute(schedule: Schedule[R], placement: Placement) -> R:
         try:
             result = _run_pipeline(pipeline, ticks, progress)
         except Exception as failure:
+            if interrupt := _interrupt_behind(failure):
+                raise interrupt from None
             error = failure
         if (record := schedule.recorded()) and record.report and not error:
             return cast(R, record.report)
@@ -169,7 +173,19 @@ def execute(schedule: Schedule[R], placement: Placement) -> R:
     )
 
 
+def _interrupt_behind(error: BaseException | None) -> BaseException | None:
+    """The local runner works in this thread, and turns Ctrl-C and SIGTERM into errors of its own."""
+    while error and not isinstance(error, KeyboardInterrupt | Terminated):
+        error = error.__context__
+    return error
+
+
+def _is_no_interrupt(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and _interrupt_behind(record.exc_info[1]))
+
+
 def _run_pipeline(pipeline: beam.Pipeline, ticks: str, progress: Progress) -> Any:
+    logging.getLogger("apache_beam.runners.common").addFilter(_is_no_interrupt)
     if ticks:
         progress.poll = _following_file(ticks, progress)
     result = pipeline.run()

@@ -10,6 +10,7 @@ import threading
 import time
 import uuid
 import weakref
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 
@@ -30,6 +31,7 @@ PATIENCE_SECONDS = 60.0
 _WATCH_SECONDS = 5.0
 _MOST_BATCHES = 50_000
 _FAN_IN = 64
+_MOST_STARTS = 3
 _REPORT_SECONDS = 0.5
 _CHANNEL = "arrayflow-progress"  # All runs share it, since a scheduler keeps each one's last events for good.
 
@@ -95,6 +97,7 @@ class _WorkerList:
     def __init__(self, client: Any, is_temporary: bool) -> None:
         self._client, self._is_temporary = client, is_temporary
         self._last_seen: float | None = None
+        self._starts: defaultdict[str, set[int]] = defaultdict(set)  # each nanny's processes since a worker was seen
 
     def __call__(self) -> Workers:
         workers: Workers = self._client.scheduler_info(n_workers=-1)["workers"]
@@ -102,9 +105,9 @@ class _WorkerList:
             raise TaskError("the Dask scheduler has gone; finished work is kept, and the next run does the rest")
         if workers:
             self._last_seen = time.monotonic()
+            self._starts.clear()
         elif self._is_temporary:
-            # A nanny starts its worker again, however long that takes, and closes if the start fails.
-            if all(nanny.status != distributed.Status.running for nanny in self._client.cluster.workers.values()):
+            if not sum(map(self._may_come_back, self._client.cluster.workers.values())):
                 raise TaskError(
                     "all workers of the temporary Dask cluster have died, and none could start again; "
                     "finished work is kept, and the next run does the rest"
@@ -113,6 +116,12 @@ class _WorkerList:
             self._last_seen = None
             warn(f"the Dask cluster has had no worker for {PATIENCE_SECONDS:g} s; the run waits until one joins")
         return workers
+
+    def _may_come_back(self, nanny: Any) -> bool:
+        """A nanny closes if its worker raises as it starts. If the process just dies, it starts others without end."""
+        starts = self._starts[nanny.id]
+        starts.update(filter(None, [nanny.pid]))
+        return nanny.status == distributed.Status.running and len(starts) <= _MOST_STARTS
 
 
 def _compute(graph: Delayed, client: Any, workers: _WorkerList) -> Tally:

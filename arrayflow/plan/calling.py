@@ -18,6 +18,7 @@ from arrayflow.geometry import Box, Index
 from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.operation import Operation, TaskIO
 from arrayflow.runtime.resources import beam_hints
+from arrayflow.runtime.termination import Terminated
 from arrayflow.stores import Location
 
 
@@ -57,6 +58,8 @@ class Call:
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
         try:
             result = self.function(io.trace, tuple(io.files().items()), *blocks, **keywords)
+        except Terminated:
+            raise
         except SystemExit as error:  # It would end the run with a status that says all is well.
             raise ConfigError(f"the function called sys.exit({error.code!r}); return values, or raise") from error
         if result is None and not may_be_none:

@@ -13,6 +13,10 @@ from types import FrameType
 STATUS = 128 + signal.SIGTERM
 
 
+class Terminated(SystemExit):
+    """It may be raised inside a user's function, where it must not be taken for a call of `sys.exit`."""
+
+
 @contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
     """Meanwhile SIGTERM raises SystemExit, unless the program has a handler of its own. A second one kills at once."""
@@ -26,7 +30,7 @@ def stopping_on_sigterm() -> Iterator[None]:
         if os.getpid() != owner:  # A child that the user's function forked has inherited this handler.
             signal.raise_signal(number)
         received.set()
-        raise SystemExit(STATUS)
+        raise Terminated(STATUS)
 
     signal.signal(signal.SIGTERM, stop)
     try:

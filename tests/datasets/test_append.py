@@ -127,10 +127,10 @@ def test_a_kill_at_any_write_leaves_the_old_dataset_or_one_that_a_rerun_complete
             shutil.copytree("start.zarr", "t.zarr")
         writes = itertools.count()
 
-        def dying(*args, writes=writes, fatal=fatal, **keywords):
-            if next(writes) >= fatal:
+        def dying(store, *args, writes=writes, fatal=fatal, **keywords):
+            if store.name != "runs" and next(writes) >= fatal:  # Other threads write the run's record.
                 raise Killed
-            return put(*args, **keywords)
+            return put(store, *args, **keywords)
 
         with monkeypatch.context() as patch:
             patch.setattr(LocalStore, "put", dying)
