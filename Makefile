@@ -7,7 +7,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.venv/minio/bin
 
-.PHONY: demo test test-long test-compat test-frameworks test-install test-slurm test-floors test-newest lint bench bench-samples bench-scale chaos minio docs notebooks wheel
+.PHONY: demo test test-long test-exhaustive test-compat test-frameworks test-install test-slurm test-floors test-newest lint bench bench-samples bench-scale chaos minio docs notebooks wheel
 
 # Starts afresh, so that the chosen engine does all the work.
 demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
@@ -15,10 +15,13 @@ demo: .venv/has-demo $(if $(filter dask beam,$(ENGINE)),.venv/has-$(ENGINE))
 	$(BIN)/python pipelines/demo.py --engine $(ENGINE)
 
 test: .venv/has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not install and not long and not frameworks and not compat and not slurm and not smoke"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not install and not long and not exhaustive and not frameworks and not compat and not slurm and not smoke"
 
 test-long: .venv/has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "long and not install and not frameworks and not compat"
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "long and not exhaustive and not install and not frameworks and not compat"
+
+test-exhaustive: .venv/has-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m exhaustive
 
 # Each file stays on one worker, so that a release writes its scenarios only once.
 test-compat: .venv/has-dev

@@ -91,7 +91,7 @@ def test_an_installed_package_runs_the_demo_job(how):
             [f"env/bin/{command[0]}", *command[1:]], stdout=subprocess.PIPE, text=True, check=True
         ).stdout
 
-    run("pip", "install", "--quiet", "--constraint", str(CHECKOUT / "constraints.txt"), requirement)
+    run("pip", "install", "--quiet", "--no-compile", "--constraint", str(CHECKOUT / "constraints.txt"), requirement)
     for folder in ("configs", "pipelines"):
         shutil.copytree(CHECKOUT / folder, folder)
     package = Path(run("python", "-c", "import arrayflow; print(arrayflow.__path__[0])").strip())

@@ -18,7 +18,9 @@ from tests.support import files, stored
 
 
 @pytest.mark.parametrize(
-    "engine", ["local", *(pytest.param(n, marks=pytest.mark.long) for n in ("dask", "beam"))], indirect=True
+    "engine",
+    ["local", pytest.param("dask", marks=pytest.mark.long), pytest.param("beam", marks=pytest.mark.exhaustive)],
+    indirect=True,
 )
 def test_results_on_real_sea_temperatures_equal_xarrays(engine):
     series = af.plan.copy(OSTIA, "series.zarr", chunks={"time": -1, "latitude": 8})

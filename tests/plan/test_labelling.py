@@ -50,7 +50,7 @@ def in_one_block(build, source):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("engine", ["dask", "beam"], indirect=True)
+@pytest.mark.parametrize("engine", ["dask", pytest.param("beam", marks=pytest.mark.exhaustive)], indirect=True)
 @settings(max_examples=5)
 @given(data=st.data())
 def test_every_engine_gives_what_one_block_does(engine, data):

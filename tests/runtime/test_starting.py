@@ -31,6 +31,7 @@ PLANS = {
     "measure": lambda **more: af.plan.measure(DATA, "out/a.parquet", block=4, **more),
     "crops": lambda **more: af.plan.crops(DATA // 40, "out/a", block=4, **more),
 }
+MANY_MOMENTS = ("zarr3 pyramid", "zarr2 pyramid", "n5 pyramid", "dataset", "append")
 
 
 def moments(build):
@@ -99,7 +100,7 @@ def test_a_run_that_stopped_at_any_moment_is_finished_by_the_next(name):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [name if "precomputed" in name else pytest.param(name, marks=pytest.mark.long) for name in PLANS]
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in MANY_MOMENTS)) for name in PLANS]
 )
 def test_a_plan_is_built_while_its_twin_runs(name):
     *early, end = moments(PLANS[name])
