@@ -73,3 +73,17 @@ def test_the_cache_on_disk_still_serves(extracted, release):
                 json.loads(run_with(code, "-c", READ_THROUGH_THE_CACHE, code, f"{web.url}/a").stdout) == values.tolist()
             )
             assert len(web.requests("read", "a/c/")) == fetches
+
+
+WRITE_THREE_OUTPUTS = """
+import numpy as np, arrayflow as af
+
+copy = af.plan.copy(np.eye(8, dtype="uint8"), "b.zarr", chunks=4)
+af.plan.together(af.plan.pyramid(copy, "p.ome.zarr", levels=2), af.plan.copy(copy, "c.n5")).run()
+"""
+
+
+def test_its_whole_outputs_are_not_called_partly_written(extracted, release):
+    run_with(extracted(release), "-c", WRITE_THREE_OUTPUTS)
+    for url in ("b.zarr", "p.ome.zarr", "c.n5"):
+        assert json.loads(python("-m", "arrayflow", "info", url, "--json").stdout)["partly_written"] is None
