@@ -1,4 +1,7 @@
-"""Tells from the claims of past runs whether an output is only partly written. It needs no plan and reads no chunk."""
+"""Tells whether an output is only partly written. It needs no plan and reads no chunk.
+
+Each run leaves a claim in its target, which says what box the run set out to write and whether it finished.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from arrayflow.geometry import Box
 from arrayflow.runtime import claims, history
 from arrayflow.stores import Store
 
-_PATCHED = "; regions were written since, and a run of the whole plan will tell if they were all that it lacked"
+_PATCHED = "; later runs wrote some regions, which may have completed it; run the whole plan to be sure"
 
 
 def why_partial(store: Store) -> str | None:
@@ -49,7 +52,7 @@ def _unfinished(record: list[claims.Claim]) -> claims.Claim | None:
 
 
 def _progress(store: Store, claim: claims.Claim) -> str:
-    with suppress(ArrayflowError):  # The claim is proof enough.
+    with suppress(ArrayflowError):  # Without the run's record, the claim still shows that it did not finish.
         for run in history.runs_of(store):
             if claim.run.startswith(run.id.rpartition("-")[2]) and run.state != "done":
                 state = {"running": "is under way", "silent": "has gone silent", "stopped": "was stopped"}
@@ -60,7 +63,7 @@ def _progress(store: Store, claim: claims.Claim) -> str:
 
 
 def _gap(folder: Store, record: list[claims.Claim]) -> Box | None:
-    """A box of an array that a plan created, which no plan has claimed and which has no data at its far end."""
+    """A box that no run has set out to write and whose last chunk is absent, if a plan created the array."""
     if not record or not folder.head(MARK).version or (view := stored_view(folder)) is None:
         return None
     for stored in _outside(view.stored_box(view.box), [claim.box for claim in record if not claim.nonce]):
