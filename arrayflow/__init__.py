@@ -14,10 +14,12 @@ from arrayflow.errors import (
     PlanError,
     StoreError,
     TaskError,
+    UnsupportedFunctionError,
 )
 
 # The rest loads when it is first used, so that `arrayflow --help` does not wait for NumPy.
 _HOMES = {
+    "api.lazy": ("Lazy", "lazy", "otsu"),
     "array.cache": ("Cache",),
     "array.creating": ("create",),
     "array.handle": ("Array",),
@@ -37,6 +39,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from arrayflow import plan
+    from arrayflow.api.lazy import Lazy, lazy, otsu
     from arrayflow.array.cache import Cache
     from arrayflow.array.creating import create
     from arrayflow.array.handle import Array
@@ -55,7 +58,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("plan", "beam", "checkpoint", "dask", "samples", "xarray"):
+        if name in ("plan", "beam", "checkpoint", "dask", "extend", "samples", "xarray"):
             return importlib.import_module(f"arrayflow.{name}")
         for home, names in _HOMES.items():
             if name in names:
@@ -79,6 +82,7 @@ __all__ = [
     "CorruptDataError",
     "ExistsError",
     "FailedTask",
+    "Lazy",
     "NotFoundError",
     "Plan",
     "PlanError",
@@ -89,11 +93,14 @@ __all__ = [
     "StoreError",
     "TaskError",
     "Transaction",
+    "UnsupportedFunctionError",
     "Verification",
     "clean",
     "concatenate",
     "create",
+    "lazy",
     "open",
+    "otsu",
     "plan",
     "preview",
     "runs",

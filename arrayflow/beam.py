@@ -31,7 +31,7 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.axes import PerAxis, Region, cell_shape, find_region, per_axis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.identity.encoding import checksum
-from arrayflow.plan.blocks import Sizing
+from arrayflow.ops.blocks import Sizing
 from arrayflow.runtime.schedule import scattered
 from arrayflow.stores import Location
 

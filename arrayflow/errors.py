@@ -7,7 +7,8 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -21,6 +22,10 @@ class ConfigError(ArrayflowError, ValueError):
 
 class PlanError(ConfigError):
     """A plan cannot work as it was asked for."""
+
+
+class UnsupportedFunctionError(PlanError, TypeError):
+    """A function, or one of its keywords, does not work on a Lazy. Callers catch it as either parent."""
 
 
 class RowError(ConfigError, IndexError):
@@ -87,6 +92,21 @@ class TaskError(ArrayflowError):
 
 class TargetExistsError(ExistsError, PlanError):
     """A plan's target holds other data. Callers catch it as either parent."""
+
+
+class Terminated(SystemExit):
+    """SIGTERM arrived. It may be raised inside a user's function, where it must not be taken for `sys.exit`."""
+
+
+@contextmanager
+def as_plan_errors() -> Iterator[None]:
+    """Meanwhile each refusal of an argument is a PlanError, which is what building a plan raises."""
+    try:
+        yield
+    except PlanError:
+        raise
+    except ConfigError as error:
+        raise PlanError(*error.args).with_traceback(error.__traceback__) from error.__cause__
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -31,7 +31,9 @@ def indexed(view: View, key: Any, outer: bool = False) -> View:
     view = view.remap(view.map.index(basic))
     if selection is None:
         return view
-    spec, selection = _result_spec(view, selection), selection.through(Selection.of(view.map))
+    spec, stored = selected_spec(view.spec, view.chunks.cell, selection), view.volume.spec
+    spec = replace(spec, dtype=stored.dtype, fill_value=stored.fill_value)
+    selection = selection.through(Selection.of(view.map))
     source = replace(View.of(view.volume), producer=view.producer)
     if isinstance(view.volume, Gathered):
         source, selection = view.volume.inputs[0], selection.through(view.volume.selection)
@@ -41,11 +43,7 @@ def indexed(view: View, key: Any, outer: bool = False) -> View:
 class Gathered(DerivedVolume):
     def __init__(self, spec: Spec, source: View, selection: Selection) -> None:
         """`source` is all of a volume."""
-        items = [
-            item if isinstance(item, Line) else (item.shape, checksum(np.ascontiguousarray(item).reshape(-1).data))
-            for item in selection.items
-        ]
-        super().__init__("selection", spec, [source], (selection.shape, items))
+        super().__init__("selection", spec, [source], selection_digest(selection))
         self.selection = selection
 
     @property
@@ -106,10 +104,19 @@ class Gathered(DerivedVolume):
         return tuple(tile)
 
 
-def _result_spec(view: View, selection: Selection) -> Spec:
+def selection_digest(selection: Selection) -> object:
+    """What stands for a selection in a fingerprint."""
+    items = [
+        item if isinstance(item, Line) else (item.shape, checksum(np.ascontiguousarray(item).reshape(-1).data))
+        for item in selection.items
+    ]
+    return selection.shape, items
+
+
+def selected_spec(source: Spec, cell: Index, selection: Selection) -> Spec:
     """Sliced axes keep their coordinates. One that a single array indexes keeps its name, and the others have none."""
     lines = {item.axis: axis for axis, item in enumerate(selection.items) if isinstance(item, Line)}
-    spec = view.spec.take(tuple(map(lines.get, range(len(selection.shape)))))
+    spec = source.take(tuple(map(lines.get, range(len(selection.shape)))))
     dims, chunks = list(spec.frame.dims), list(spec.chunks)
     free = [axis for axis in range(len(dims)) if axis not in lines]
     for axis in free:
@@ -117,10 +124,7 @@ def _result_spec(view: View, selection: Selection) -> Spec:
         for n, item in enumerate(selection.items):
             if not isinstance(item, Line) and item.shape[axis] == size and (size != 1 or len(free) == 1):
                 users += [n] * (1 if item.size == size else 2)
-        dims[axis] = view.frame.dims[users[0]] if len(users) == 1 else None
-        usual = view.chunks.cell[users[0]] if len(users) == 1 else 64 if len(dims) > 1 else 2**16
+        dims[axis] = source.frame.dims[users[0]] if len(users) == 1 else None
+        usual = cell[users[0]] if len(users) == 1 else 64 if len(dims) > 1 else 2**16
         chunks[axis] = max(min(size, usual), 1)
-    stored, frame = view.volume.spec, replace(spec.frame, dims=tuple(dims))
-    return replace(
-        spec, shape=selection.shape, chunks=tuple(chunks), frame=frame, dtype=stored.dtype, fill_value=stored.fill_value
-    )
+    return replace(spec, shape=selection.shape, chunks=tuple(chunks), frame=replace(spec.frame, dims=tuple(dims)))

@@ -20,18 +20,35 @@ def read_padded(view: View, box: Box, modes: tuple[str, ...], constant: Any, tra
     if view.box.contains(box):
         return view.read(box, trace, None if view.casts else borrow(box.shape, view.dtype))
     out = borrow(box.shape, view.dtype)
-    paddings = _paddings(view.box, box, modes)
-    for reads in itertools.product(*(padding.reads for padding in paddings)):
-        part = Box((r.start for _, r in reads), (r.stop for _, r in reads)).shift(view.box.start)
-        view.read(part, trace, out[tuple(slice(at, at + len(r)) for at, r in reads)])
+    for part, places in padded_parts(view.box, box, modes):
+        view.read(part, trace, out[places])
+    fill_margins(out, view.box, box, modes, constant)
+    return out
+
+
+def padded_parts(bounds: Box, box: Box, modes: tuple[str, ...]) -> list[tuple[Box, tuple[Any, ...]]]:
+    """The boxes inside `bounds` that a padded block is read from, each with its index in that block."""
+    if bounds.contains(box) or "wrap" not in modes:
+        return [(inside := box.intersect(bounds), inside.within(box))]
+    return [
+        (
+            Box((r.start for _, r in reads), (r.stop for _, r in reads)).shift(bounds.start),
+            (*(slice(at, at + len(r)) for at, r in reads), ...),
+        )
+        for reads in itertools.product(*(padding.reads for padding in _paddings(bounds, box, modes)))
+    ]
+
+
+def fill_margins(block: NDArray[Any], bounds: Box, box: Box, modes: tuple[str, ...], constant: Any) -> None:
+    """Fill the rest of a padded block, once its `padded_parts` are in it."""
+    paddings = [] if bounds.contains(box) else _paddings(bounds, box, modes)
     for axis, padding in enumerate(paddings):
         if padding.sources is not None:
-            along = np.moveaxis(out, axis, 0)
+            along = np.moveaxis(block, axis, 0)
             along[padding.missing] = along[padding.sources]
     for axis, padding in enumerate(paddings):
         if padding.sources is None:
-            np.moveaxis(out, axis, 0)[padding.missing] = constant
-    return out
+            np.moveaxis(block, axis, 0)[padding.missing] = constant
 
 
 def padded_reach(bounds: Box, box: Box, modes: tuple[str, ...]) -> Box:

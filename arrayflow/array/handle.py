@@ -26,7 +26,7 @@ from arrayflow.array.reduction import Method
 from arrayflow.array.resizing import resize
 from arrayflow.array.trace import Trace, users_read
 from arrayflow.array.transactions import Transaction, bound, is_bound
-from arrayflow.array.view import View
+from arrayflow.array.view import Capturable, View
 from arrayflow.array.volume import Order
 from arrayflow.errors import ConfigError, UnwritableError, require
 from arrayflow.geometry import Box, Dims, Index
@@ -34,10 +34,9 @@ from arrayflow.geometry.axes import PerAxis, find_axes, is_sequence, per_axis, w
 from arrayflow.geometry.keys import relative_key
 from arrayflow.geometry.sizes import format_bytes
 from arrayflow.identity.encoding import digest
-from arrayflow.identity.objects import Tracked
 
 
-class Array(Tracked):
+class Array(Capturable):
     """A stored array, or a lazy view of one. Get one from `af.open`, `af.create` or a plan's `output`."""
 
     __slots__ = ("_view",)
@@ -299,12 +298,8 @@ class Array(Tracked):
         dims = f" dims={self.dims}" if self.dims else ""
         return f"<Array {self.url!r} shape={self.shape}{dims} {self.dtype} ({format_bytes(self.nbytes)})>"
 
-    def _hashed(self, portable: bool) -> object:
-        view = self._view
-        if portable:
-            places = {base.volume.identity: str(n) for n, base in enumerate(view.bases) if base.volume.store}
-            return digest(view.volume.meaning(), view.placement, aliases=places)
-        return view.volume.identity, view.placement, *(each.meaning() for each in view.volumes if each.is_computed)
+    def _captured(self) -> View:
+        return self._view
 
     def _values(self, data: ArrayLike) -> NDArray[Any]:
         values = named_like(data, self._view.frame.dims, self.url)

@@ -45,7 +45,7 @@ def stack(arrays: Sequence[Array | NDArray[Any]], axis: int = 0, *, dim: str | N
 class Joined(DerivedVolume):
     """Each input is like an object with a version, so adding or replacing one leaves the tasks on the others done."""
 
-    is_join = True
+    is_join = notes_versions = True
 
     def __init__(self, views: Sequence[View], axis: int, dim: str | None) -> None:
         self.axis, self._ends = axis, list(itertools.accumulate(view.box.shape[axis] for view in views))

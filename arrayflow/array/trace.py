@@ -52,6 +52,8 @@ class Trace:
         self.needs_latest = False  # whether a cache has to check its chunks, whatever staleness it allows
         self.shapes: dict[object, Index] = {}  # of the arrays that have been confirmed
         self.counts: Counter[str] = Counter()
+        self.files: Callable[[], Mapping[str, str]] = dict
+        """Gives the versions of the files in `depends_on`, which a task then depends on."""
         self._threads = threads or cores()
         self.spare = spare
         self._stop = stop
@@ -88,6 +90,12 @@ class Trace:
     def helper(self) -> Trace:
         """A trace for part of this one's reads, on one thread."""
         own = Trace(threads=1)
+        own.needs_latest, own.aliases = self.needs_latest, self.aliases
+        return own
+
+    def shared(self) -> Trace:
+        """A trace for the reads that this one's task shares with other tasks."""
+        own = Trace(threads=1, spare=self.spare, stop=self._stop)
         own.needs_latest, own.aliases = self.needs_latest, self.aliases
         return own
 

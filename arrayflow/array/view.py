@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +15,13 @@ from arrayflow.array.patches import Edit, Patch
 from arrayflow.array.relay import Relay
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
-from arrayflow.array.volume import Sink, Volume
+from arrayflow.array.volume import HeldVolume, Sink, Volume
 from arrayflow.buffers import borrow
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Grid, Index, IndexMap
+from arrayflow.geometry.estimates import Costs, estimated, summed
+from arrayflow.identity.encoding import digest
+from arrayflow.identity.objects import Tracked
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -43,7 +47,8 @@ class View:
 
     @property
     def chunks(self) -> Grid:
-        return self.map.grid(self.volume.spec.chunks)
+        grid = self.volume.read_grid
+        return self.map.grid(grid.cell, grid.anchor)
 
     @property
     def objects(self) -> Grid:
@@ -88,7 +93,8 @@ class View:
 
     @property
     def joins(self) -> list[Volume]:
-        return [volume for volume in self.volumes if volume.is_join]
+        """The volumes under it that note versions of their own."""
+        return [volume for volume in self.volumes if volume.notes_versions]
 
     def reach(self, box: Box) -> list[Part]:
         """What reading `box` takes of the bases, at most."""
@@ -103,11 +109,24 @@ class View:
         """Whether each chunk is an object of its own, so that a task's receipt grows with the chunks it reads."""
         return any(isinstance(base.volume, StoredVolume) and not base.volume.spec.shards for base in self.bases)
 
-    def requests(self, blocks: Grid, halo: Index | None = None) -> int:
-        """About how many requests it takes to read each of `blocks`."""
-        if not isinstance(self.volume, StoredVolume):
-            return blocks.count
-        return self.objects.touched_by(blocks, halo) * (2 if self.volume.spec.shards else 1)
+    def cost(self, blocks: Grid, halo: Index | None = None) -> tuple[int, int]:
+        """About how many bytes, before compression, and how many requests it takes to read all of `blocks`."""
+        volume = self.volume
+        if not blocks.count or isinstance(volume, HeldVolume):
+            return 0, 0
+        if volume.is_computed and volume.notes_versions:
+            margin = halo or (0,) * self.box.ndim
+
+            def of_block(box: Box) -> Costs:
+                return volume.cost(self.map.crop(box.grow(margin).intersect(self.box)).ranges())
+
+            return summed(estimated(of_block, blocks))
+        touched = self.chunks.touched_by(blocks, halo)
+        if not isinstance(volume, StoredVolume):
+            return touched * volume.spec.chunk_bytes, blocks.count
+        return touched * volume.spec.chunk_bytes, self.objects.touched_by(blocks, halo) * (
+            2 if volume.spec.shards else 1
+        )
 
     def relay_to(self, target: View) -> Relay | None:
         """A relay for copying this view to the same coordinates of `target`, if their chunks are interchangeable."""
@@ -139,7 +158,9 @@ class View:
     def is_absent(self, box: Box, trace: Trace) -> bool:
         """Whether nothing is stored in `box`, so that all of it is fill. If so, that counts as a read."""
         volume = self.volume
-        return bool(box.size) and isinstance(volume, StoredVolume) and volume.is_absent(self.keys(box), trace)
+        if box.size and isinstance(volume, StoredVolume):
+            return volume.is_absent(self.keys(box), trace)
+        return bool(box.size) and volume.holds_only_fill(self.map.crop(box).ranges(), trace)
 
     def present(self, data: NDArray[Any]) -> NDArray[np.bool_]:
         """False where an element that was read from this view is missing. It broadcasts to the data."""
@@ -206,3 +227,24 @@ class View:
 
 
 Part = tuple[View, Box]
+
+
+class Capturable(Tracked):
+    """An Array or a Lazy. A user's function may hold one, and what it reads of it is then tracked like a source."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def read(self) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _captured(self) -> View:
+        """The view that `read` reads."""
+
+    def _hashed(self, portable: bool) -> object:
+        view = self._captured()
+        if portable:
+            places = {base.volume.identity: str(n) for n, base in enumerate(view.bases) if base.volume.store}
+            return digest(view.volume.meaning(), view.placement, aliases=places)
+        known_as = view.box if view.volume.is_computed and view.volume.notes_versions else view.volume.identity
+        return known_as, view.placement, *(each.meaning() for each in view.volumes if each.is_computed)

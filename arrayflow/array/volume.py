@@ -19,7 +19,8 @@ from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, UnwritableError
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Dims, Frame, Index, Ranges
+from arrayflow.geometry import Box, Dims, Frame, Grid, Index, Ranges
+from arrayflow.geometry.estimates import Costs
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import Store, Version
 
@@ -53,9 +54,13 @@ class Volume(ABC):
     """The views that it is made from, if it stores nothing itself."""
     cache: Cache | None = None
     is_join = False
-    """Whether its reads note which input each element came from, under versions of its own."""
+    """Whether it is a concatenation, whose inputs may differ in their attributes."""
+    notes_versions = False
+    """Whether it stores nothing, but notes versions of its own in receipts, which say how a read was put together."""
     is_computed = False
-    """Whether a user's function gives its values, so that its meaning can change."""
+    """Whether an expression or a user's function gives its values, so that its inputs' attributes are not its own."""
+    is_intermediate = False
+    """Whether a plan stores it in scratch, only for its own later steps."""
     is_keyed_by_reads = False
     """Whether each read has a key of its own, so that `keys` of a part of it are not among those that it noted."""
     attributes: Mapping[str, Any] = {}
@@ -79,6 +84,10 @@ class Volume(ABC):
     def keys(self, ranges: Ranges) -> Iterable[str]:
         """The objects that hold those elements."""
         return ()
+
+    def holds_only_fill(self, ranges: Ranges, trace: Trace) -> bool:
+        """Whether that is known of those elements without reading them. If so, that counts as a read."""
+        return False
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {}
@@ -128,6 +137,15 @@ class Volume(ABC):
     @property
     def order(self) -> Order:
         return "C"
+
+    @property
+    def read_grid(self) -> Grid:
+        """The cells that it takes the same work to read a part of as to read whole, in stored indices."""
+        return Grid.over(Box.of(self.spec.shape), self.spec.chunks)
+
+    def cost(self, ranges: Ranges) -> Costs:
+        """What a read takes of the inputs of a volume that is computed."""
+        return {}
 
     @property
     def axes_in_a_file(self) -> Sequence[int]:

@@ -30,13 +30,12 @@ from apache_beam.metrics import Metrics, MetricsFilter
 from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptions, PipelineOptions, StandardOptions
 
 from arrayflow.engines.progress import Progress, showing
-from arrayflow.errors import ConfigError, TaskError
+from arrayflow.errors import ConfigError, TaskError, Terminated
+from arrayflow.expr.resources import beam_hints
 from arrayflow.runtime.plan import Placement
 from arrayflow.runtime.reports import COUNTERS
-from arrayflow.runtime.resources import beam_hints
 from arrayflow.runtime.schedule import R, Schedule, task_error
 from arrayflow.runtime.tally import MOST_FAILURES, Tally, total
-from arrayflow.runtime.termination import Terminated
 
 NAMESPACE = "arrayflow"
 POLL_SECONDS = 15.0

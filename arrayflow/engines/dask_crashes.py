@@ -19,8 +19,8 @@ import distributed
 
 from arrayflow.engines.progress import Progress
 from arrayflow.errors import TaskError
+from arrayflow.expr.resources import dask_resources
 from arrayflow.runtime.failures import Failure
-from arrayflow.runtime.resources import dask_resources
 from arrayflow.runtime.schedule import Schedule, failed
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
 

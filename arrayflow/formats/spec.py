@@ -81,6 +81,14 @@ class Spec:
             frame=self.frame.take(axes),
         )
 
+    def with_dtype(self, dtype: np.dtype[Any]) -> Spec:
+        """The spec for other values in the same places. Their fill value is zero, unless the dtype stays."""
+        if dtype == self.dtype:
+            return self
+        return replace(
+            self, dtype=dtype, fill_value=np.zeros((), dtype)[()], kind=self.kind if dtype.kind in "iu" else "image"
+        )
+
     def check_stored(self) -> None:
         """Raise ValueError for sizes that no stored array can have."""
         if not 0 < len(self.shape) == len(self.chunks) <= MAX_AXES:

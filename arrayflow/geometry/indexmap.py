@@ -110,12 +110,13 @@ class IndexMap:
         spread: tuple[Any, ...] = tuple(slice(None) if a in self.axes else None for a in range(len(self.start)))
         return data[(*spread, ...)]
 
-    def grid(self, cell: Index) -> Grid:
-        """A stored grid of `cell` as the view sees it. It is exact where the step is 1."""
+    def grid(self, cell: Index, corner: Index | None = None) -> Grid:
+        """A stored grid with a cell at `corner`, or at zero, as the view sees it. It is exact where the step is 1."""
         cells, anchor = [], []
+        start = self.start if corner is None else tuple(map(int.__sub__, self.start, corner))
         for stored, origin, step in zip(self.axes, self.box.start, self.steps, strict=True):
             cells.append(1 if stored is None else -(-cell[stored] // abs(step)))
-            anchor.append(origin if stored is None or step != 1 else origin - self.start[stored] % cell[stored])
+            anchor.append(origin if stored is None or step != 1 else origin - start[stored] % cell[stored])
         return Grid(self.box, tuple(cells), tuple(anchor))
 
     def frame(self, stored_frame: Frame, stored_origin: Index) -> Frame:

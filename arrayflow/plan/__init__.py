@@ -4,6 +4,7 @@ from arrayflow.plan.append import append
 from arrayflow.plan.blend import blend
 from arrayflow.plan.copy import copy
 from arrayflow.plan.downsample import downsample
+from arrayflow.plan.expressions import compute, store
 from arrayflow.plan.filters import distance, gaussian, median, morphology
 from arrayflow.plan.ingest.crops import crops
 from arrayflow.plan.jobs import job_schema, load
@@ -21,6 +22,7 @@ from arrayflow.plan.watershed import watershed
 __all__ = [
     "append",
     "blend",
+    "compute",
     "copy",
     "crops",
     "distance",
@@ -38,6 +40,7 @@ __all__ = [
     "relabel",
     "segment",
     "segment_with",
+    "store",
     "together",
     "watershed",
 ]

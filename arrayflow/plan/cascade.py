@@ -20,9 +20,9 @@ from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
 from arrayflow.array.reduction import Reduction
 from arrayflow.array.view import View
+from arrayflow.expr.mask import Mask, masked
 from arrayflow.geometry import Box, Grid, Index
-from arrayflow.plan.blocks import Sizing
-from arrayflow.plan.mask import Mask, masked
+from arrayflow.ops.blocks import Sizing
 from arrayflow.plan.sparse import shares_fill
 from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 
@@ -75,14 +75,15 @@ class Cascade:
             return found if owned == uncut else replace(found, whole=lambda: self._task(uncut, tile))
 
         reads = replace(sizing.unit, cell=tile).restrict(self.reads(regions))
+        read, requests = self.source.cost(reads)
         cost = Cost(
             whole[0].cell,
             sizing.peak(block) + self._memory(block, tile) - self._memory(block, self._least_tile()),
-            read=self.source.chunks.touched_by(reads) * self.source.volume.spec.chunk_bytes,
+            read=read,
             written=sum(
                 grid.bounds.size * view.dtype.itemsize for grid, (view, _) in zip(grids, self.outputs, strict=True)
             ),
-            requests=self.source.requests(reads)
+            requests=requests
             + sum(view.objects.restrict(region).count for (view, _), region in zip(self.outputs, regions, strict=True)),
         )
         return Stage(name, positions.count, task, cost, blocks=grids[0] if len(grids) == 1 else None)

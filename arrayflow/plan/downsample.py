@@ -6,15 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+import numpy as np
+
 from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.reduction import Method, Reduction, reducible, window_of
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.errors import ConfigError
+from arrayflow.expr.coarsening import Coarsen
+from arrayflow.expr.node import Node
+from arrayflow.expr.storing import AsStored
+from arrayflow.expr.volume import node_of_view
 from arrayflow.geometry import Box
 from arrayflow.geometry.axes import PerAxis
 from arrayflow.identity.encoding import Named
-from arrayflow.plan.blocks import keep_or_choose
+from arrayflow.ops.blocks import keep_or_choose
+from arrayflow.ops.write import stored_in
 from arrayflow.plan.cascade import Cascade
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Labelled, Options, Request
@@ -25,7 +32,7 @@ from arrayflow.runtime.plan import Plan
 @following
 def downsample(
     source: Labelled,
-    target: Destination,
+    target: Destination | None = None,
     *,
     factors: PerAxis[int] | None = None,
     method: Method | None = None,
@@ -54,7 +61,7 @@ def downsample(
 
 
 def downsampling(
-    request: Request, view: View, target: Destination, *, factors: Any, method: str | None, nodata: Any
+    request: Request, view: View, target: Destination | None, *, factors: Any, method: str | None, nodata: Any
 ) -> Operation:
     spec, dims = view.spec, view.frame.dims
     reduction = Reduction.of(method, nodata, view, request.options.get("kind"), request.rounding)
@@ -87,6 +94,16 @@ class Downsample(Operation):
     def needs(self, region: Box) -> list[Part]:
         mask = self.cascade.result_mask
         return [(self.cascade.source, self.cascade.reads([region])), *([mask.needs(region)] if mask else [])]
+
+    def fused(self) -> Node | None:
+        """As in a Cascade, a wider target gets the mean that it can hold, not one rounded to the source's type."""
+        cascade, url, spec = self.cascade, self.main.volume.url, self.main.spec
+        if cascade.reduction.method == "stride":
+            return None
+        node, rounding = node_of_view(cascade.source), cascade.reduction.rounding
+        if node.dtype != spec.dtype and (np.can_cast(node.dtype, spec.dtype) or spec.dtype.kind in "fc"):
+            node = AsStored(node, node.spec.with_dtype(spec.dtype), url, rounding)
+        return stored_in(self.main, Coarsen(node, cascade.factors[0], cascade.reduction), rounding, cascade.result_mask)
 
     def stages(self, region: Box) -> list[Stage]:
         return [self.cascade.stage("reduce", self.tiling["block"], [region], self.budget)]

@@ -22,13 +22,14 @@ from arrayflow.array.meaning import Meaning
 from arrayflow.array.specs import checked_dtype, derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, suggest
+from arrayflow.expr.calling import Call
 from arrayflow.formats.conventions import ABOUT_VALUES, FILL
 from arrayflow.formats.units import spelled_out
 from arrayflow.geometry import Index
 from arrayflow.geometry.axes import PerAxis, per_axis, real_numbers, whole_numbers
-from arrayflow.plan.calling import Call
+from arrayflow.ops.write import Write
 from arrayflow.plan.following import following
-from arrayflow.plan.map_blocks import MapBlocks, mapping_plan
+from arrayflow.plan.map_blocks import mapping_plan
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.plan.segment.building import checked_threshold
 from arrayflow.runtime.plan import Plan
@@ -49,7 +50,7 @@ _MOST_FOOTPRINT = 4096  # SciPy keeps a table of the square of this.
 @following
 def gaussian(
     source: Source,
-    target: Destination,
+    target: Destination | None = None,
     *,
     sigma: PerAxis[float],
     boundary: PerAxis[str] = "reflect",
@@ -82,7 +83,7 @@ def gaussian(
 @following
 def median(
     source: Source,
-    target: Destination,
+    target: Destination | None = None,
     *,
     size: PerAxis[int],
     boundary: PerAxis[str] = "reflect",
@@ -104,7 +105,7 @@ def median(
 @following
 def morphology(
     source: Source,
-    target: Destination,
+    target: Destination | None = None,
     *,
     operation: Morphology,
     radius: PerAxis[int] = 1,
@@ -138,7 +139,7 @@ def morphology(
 @following
 def distance(
     source: Source,
-    target: Destination,
+    target: Destination | None = None,
     *,
     max_distance: float,
     threshold: float | None = None,
@@ -208,7 +209,7 @@ def _with_coding(given: View, view: View) -> Inheritance:
     )
 
 
-def _is_whole(request: Request, target: Destination) -> bool:
+def _is_whole(request: Request, target: Destination | None) -> bool:
     """Whether results are stored as integers, and so are rounded to the nearest."""
     return (
         checked_dtype(target.dtype if isinstance(target, Array) else request.options.get("dtype") or float).kind != "f"
@@ -239,7 +240,7 @@ def _filter(
     keywords: dict[str, Any],
     view: View,
     place: Inheritance,
-    target: Destination,
+    target: Destination | None,
     halo: list[int],
     dtype: np.dtype[Any] | None = None,
     **edges: Any,
@@ -251,7 +252,17 @@ def _filter(
         functools.partial(function, meaning=view.meaning) if view.meaning else function, 1, keywords, None, 1
     )
     return mapping_plan(
-        request, MapBlocks, call, (view,), target, halo=halo, inherits=inherits, working=working, place=place, **edges
+        request,
+        Write,
+        call,
+        (view,),
+        target,
+        keeps_zero=function is not _distance or keywords["threshold"] is None,
+        halo=halo,
+        inherits=inherits,
+        working=working,
+        place=place,
+        **edges,
     )
 
 

@@ -27,6 +27,7 @@ _PATHS = {
     "scratch",
     "depends_on",
     "mapping",
+    "inputs",
 }
 
 
@@ -43,7 +44,9 @@ def following(builder: Callable[P, Plan]) -> Callable[P, Plan]:
         first = operations_of(plan)[0]
 
         def again() -> Plan:
-            arguments = {name: _renewed(value) if name in _PATHS else value for name, value in kept.items()}
+            arguments = {
+                name: _renewed(value) if name in _PATHS and name != "mapping" else value for name, value in kept.items()
+            }
             if arguments.get("kwargs") and first.function:
                 arguments["kwargs"] = first.function.definition.kwargs()
             rebuilt: Plan = builder(**arguments)  # type: ignore[call-arg]
@@ -66,13 +69,15 @@ def _kept(value: Any, is_path: bool) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_kept(each, is_path) for each in value)
     if type(value) is dict:
-        return dict(value)
+        return {key: _kept(each, is_path) for key, each in value.items()} if is_path else dict(value)
     return os.path.abspath(os.path.expanduser(value)) if is_path and _is_path(value) else value
 
 
 def _renewed(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_renewed, value))
+    if type(value) is dict:
+        return {key: _renewed(each) if isinstance(each, Plan) else each for key, each in value.items()}
     return renewed(value) if isinstance(value, Plan) else value
 
 

@@ -17,17 +17,17 @@ from arrayflow.array.specs import derive_spec
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.errors import ConfigError, warn
+from arrayflow.expr.mask import Mask
 from arrayflow.formats import ome
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
 from arrayflow.geometry import Box, Index
 from arrayflow.geometry.axes import PerAxis, find_region, is_sequence, whole_numbers
 from arrayflow.geometry.grid import round_up
 from arrayflow.identity.encoding import Named
-from arrayflow.plan.blocks import BLOCK_BYTES, FEWEST_TASKS, keep_or_choose
+from arrayflow.ops.blocks import BLOCK_BYTES, FEWEST_TASKS, keep_or_choose
 from arrayflow.plan.cascade import Cascade
 from arrayflow.plan.following import following
 from arrayflow.plan.image import Image, fixed_axes, image_around, image_axes, new_paths
-from arrayflow.plan.mask import Mask
 from arrayflow.plan.request import Labelled, Options, Request, warn_unless_ome
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.operation import Operation, Part, Stage

@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
 from arrayflow.errors import ConfigError, ConflictError, suggest
+from arrayflow.expr.calling import Call
+from arrayflow.expr.functions import UserFunction
 from arrayflow.formats.parquet import read_table
 from arrayflow.identity.encoding import checksum, digest
-from arrayflow.plan.calling import Call
+from arrayflow.ops.write import Write
 from arrayflow.plan.following import following
-from arrayflow.plan.map_blocks import MapBlocks, mapping_plan
+from arrayflow.plan.map_blocks import mapping_plan
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
-from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.plan import Plan, only_step
 from arrayflow.stores import Store, open_store
 
@@ -35,7 +36,7 @@ _WAYS = "a dict, a pair of arrays, an array whose index is the old id, or a tabl
 @overlaid
 def relabel(
     source: Source,
-    target: Destination,
+    target: Destination | None = None,
     *,
     mapping: Any,
     columns: Sequence[str] | None = None,
@@ -67,16 +68,16 @@ def relabel(
         plan = mapping_plan(request, Relabel, call, (view,), target, inherits=inherits, working=24)
         operation = only_step(plan)
         assert isinstance(operation, Relabel)
-        if operation.in_place and operation.mask:
+        if operation.in_place and options.get("mask") is not None:
             raise ConfigError("in place, mask= would erase every label outside it; use region=, or another target")
         operation.check()
         return plan
 
 
 @dataclass(eq=False, kw_only=True)
-class Relabel(MapBlocks):
+class Relabel(Write):
     def check(self) -> None:
-        lookup = self.function.provider.current().callables.setup
+        lookup = self.function and self.function.provider.current().callables.setup
         assert isinstance(lookup, _Lookup)
         if self.main.dtype.kind not in "iu":
             raise ConfigError(f"labels are integers, but the target is {self.main.dtype}; use {lookup.dtype}")

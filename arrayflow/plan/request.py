@@ -6,6 +6,7 @@ import functools
 import inspect
 import json
 import os
+import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.api.lazy import Lazy, node_of
+from arrayflow.api.unstored import UnstoredPlan
 from arrayflow.array.attributes import checked_attributes, writable
 from arrayflow.array.creating import missing_groups, with_place_format
 from arrayflow.array.fitting import Arrangement, arrangement, chosen_format, seen_as
@@ -34,6 +37,9 @@ from arrayflow.datasets.labelled import from_xarray, is_labelled
 from arrayflow.datasets.links import GRID_MAPPING
 from arrayflow.datasets.many import is_file_list, listed, open_files, open_group
 from arrayflow.errors import ConfigError, GroupError, PlanError, warn
+from arrayflow.expr.calling import checked_files
+from arrayflow.expr.mask import Mask
+from arrayflow.expr.node import Node
 from arrayflow.formats import ome
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.documents import dump_document, read_document
@@ -45,18 +51,19 @@ from arrayflow.geometry import Box, Dims, Frame, Index
 from arrayflow.geometry.axes import Axes, PerAxis, Region, cell_shape, find_axes, find_region, is_whole, per_axis
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
 from arrayflow.identity.encoding import digest
-from arrayflow.plan.mask import Mask
+from arrayflow.ops.barriers import Barriers
 from arrayflow.plan.repairing import repaired
 from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.intermediate import as_intermediate, nowhere
+from arrayflow.runtime.intermediate import named as named_intermediate
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import overlap
-from arrayflow.runtime.plan import Plan, only_step, renewed
-from arrayflow.runtime.table import TableTarget
+from arrayflow.runtime.plan import Plan, only_step, renewed, result_view
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Location, Store, open_store
 from arrayflow.stores.urls import shared_options
 
-Source = Location | Array | Plan | NDArray[Any]
+Source = Location | Array | Lazy | Plan | NDArray[Any]
 Labelled = Source | Any
 """A source that may also be a dataset: a Zarr group, one or many NetCDF files, or an xarray Dataset or DataArray."""
 Destination = Location | Array
@@ -98,6 +105,7 @@ class Request:
             own = [name for name in inspect.signature(builder).parameters if name != "options"]
             check_keywords(self.name, options, [*own, *Options.__annotations__])
             self.budget = parse_bytes("memory", "512MiB" if options.get("memory") is None else options["memory"])
+            self.barriers = Barriers(self.budget)
             others = [options.get(name) for name in ("mask", "like", "scratch")]
             sources = tuple(each for source in sources for each in (source if is_file_list(source) else [source]))
             self.options_for = shared_options(options.get("storage_options"), target, *sources, *others)
@@ -115,23 +123,30 @@ class Request:
         return self.options.get("dtype") is not None
 
     def view(self, value: Source, role: str = "source") -> View:
-        if is_labelled(value) or (isinstance(value, Plan) and isinstance(only_step(value), Bundle)):
+        if is_labelled(value):
             raise ConfigError(f"the {role} of {self.name} is one array, not a dataset; give a variable's path or Array")
+        if isinstance(value, Lazy):
+            return self._expression(node_of(value), role)
         if isinstance(value, Plan):
-            if isinstance(cast(Operation, only_step(value)).targets[0], TableTarget):
-                raise ConfigError(f"the {role} of {self.name} is an array, but this plan writes a table")
-            value = value.output
+            value = Array(result_view(value, f"the {role} of {self.name}"))
         elif isinstance(value, np.ndarray):
             return View.of(HeldVolume(value))
         elif isinstance(value, str | os.PathLike):
             series = self.options.get("series") if role == "source" else None
             value = open(value, series=series, storage_options=self.options_for(value))
         if not isinstance(value, Array):
-            raise ConfigError(f"a {role} is a path, URL, Array, plan or NumPy array, not {type(value).__name__}")
+            raise ConfigError(f"a {role} is a path, URL, Array, Lazy, plan or NumPy array, not {type(value).__name__}")
         if is_bound(view_of(value)):
             raise ConfigError(f"a plan cannot use {value.url} through a transaction; commit that, and give the array")
         self.sources.append(view_of(value))
         return view_of(value)
+
+    def _expression(self, node: Node, role: str) -> View:
+        # A new target's fill value is what the expression makes of fill, but nobody wants -100 outside a mask.
+        fill = node.spec.fill_value
+        if role == "source" and self.options.get("mask") is not None and node.dtype.kind in "iufcb" and fill == fill:
+            return self.barriers.view(node, spec=replace(node.spec, fill_value=node.dtype.type(0)))
+        return self.barriers.view(node)
 
     def source(self, value: Source, rename: bool = True) -> View:
         """The source's view. It takes the names in `dims=`, so that other keywords can use them."""
@@ -171,6 +186,8 @@ class Request:
                 if keywords["variables"] is not None:
                     raise ConfigError(f"variables= is for a dataset, but {view.volume.url} is one array; leave it out")
                 return view
+        if target is None and self.name != "pyramid":
+            raise ConfigError(f"{self.name} needs a target for a dataset; give it one")
         if not is_labelled(source):
             self.repeat(source, target, keywords)
         if not found.variables:
@@ -211,11 +228,7 @@ class Request:
         return store
 
     def files(self, depends_on: Sequence[Location]) -> tuple[Store, ...]:
-        stores = tuple(open_store(file, options=self.options_for(file)) for file in depends_on)
-        for store in stores:
-            if next(store.walk(), None) is None:
-                raise ConfigError(f"depends_on names {store.url}, which does not exist; check the path")
-        return stores
+        return checked_files(open_store(file, options=self.options_for(file)) for file in depends_on)
 
     def format(self, store: Store, natural: Spec) -> str:
         like = self.options.get("like")
@@ -264,16 +277,19 @@ class Request:
         given = self.options.get("dims")
         return natural.frame.dims if given is None else checked_dims(given, len(natural.shape))
 
-    def target(self, value: Destination, natural: Spec, carry: Inheritance | None = None) -> Target:
+    def target(self, value: Destination | None, natural: Spec, carry: Inheritance | None = None) -> Target:
         """The target for values in `natural.box`. A new one gets the attributes of `carry`."""
         if isinstance(value, Array):
             return self._opened(view_of(value), natural)
-        if not isinstance(value, str | os.PathLike):
+        if not isinstance(value, str | os.PathLike | None):
             raise ConfigError(f"a target is a path, a URL or a writable Array, not {type(value).__name__}")
-        store = self.store(value)
         if natural.format == "tiff" and not (carry and (carry.whole or FILL in carry.added)):
             natural = replace(natural, fill_value=natural.dtype.type(0))  # It does not inherit the no-data value.
-        spec = self.spec(store, natural)
+        if value is None:
+            store = nowhere(uuid.uuid4().hex)
+            spec = derive_spec(natural, {**self.options, "format": "zarr3"})
+            return as_intermediate(self.new_target(store, "", spec, natural, carry))
+        spec = self.spec(store := self.store(value), natural)
         missing_groups(store, spec.format)
         warn_unless_ome(store, f"{self.name} writes one plain array")
         return self.repaired(self.with_wholes(self.new_target(store, "", spec, natural, carry), natural))
@@ -370,6 +386,9 @@ class Request:
         target.check()
 
     def plan(self, operation: Operation) -> Plan:
+        if operation.is_intermediate:
+            named_intermediate(operation, f"{self.name} has no target, and cannot be fused into what reads it")
+            return UnstoredPlan((operation,))
         self.warn_of_tiny_chunks(operation)
         return Plan((operation,))
 

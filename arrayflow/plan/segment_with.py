@@ -12,12 +12,12 @@ import numpy as np
 from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.masked import unmasked
 from arrayflow.errors import ConfigError
+from arrayflow.expr.calling import Call, checked_resources, each_index, listed_files
+from arrayflow.expr.mask import masked
 from arrayflow.geometry import Box, Index
 from arrayflow.geometry.axes import Axes, PerAxis, find_axes, per_axis, real_numbers, whole_numbers
 from arrayflow.identity.encoding import Named
-from arrayflow.plan.calling import Call, Calling, checked_resources, each_index, listed_files
 from arrayflow.plan.following import following
-from arrayflow.plan.mask import masked
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.plan.segment import building, faces
@@ -25,7 +25,7 @@ from arrayflow.plan.segment.merging import Merging, scratch_name
 from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered
 from arrayflow.plan.segment.rims import from_rims, rims
 from arrayflow.plan.segment.tables import Column, Numbering, Table
-from arrayflow.runtime.operation import Stage, TaskIO
+from arrayflow.runtime.operation import Stage, TaskIO, UserFunctionOp
 from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location
 
@@ -106,7 +106,7 @@ def segment_with(
 
 
 @dataclass(eq=False, kw_only=True)
-class SegmentWith(Calling, Numbered):
+class SegmentWith(UserFunctionOp, Numbered):
     """A part's pieces are the function's objects that reach into it. They are stored, so it is called only once."""
 
     min_overlap: float
@@ -178,7 +178,7 @@ class SegmentWith(Calling, Numbered):
 
     def _called(self, values: Column, under: Box, box: Box, io: TaskIO) -> Column:
         shape = tuple(n for n, free in zip(box.shape, self.joined, strict=True) if free)
-        result = self.call.invoke([values], under, io)
+        result = self.call.invoke([values], under, io.trace)
         if isinstance(result, tuple):
             raise ConfigError("the function returned a tuple; return the labels alone, as in model.eval(block)[0]")
         labels = unmasked(result)

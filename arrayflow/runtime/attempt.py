@@ -33,11 +33,11 @@ class Attempt:
 
     def __init__(self, job: Job, claim: Claim, trace: Trace) -> None:
         self.trace = trace
-        trace.aliases = job.operation.aliases
+        trace.aliases, trace.files = job.operation.aliases, self._files
         self.figures: dict[str, int] = {}
         self._job, self._claim = job, claim
 
-    def run(self, task: Task, earlier: Receipt | None) -> Receipt:
+    def begin(self, task: Task, earlier: Receipt | None) -> None:
         """The order matters: a commit is conditional on a version from before the epoch check and the reads."""
         job, trace = self._job, self.trace
         if not job.operation.in_place:
@@ -45,16 +45,19 @@ class Attempt:
                 self._pin(view.volume.identity, view.volume.versions(view.keys(box)), earlier)
             self._pin(SCRATCH, job.scratch.versions(task.saves), earlier)
         claims.check(job.home, self._claim)
-        context = receipts.context(job, self._claim.run)
         trace.needs_latest = True
         trace.held = [] if task.shard else None
-        task.run(self)
+
+    def end(self, task: Task) -> Receipt:
+        job, trace = self._job, self.trace
         if task.shard and trace.held:
             token = self._claim.token if job.operation.in_place else None
             complete = task.shard.is_whole and not token
             writable(task.writes[0][0].volume).apply(trace.held, trace, token=token, complete=complete)
         outputs = {job.names[volume]: stamps for volume, stamps in trace.stored.items()}
-        return receipts.made(job, task, self._claim, trace, outputs, self.figures, context)
+        return receipts.made(
+            job, task, self._claim, trace, outputs, self.figures, receipts.context(job, self._claim.run)
+        )
 
     def write(self, view: View, box: Box, data: NDArray[Any]) -> None:
         claims.check_and_begin(self._job.home, self._claim)
@@ -112,7 +115,7 @@ class Attempt:
                 self.trace.saw(self._job.identities[known_as], versions, arrays.checksums.get(known_as))
         return arrays
 
-    def files(self) -> Mapping[str, str]:
+    def _files(self) -> Mapping[str, str]:
         # Looked up once, before the first use, so a later change leaves the task stale.
         if FILES not in self.trace.seen:
             versions = self._job.file_versions()

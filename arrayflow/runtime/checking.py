@@ -27,9 +27,13 @@ from arrayflow.stores.lanes import for_each
 
 
 class StatusCheck(Schedule[Status]):
-    def _phases(self, number: int, job: Job) -> list[Phase]:
+    def _step(self, members: list[tuple[int, Job]]) -> list[Phase]:
+        # Intermediate jobs count towards the step that reads them.
+        names = [_name(members[-1][1] if job.operation.is_intermediate else job) for _, job in members]
+        return self._in_turn([(job, self._phases(job, name)) for (_, job), name in zip(members, names, strict=True)])
+
+    def _phases(self, job: Job, step: str) -> list[Phase]:
         standing, reasons = cache(partial(application, job)), Reasons(job, self.settings.run)
-        step = _step(job)
 
         def check(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
             (claim, refusal), found = standing(), receipts.candidates(job, stage, task)
@@ -43,7 +47,7 @@ class StatusCheck(Schedule[Status]):
 
     def _result(self, tally: Tally) -> Status:
         counts = tally.counts
-        reasons: dict[str, dict[str, int]] = {step: {} for step in dict.fromkeys(map(_step, self.jobs))}
+        reasons: dict[str, dict[str, int]] = {_name(job): {} for job in self.jobs if not job.operation.is_intermediate}
         for key, count in sorted(counts.items(), key=lambda each: (-each[1], str(each[0]))):
             if isinstance(key, tuple) and key[1] == "because":
                 reasons[key[0]][key[2]] = count
@@ -56,7 +60,10 @@ class StatusCheck(Schedule[Status]):
 
 
 class Verify(Schedule[Verification]):
-    def _phases(self, number: int, job: Job) -> list[Phase]:
+    def _step(self, members: list[tuple[int, Job]]) -> list[Phase]:
+        return self._in_turn([(job, self._phases(job)) for _, job in members])
+
+    def _phases(self, job: Job) -> list[Phase]:
         standing = cache(partial(application, job))
 
         def check(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
@@ -86,7 +93,7 @@ def state_of(job: Job, found: list[tuple[Task, Receipt]], claim: Claim | None, s
     return "done" if done else "stale" if found else "missing"
 
 
-def _step(job: Job) -> str:
+def _name(job: Job) -> str:
     """Its name in the job file, or else its target."""
     whole = job.operation.whole_step
     return whole.step or (whole.store if isinstance(whole, Bundle) else job.operation.targets[0].folder).url

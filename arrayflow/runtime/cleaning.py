@@ -34,8 +34,10 @@ def clean(url: Location, *, marker_days: float = 7, storage_options: Mapping[str
 
 
 def clean_jobs(jobs: list[Job], marker_days: float) -> Cleaning:
-    targets = [target.store for job in jobs for target in job.operation.targets if target.obstacle() is None]
-    return _clean([job.scratch_area for job in jobs], targets, marker_days)
+    targets = [each.store for job in jobs for each in job.operation.targets if each.obstacle() is None]
+    # An intermediate array with a `scratch=` of its own lies outside the area of the step that reads it.
+    areas = [*(job.scratch_area for job in jobs), *(job.home for job in jobs if job.operation.is_intermediate)]
+    return _clean(areas, targets, marker_days)
 
 
 def _clean(areas: list[Store], arrays: list[Store], marker_days: float) -> Cleaning:

@@ -12,10 +12,10 @@ import warnings
 from arrayflow import system
 from arrayflow.array.attributes import Attributes
 from arrayflow.array.view import View
+from arrayflow.expr.functions import UserFunction
 from arrayflow.identity.encoding import digest
 from arrayflow.identity.fingerprint import fingerprint
 from arrayflow.identity.survey import Opaque
-from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.operation import Operation
 
 MEANING = "the set of missing values of a source"

@@ -32,7 +32,8 @@ def parts_of(operation: Operation) -> dict[str, str]:
         role = f"source {number}" if number < len(operation.sources) else "the target"
         found[f"the view or encoding of {role}"] = f"#{digest(array, aliases=aliases)}"
     for function in operation.functions:
-        prefix = "" if function is operation.function else f"in the virtual array {function.name}, "
+        holder = f"the virtual array {function.name}" if function.is_hashed_alone else function.name
+        prefix = "" if function is operation.function else f"in {holder}, "
         if function.given_version is not None:
             found[prefix + function.version_name] = repr(function.given_version[:_MOST_SHOWN])
         else:

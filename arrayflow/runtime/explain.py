@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import itertools
 
+from arrayflow.array.volume import Volume
+from arrayflow.expr.volume import Computed, summary
 from arrayflow.geometry.sizes import format_bytes, format_shape
+from arrayflow.runtime.intermediate import Intermediate
 from arrayflow.runtime.job import Job
 
+_MOST_SOURCES = 12
 _HEADINGS = ("stage", "tasks", "block", "read", "write", "requests", "scratch", "peak memory a task")
 
 
@@ -40,9 +44,23 @@ def facts(step: list[Job]) -> list[tuple[str, str]]:
     if bundle := operation.bundle:
         sizes = ", ".join(f"{dim} {size:,}" for dim, size in bundle.output.sizes.items())
         return [("from", bundle.source), ("to", f"{bundle.store.url}: {sizes or 'scalars'}")]
-    found = [("from", f"{view.volume.url}: {format_shape(view.box.shape)} {view.dtype}") for view in operation.sources]
-    found += [("to", f"{target.store.url}: {target.description}") for target in operation.targets]
+    found = []
+    for view in operation.sources:
+        inputs = view.volume.inputs if isinstance(view.volume, Computed) else [view]
+        found += [("from", f"{_name(each.volume)}: {format_shape(each.box.shape)} {each.dtype}") for each in inputs]
+    found = list(dict.fromkeys(found))
+    found[_MOST_SOURCES:] = [("from", f"{len(found) - _MOST_SOURCES:,} more")] * (len(found) > _MOST_SOURCES)
+    found += [("fused", text) for text in filter(None, (summary(view) for view in operation.sources))]
+    found += [("to", f"{_name(target.volume)}: {target.description}") for target in operation.targets]
+    if isinstance(volume := operation.targets[0].volume, Intermediate):
+        found.append(("barrier", f"because {volume.reason}"))
+    if leader := operation.leader:
+        found.append(("shares", f"one read with {_name(leader.targets[0].volume)}, where it is counted"))
     return found + [("region", str(job.region))] * (job.region != operation.main.box)
+
+
+def _name(volume: Volume) -> str:
+    return f"scratch {volume.store.name}" if isinstance(volume, Intermediate) else volume.url
 
 
 def rows(step: list[Job]) -> list[tuple[str, ...]]:

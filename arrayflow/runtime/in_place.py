@@ -68,7 +68,7 @@ def recognise(job: Job, record: list[Claim], run: str, again: bool) -> str:
 def described(job: Job) -> Document:
     """What a later run compares itself with. docs/formats.md describes the fields."""
     operation, stored = job.operation, _stored_inputs(job.operation)
-    held = [identity for identity, volume in operation.volumes.items() if not volume.store and not volume.is_join]
+    held = [identity for identity, volume in operation.volumes.items() if not (volume.store or volume.notes_versions)]
     blanks = dict.fromkeys(
         [*held, *(each.hash for one in operation.functions for each in (one.code, one.keywords))], ""
     )

@@ -24,6 +24,10 @@ _MOST_CROWD = 16
 class Job:
     operation: Operation
     region: Box
+    step: int | None = None
+    """In a plan with intermediate arrays or a `store`: equal for the jobs that make one step together."""
+    turn: int = 0
+    """Equal for the jobs of such a step that are joined."""
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -51,12 +55,16 @@ class Job:
     @cached_property
     def scratch_area(self) -> Store:
         """Holds the scratch of whichever operation writes this part of this target."""
+        return self.area_in(self.operation.scratch)
+
+    def area_in(self, scratch: Store | None) -> Store:
+        """Its `scratch_area` with that `scratch=`."""
         operation = self.operation
         view = operation.targets[0].view
         part = None if operation.region == view.box else operation.region
         by_url = digest(self.home.url, view.placement, part)[:16]
-        if operation.scratch:
-            return operation.scratch.child(by_url)
+        if scratch:
+            return scratch.child(by_url)
         # Inside the target, the name lacks the URL so that it survives a move. The first release had it there too.
         root = self.home.child(f"{PRIVATE}/scratch")
         return root.child(by_url if operation.scratch_use and root.names(by_url) else digest(view.placement, part)[:16])
@@ -127,7 +135,7 @@ class Job:
             return 1
         if stage is None:
             return _MOST_CROWD
-        if operation.version or stage.cost.memory is None:
+        if operation.functions or stage.cost.memory is None:
             return 1  # Nobody knows what a user's function takes.
         # A task's requests in flight can take four times its own memory.
         return max(min(operation.budget // (5 * stage.cost.memory or 1), _MOST_CROWD), 1)
@@ -136,4 +144,4 @@ class Job:
         return {digest(file.url)[:16]: digest(sorted(file.walk())) for file in self.operation.files}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Job, (self.operation, self.region)
+        return Job, (self.operation, self.region, self.step, self.turn)

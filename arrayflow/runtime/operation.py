@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -15,13 +15,14 @@ from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part as Part
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
+from arrayflow.expr.calling import Call
+from arrayflow.expr.functions import UserFunction, function_volumes, functions_of
+from arrayflow.expr.node import Node
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.identity.encoding import Aliases, digest
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.target import Target
-from arrayflow.runtime.virtual import Virtual
 from arrayflow.stores import Store
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -49,9 +50,6 @@ class TaskIO(Protocol):
 
     def load(self, name: str) -> Arrays: ...
 
-    def files(self) -> Mapping[str, str]:
-        """The versions of the operation's `files`, which the task now depends on."""
-
 
 class Shard(NamedTuple):
     name: str  # for its receipt
@@ -73,7 +71,9 @@ class Task:
     whole: Callable[[], Task] | None = None
     """For a task that a region cuts: the uncut task, whose receipt is good for this one too."""
     shard: Shard | None = None
-    """For a task that writes a shard that is no box. `box` is then only around its blocks."""
+    """Set for hash-sharded precomputed targets, where one shard holds chunks from all over the volume."""
+    others: tuple[Task, ...] = ()
+    """The tasks of other operations that run together with this one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +101,8 @@ class Stage:
     """With temporary scratch: where this stage has to run so that the later ones can, where they are stale."""
     blocks: Grid | None = None
     """If each task writes one box of one array: those, in the order of the tasks."""
+    place: Box | None = None
+    """For the stage of a joined operation: which of the blocks that they all share it has tasks for."""
     is_light: bool = False
     """Whether it calls no function of the user's, and so needs none of the operation's resources."""
 
@@ -140,6 +142,16 @@ class Operation(ABC):
     member: str = ""  # its name in the bundle
     wave: int = 0  # It may read what the bundle's earlier waves write.
 
+    group: str = ""
+    """Equal for the operations of one `store`, which make one step and may share their reads."""
+    leader: Operation | None = None
+    """The operation that this one has been joined to."""
+
+    def __post_init__(self) -> None:
+        for volume in (volume for view in self.sources for volume in function_volumes(view)):
+            self.files += tuple(file for file in volume.files if file.url not in self.urls)
+            self.resources = {**volume.resources, **self.resources}
+
     @abstractmethod
     def stages(self, region: Box) -> list[Stage]:
         """The stages that write `region`, which lies inside the operation's own."""
@@ -152,6 +164,24 @@ class Operation(ABC):
         """The smallest region in which that block is computed from the same values as in the whole run."""
         return block
 
+    def fused(self) -> Node | None:
+        """For an operation with no target: the node that its readers can compute in its place, if there is one."""
+        return None
+
+    def join(self, others: Sequence[Operation]) -> list[Operation]:
+        """Take on those of the others whose tasks can share its reads, and return them. All then have one tiling."""
+        return []
+
+    def run_together(self, tasks: Sequence[tuple[Operation, Task, TaskIO]]) -> None:
+        """Run the same task of several joined operations, of which this is the first."""
+        for _, task, io in tasks:
+            task.run(io)
+
+    @property
+    def is_intermediate(self) -> bool:
+        """Whether it writes only to scratch, for later steps."""
+        return self.targets[0].volume.is_intermediate
+
     @property
     def main(self) -> View:
         """The output that regions refer to, in the operation's coordinates."""
@@ -160,7 +190,7 @@ class Operation(ABC):
     @property
     def output(self) -> View:
         target = self.targets[0]
-        if target.documents is None:
+        if target.documents is None or self.is_intermediate:
             return replace(target.view.move_to(target.origin), producer=self)
         return replace(View.of(StoredVolume(target.store, target.volume.layout, writable=False)), producer=self)
 
@@ -189,10 +219,9 @@ class Operation(ABC):
 
     @cached_property
     def functions(self) -> list[UserFunction]:
-        """Its own, and those of the virtual arrays that it reads."""
-        volumes = [volume for view in (*self.sources, *self.captured) for volume in view.volumes]
-        virtual = [volume.function for volume in volumes if isinstance(volume, Virtual)]
-        return list(dict.fromkeys(filter(None, [self.function, *virtual])))
+        """Its own, and those of the expressions and virtual arrays that it reads."""
+        others = [function for view in (*self.sources, *self.captured) for function in functions_of(view)]
+        return list(dict.fromkeys(filter(None, [self.function, *others])))
 
     @property
     def scatters(self) -> bool:
@@ -290,3 +319,14 @@ class Operation(ABC):
         found = {identity: self.positions[identity] for identity, volume in self.volumes.items() if volume.store}
         found |= {url: f"file{i}" for i, url in enumerate(self.urls)}
         return found | {each.hash: each.portable for one in self.functions for each in (one.code, one.keywords)}
+
+
+@dataclass(eq=False, kw_only=True)
+class UserFunctionOp(Operation):
+    """An operation that calls a user's function by itself, and not through a node."""
+
+    call: Call
+
+    @property
+    def function(self) -> UserFunction:
+        return self.call.function

@@ -32,7 +32,9 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
         visit(root)
     written = [(target.view, target.view.box) for each in ordered.values() for target in each.targets]
     followers = [each for leader in ordered.values() for each in leader.followers if not _clashes(each, written)]
-    if (count := len({operation.whole_step for operation in ordered.values()})) > MOST_STEPS:
+    if (
+        count := len({each.group or each.whole_step for each in ordered.values() if not each.is_intermediate})
+    ) > MOST_STEPS:
         raise PlanError(f"a plan has at most {MOST_STEPS} steps, not {count}; run them in several plans")
 
     ordered |= {_identity(follower): follower for follower in followers}
@@ -74,7 +76,8 @@ def _clashes(follower: Operation, written: list[Part]) -> bool:
 
 def _identity(operation: Operation) -> object:
     """Equal for two operations that do the same thing, which then runs once."""
-    return operation.fingerprint, operation.targets[0].volume.identity, operation.region
+    read = tuple(view.volume.identity for view in operation.bases if view.volume.is_intermediate)
+    return operation.fingerprint, operation.targets[0].volume.identity, operation.region, read
 
 
 def _producers(operation: Operation) -> list[Operation]:

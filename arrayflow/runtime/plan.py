@@ -14,7 +14,9 @@ from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from arrayflow.array.handle import Array, xarray_support
+from arrayflow.array.view import View
 from arrayflow.errors import ArrayflowError, ConfigError, PlanError, require, suggest
+from arrayflow.expr.volume import Computed
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.runtime import history, upgrading
 from arrayflow.runtime.bundle import Bundle
@@ -27,6 +29,7 @@ from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import order_jobs
 from arrayflow.runtime.picturing import plan_html
+from arrayflow.runtime.placing import placed
 from arrayflow.runtime.recorder import launched
 from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
@@ -61,7 +64,7 @@ class Plan:
 
     def __init__(self, operations: tuple[Operation, ...], again: Callable[[], Plan] | None = None) -> None:
         self._operations, self._again = operations, again
-        self._jobs = order_jobs(operations)
+        self._ordered = order_jobs(operations)
         self._follow: Callable[[], Plan] | None = None
         self._lag = ""  # says which source it has not been able to follow
 
@@ -86,7 +89,8 @@ class Plan:
 
     def explain(self) -> str:
         """The stages, with their tasks, block shape, bytes, requests, scratch and peak memory a task."""
-        return explain(self._renewed())
+        self._renewed()
+        return explain(self._jobs)
 
     def run(
         self,
@@ -134,7 +138,7 @@ class Plan:
 
     def runs(self) -> list[RunRecord]:
         """`af.runs` of all of this plan's targets together, the latest last."""
-        return history.latest(history.recorded_in({job.home.url: job.home for job in self._jobs}.values()))
+        return history.latest(history.recorded_in({job.home.url: job.home for job in self._ordered}.values()))
 
     def verify(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
@@ -159,7 +163,7 @@ class Plan:
         return _engine("beam").RunSchedule(self._run("beam", retries, check, again))
 
     def __repr__(self) -> str:
-        steps = dict.fromkeys(job.operation.whole_step for job in self._jobs)
+        steps = dict.fromkeys(job.operation.whole_step for job in self._ordered)
         return f"<Plan {', '.join(step.label for step in steps)}: {self.task_count:,} tasks>"
 
     def _repr_html_(self) -> str:
@@ -168,29 +172,34 @@ class Plan:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_follow": None}
 
-    def _renewed(self) -> list[Job]:
+    @property
+    def _jobs(self) -> list[Job]:
+        return placed(self._ordered)
+
+    def _renewed(self) -> None:
         """A dataset's plan follows its coordinates, so it is built anew for each use. Others are if a source grew."""
         if self._again is not None:
             self._become(self._again())
-        grown, obstacle = grown_sources(self._jobs), ""
+        grown, obstacle = grown_sources(self._ordered), ""
         if grown and self._follow is not None:
             try:
                 self._become(self._follow())
-                grown = grown_sources(self._jobs)
+                grown = grown_sources(self._ordered)
             except (ArrayflowError, RecursionError) as error:
                 obstacle = f" ({error})"
         self._lag = f"{grown[0]} since this plan was built, and the plan cannot follow it{obstacle}" if grown else ""
-        return self._jobs
 
     def _become(self, plan: Plan) -> None:
         operations = plan._operations
         if len({operation.whole_step for operation in operations}) == 1:
             operations[0].whole_step.step = self._operations[0].whole_step.step
-        self._operations, self._jobs = operations, plan._jobs
+        self._operations, self._ordered = operations, plan._ordered
 
     def _snapshot(self, deferred: bool = False) -> list[Job]:
         """The jobs for one use of the plan, with its sources and functions as they are now."""
-        jobs = snapshot(self._renewed(), deferred=deferred)
+        self._renewed()
+        check_targets(self._operations)
+        jobs = snapshot(self._jobs, deferred=deferred)
         if self._lag:
             advice = "open the source again, and build the plan again"
             warnings.warn(f"{self._lag}, so it covers only the old part; {advice}", stacklevel=3)
@@ -224,6 +233,16 @@ def follow_with(plan: Plan, again: Callable[[], Plan]) -> Plan:
     return plan
 
 
+def check_targets(operations: Sequence[Operation]) -> None:
+    """Refuse a step that has no target and that no other step reads."""
+    for operation in operations:
+        if operation.is_intermediate:
+            raise PlanError(
+                f"{operation.label} has no target, so running it would leave nothing; give it one, or use it as the "
+                "source of another step"
+            )
+
+
 def operations_of(plan: Plan) -> tuple[Operation, ...]:
     return plan._operations
 
@@ -233,6 +252,26 @@ def only_step(plan: Plan) -> Operation | Bundle:
     if len(steps) != 1:
         raise PlanError(f"this plan has {len(steps)} outputs; take the output of one of its parts")
     return steps[0]
+
+
+def result_view(plan: Plan, role: str) -> View:
+    """The array that a plan makes, for another to read. With no target, that may be an expression."""
+    step = only_step(plan)
+    if isinstance(step, Bundle):
+        raise ConfigError(f"{role} is one array, not a dataset; give a variable's path or Array")
+    if isinstance(target := step.targets[0], TableTarget):
+        raise ConfigError(f"{role} is an array, but this plan writes a table")
+    # NetCDF's default fill value is noted beside a stored array, and has no place in an expression.
+    is_fusable = step.is_intermediate and step.region == step.main.box and target.default_fill is None
+    if is_fusable and (node := step.fused()):
+        return View.of(Computed(node, step.budget, step.output.spec, target.attributes))
+    return step.output
+
+
+def without_stored_steps(plan: Plan) -> Plan:
+    """The plan, changed so that it only reads what its earlier steps store, and does not run them."""
+    plan._ordered = [job for job in plan._ordered if job.operation.is_intermediate or job is plan._ordered[-1]]
+    return plan
 
 
 def renewed(plan: Plan) -> Plan:

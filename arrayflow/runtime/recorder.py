@@ -25,6 +25,7 @@ from arrayflow.runtime import heartbeats, history, records
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.failures import Failure
 from arrayflow.runtime.heartbeats import Heartbeat
+from arrayflow.runtime.job import Job
 from arrayflow.runtime.records import RecordedStep, RunRecord, State
 from arrayflow.runtime.reports import Report
 from arrayflow.runtime.schedule import GAVE_UP, Phase, Step, Stop
@@ -66,7 +67,8 @@ class Recorder:
         self._launch, self._steps, self._attempt = launch, steps, attempt
         self._key = f"{launch.id}.json"
         # Not synced, since a lost record costs no work.
-        self._stores = [step.jobs[0].home.child(records.FOLDER, durable=False) for step in steps]
+        self._homes = [[job.home.child(records.FOLDER, durable=False) for job in _recording(step)] for step in steps]
+        self._stores = [store for homes in self._homes for store in homes]
         self._phases = [[n, each.count * each.has_tasks] for n, step in enumerate(steps) for each in step.phases]
 
     def phases(self) -> list[Phase]:
@@ -128,7 +130,8 @@ class Recorder:
             heartbeat.count(number, seconds, next(iter(own.failures), None))
             if opens is not None:
                 with _warning():
-                    self._open(self._stores[opens], heartbeats.with_progress(self._record, self._phases, tally.done))
+                    for store in self._homes[opens]:
+                        self._open(store, heartbeats.with_progress(self._record, self._phases, tally.done))
 
         return replace(phase, work=work)
 
@@ -167,12 +170,17 @@ class Recorder:
         return records.encoded(records.as_document(record) | {"phases": self._phases, "first": self._stores[0].url})
 
 
+def _recording(step: Step) -> list[Job]:
+    """The jobs whose targets get the record. One variable holds it for a whole dataset."""
+    return step.jobs[:1] if step.jobs[0].operation.bundle else step.jobs
+
+
 def _described(step: Step) -> RecordedStep:
     whole = step.jobs[0].operation.whole_step
     if isinstance(whole, Bundle):
         sources, target = [whole.source], whole.store
     else:
-        sources, target = [base.volume.url for base in whole.bases], whole.targets[0].folder
+        sources, target = [each.url for each in step.sources], whole.targets[0].folder
     named = [public_url(url) for url in list(dict.fromkeys(sources))[:_MOST_SOURCES]]
     return RecordedStep(whole.label, named, target.url, sum(phase.count for phase in step.phases if phase.has_tasks))
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import threading
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from arrayflow.array.commit import OvertakenError
 from arrayflow.array.trace import Cancelled, Trace
@@ -31,39 +32,67 @@ class Settings:
     started: float = math.inf  # when `Plan.run` was called, if that is how the run began
 
 
-def run_task(
-    job: Job,
-    stage: Stage,
-    task: Task,
-    claim: Claim,
-    settings: Settings,
-    counts: Counter[Hashable],
-    stop: threading.Event | None,
-) -> Receipt:
-    """Make sure that the task is done, and add what that took to `counts`."""
+class Assignment(NamedTuple):
+    """One task, with all that it takes to run it."""
 
-    def until_committed() -> Receipt:
+    job: Job
+    stage: Stage
+    task: Task
+    claim: Claim
+
+
+def run_tasks(
+    assignments: Sequence[Assignment], settings: Settings, counts: Counter[Hashable], stop: threading.Event | None
+) -> list[Receipt]:
+    """Make sure that each task is done, and add what that took to `counts`.
+
+    There are several if their operations are joined. Those that are not done yet then run together, from one read.
+    """
+    done: dict[int, Receipt] = {}
+
+    def until_committed() -> list[Receipt]:
         for _ in retry.attempts():
-            found = receipts.candidates(job, stage, task)
-            if done := current_or_renewed(job, stage, found, claim, settings, counts, stop):
-                return done
-            trace = Trace(threads=1, spare=_spare(job, stage), stop=stop)
+            earlier: dict[int, Receipt | None] = {}
+            for number, (job, stage, task, claim) in enumerate(assignments):
+                found = receipts.candidates(job, stage, task)
+                if receipt := done.get(number) or current_or_renewed(job, stage, found, claim, settings, counts, stop):
+                    done[number] = receipt
+                else:
+                    earlier[number] = found[0][1] if found else None
             try:
-                receipt = Attempt(job, claim, trace).run(task, found[0][1] if found else None)
-                receipts.save(job, stage, task, receipt)
+                attempt(earlier)
             except OvertakenError:
                 continue
             except MissingScratchError:
                 # A twin of this run may have finished the task, and then cleared the scratch.
-                if done := first_current(job, receipts.candidates(job, stage, task), claim, settings):
-                    return done
-                raise
-            else:
-                counts["tasks_run"] += 1
-                return receipt
-            finally:
-                counts.update(trace.counts)
+                for number in earlier:
+                    job, stage, task, claim = assignments[number]
+                    if not (receipt := first_current(job, receipts.candidates(job, stage, task), claim, settings)):
+                        raise
+                    done[number] = receipt
+            return [done[number] for number in range(len(assignments))]
         raise ConflictError("other writers kept changing this task's output; run the plan again when they are done")
+
+    def attempt(earlier: dict[int, Receipt | None]) -> None:
+        tries = {}
+        try:
+            for number, receipt in earlier.items():
+                job, stage, task, claim = assignments[number]
+                tries[number] = Attempt(job, claim, Trace(threads=1, spare=_spare(job, stage), stop=stop))
+                tries[number].begin(task, receipt)
+            together = [(assignments[n].job.operation, assignments[n].task, io) for n, io in tries.items()]
+            if len(together) > 1:
+                together[0][0].run_together(together)
+            elif together:
+                together[0][1].run(together[0][2])
+            for number, io in tries.items():
+                job, stage, task, _ = assignments[number]
+                receipts.save(job, stage, task, made := io.end(task))
+                done[number] = made
+                counts["tasks_run"] += 1
+        finally:
+            for io in tries.values():
+                counts.update(io.trace.counts)
 
     failures = 0
     while True:

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
 from arrayflow.errors import NotFoundError
+from arrayflow.expr.functions import UserFunction
 from arrayflow.geometry import Box
 from arrayflow.runtime import claims, descriptions, in_place, receipts, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.recorder import Recorder
 from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import COUNTERS, Report
-from arrayflow.runtime.runner import Settings, current_or_renewed, run_task
+from arrayflow.runtime.runner import Assignment, Settings, current_or_renewed, run_tasks
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
 from arrayflow.runtime.tally import Tally, total
 from arrayflow.stores.lanes import each_result
@@ -57,8 +57,25 @@ class Run(Schedule[Report]):
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.jobs, self.settings, self._launch, self._attempt)
 
-    def _phases(self, number: int, job: Job) -> list[Phase]:
-        return _JobRun(number, job, self.settings, self.functions).phases()
+    def _step(self, members: list[tuple[int, Job]]) -> list[Phase]:
+        """The targets are opened first, since the intermediate arrays lie inside them."""
+        homes = {job.home.url for _, job in members if job.operation.is_intermediate}
+        runs = [_JobRun(number, job, self.settings, self.functions, homes) for number, job in members]
+        phases = {run: run.phases() for run in runs}
+        if bundle := runs[-1].job.operation.bundle:
+            first, *last = self._bundled(bundle, [(run.job, phases[run]) for run in runs if run.job.operation.bundle])
+        else:
+            first, last = _as_one([phases[run][0] for run in runs if not run.job.operation.is_intermediate]), []
+        found = [first]
+        for _, turn in itertools.groupby(
+            (run for run in runs if not run.job.operation.bundle), lambda run: run.job.turn
+        ):
+            joined = list(turn)
+            opening = [phases[run][0] for run in joined if run.job.operation.is_intermediate]
+            found += [_as_one(opening)] if opening else []
+            found += _together(joined) or [phase for run in joined for phase in phases[run][1:-1]]
+            found.append(_as_one([phases[run][-1] for run in joined]))
+        return found + last
 
     @property
     def functions(self) -> list[UserFunction]:
@@ -101,14 +118,52 @@ class Run(Schedule[Report]):
         )
 
 
+def _as_one(phases: list[Phase]) -> Phase:
+    """One phase for the opening, or for the closing, of several jobs."""
+
+    def work(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
+        for phase in phases:
+            phase.work(index, state, tally, stop)
+
+    return replace(phases[0], work=work)
+
+
+def _together(runs: list[_JobRun]) -> list[Phase]:
+    """The phase for joined jobs, each of which has one stage. There is none if regions give them different blocks."""
+    first, stages = runs[0], [run.job.stages[0] for run in runs]
+    if len(runs) == 1 or len({stage.place for stage in stages}) > 1:
+        return []
+
+    def work(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
+        own = zip(runs, stages, (task, *task.others), strict=True)
+        assignments = [Assignment(run.job, stage, each, state.claims[run.number]) for run, stage, each in own]
+        run_tasks(assignments, first.settings, tally.counts, stop)
+
+    def task(index: int) -> Task:
+        return replace(stages[0].task(index), others=tuple(stage.task(index) for stage in stages[1:]))
+
+    name = " and ".join(dict.fromkeys(run.job.operation.label for run in runs))
+    resources = {key: value for run in runs for key, value in run.job.operation.resources.items()}
+    crowd = min(run.job.crowd(stage) for run, stage in zip(runs, stages, strict=True))
+    return [over_tasks(name, first.job, [replace(stages[0], task=task)], work, resources=resources, crowd=crowd)]
+
+
 class _JobRun:
     """A survey checks every receipt without minding absent scratch. If nothing has changed, the stages are
     skipped, so cleaning scratch away does not undo a finished run.
     """
 
-    def __init__(self, number: int, job: Job, settings: Settings, functions: Sequence[UserFunction] = ()) -> None:
-        """`functions` are those of the whole run."""
-        self.number, self.job, self.settings, self._functions = number, job, settings, functions
+    def __init__(
+        self,
+        number: int,
+        job: Job,
+        settings: Settings,
+        functions: Sequence[UserFunction] = (),
+        intermediates: Container[str] = (),
+    ) -> None:
+        """`functions` are those of the whole run, and `intermediates` the URLs of its step's intermediate arrays."""
+        self.number, self.job, self.settings = number, job, settings
+        self._functions, self._intermediates = functions, intermediates
 
     def phases(self) -> list[Phase]:
         job, label = self.job, self.job.operation.label
@@ -136,7 +191,8 @@ class _JobRun:
         for function in self._functions if self.number == 0 else ():
             function.provider.recheck()
         for view in operation.bases:
-            view.volume.confirm()
+            if not view.volume.is_intermediate:  # That one may be yet to come.
+                view.volume.confirm()
         for file in operation.files:
             if next(file.walk(), None) is None:
                 raise NotFoundError(f"depends_on names {file.url}, which does not exist; every worker must reach it")
@@ -182,8 +238,8 @@ class _JobRun:
     def _run(self, stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
         stale = self._stale(state)
         if not isinstance(stale, Box) or stage.reach(stale).overlaps(task.box):
-            claim = state.claims[self.number]
-            self._count(run_task(self.job, stage, task, claim, self.settings, tally.counts, stop), "run", tally)
+            assignment = Assignment(self.job, stage, task, state.claims[self.number])
+            self._count(run_tasks([assignment], self.settings, tally.counts, stop)[0], "run", tally)
 
     def _close(self, index: int, state: Tally, tally: Tally, stop: Stop) -> None:
         job, claim = self.job, state.claims[self.number]
@@ -195,7 +251,8 @@ class _JobRun:
         if record[-1].epoch == claim.epoch:  # A later twin may still be using the scratch.
             kept = job.scratch.name if job.operation.scratch_use == "kept" else None
             for name in set(job.scratch_area.names()) - {kept}:
-                job.scratch_area.clear(name)
+                if job.scratch_area.locate(name) not in self._intermediates:
+                    job.scratch_area.clear(name)
 
     def _count(self, receipt: Receipt, source: str, tally: Tally) -> None:
         tally.counts.update({(self.number, source, name): value for name, value in receipt.figures.items()})

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from arrayflow.array.trace import Cancelled
+from arrayflow.array.volume import Volume
 from arrayflow.errors import ArrayflowError, TaskError
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.failures import Failure, Place
@@ -75,10 +76,11 @@ class Phase:
 
 
 class Step(NamedTuple):
-    """One job, or the jobs of a bundle, with the phases that run them."""
+    """The jobs that write one builder's targets, and the phases that run them and their intermediate jobs."""
 
     jobs: list[Job]
     phases: list[Phase]
+    sources: list[Volume]  # what it reads that is not intermediate
 
 
 class Schedule(ABC, Generic[R]):
@@ -86,18 +88,23 @@ class Schedule(ABC, Generic[R]):
         self.jobs, self.settings = jobs, settings
 
     @abstractmethod
-    def _phases(self, number: int, job: Job) -> list[Phase]: ...
+    def _step(self, members: list[tuple[int, Job]]) -> list[Phase]:
+        """The phases for the jobs of one step, each of which comes with its number."""
 
     @abstractmethod
     def _result(self, tally: Tally) -> R: ...
 
     @cached_property
     def steps(self) -> list[Step]:
+        def step_of(member: tuple[int, Job]) -> object:
+            return member[1].operation.whole_step if member[1].step is None else member[1].step
+
         steps = []
-        for step, members in itertools.groupby(enumerate(self.jobs), lambda each: each[1].operation.whole_step):
-            own = [(job, self._phases(number, job)) for number, job in members]
-            phases = self._bundled(step, own) if isinstance(step, Bundle) else own[0][1]
-            steps.append(Step([job for job, _ in own], phases))
+        for _, group in itertools.groupby(enumerate(self.jobs), step_of):
+            members = list(group)
+            jobs = [job for _, job in members if not job.operation.is_intermediate]
+            read = (view.volume for _, job in members for view in job.operation.bases)
+            steps.append(Step(jobs, self._step(members), [volume for volume in read if not volume.is_intermediate]))
         return steps
 
     @cached_property
@@ -111,6 +118,12 @@ class Schedule(ABC, Generic[R]):
     def restarted(self) -> Self:
         """The same schedule, for an engine that goes through it again from the start."""
         return self
+
+    def _in_turn(self, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
+        """The phases of one job after another, but side by side for the jobs of a bundle."""
+        found = [phase for job, phases in members if not job.operation.bundle for phase in phases]
+        bundled = [member for member in members if member[0].operation.bundle]
+        return found + (self._bundled(bundle, bundled) if (bundle := members[-1][0].operation.bundle) else [])
 
     def _bundled(self, bundle: Bundle, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
         turns: dict[tuple[int, int], list[Phase]] = {}
@@ -175,6 +188,8 @@ def _region(job: Job, stage: Stage, task: Task) -> Region | None:
         boxes.append(task.box)
     # Of the plans for datasets, only the one that calls a function is sure to take a region.
     if not boxes or isinstance(main.volume, TableVolume) or (operation.bundle and not operation.function):
+        return None
+    if operation.is_intermediate:
         return None
     region = operation.isolating(boxes[0]).within(main.box)[:-1]
     return dict(zip(map(str, main.frame.dims), region, strict=True)) if operation.bundle else region

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
+from arrayflow.expr.functions import UserFunction
+from arrayflow.expr.node import Node
+from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Box, Frame, Grid, IndexMap
 from arrayflow.identity.encoding import Named
 from arrayflow.identity.packages import package_of
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.functions import UserFunction
 from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation
+
+_PLAIN = Box | Frame | Grid | IndexMap | Spec
 
 
 def snapshot(jobs: list[Job], *, deferred: bool = False) -> list[Job]:
@@ -22,18 +28,26 @@ def snapshot(jobs: list[Job], *, deferred: bool = False) -> list[Job]:
     operations = [job.operation for job in jobs]
     if any(operation.functions for operation in operations):
         in_place = {function for each in operations if each.in_place for function in each.functions}
-        operations = _Copier(deferred, in_place).copy(operations)
+        operations = _Copier(lambda each: each.snapshot(deferred=deferred, in_place=each in in_place), {}).copy(
+            operations
+        )
     for operation in operations:
         # Workers get these ready-made. Pickle changes how a dtype spells its byte order, and that is hashed.
         _ = operation.fingerprint, operation.portable
-    return [Job(operation, job.region) for operation, job in zip(operations, jobs, strict=True)]
+    return [dataclasses.replace(job, operation=operation) for operation, job in zip(operations, jobs, strict=True)]
+
+
+def with_volumes(operations: list[Operation], volumes: Mapping[str, Volume]) -> list[Operation]:
+    """Copies of the operations, with these volumes in place of those of the same identities."""
+    copies: list[Operation] = _Copier(None, volumes).copy(operations)
+    return copies
 
 
 class _Copier:
-    """Copies our own objects on the way from an operation to its functions, and shares all others."""
+    """Copies our own objects on the way from an operation to its functions and volumes, and shares all others."""
 
-    def __init__(self, deferred: bool, in_place: set[UserFunction]) -> None:
-        self._deferred, self._in_place = deferred, in_place
+    def __init__(self, snapshot: Callable[[UserFunction], UserFunction] | None, volumes: Mapping[str, Volume]) -> None:
+        self._snapshot, self._volumes = snapshot, volumes
         self._copies: dict[int, Any] = {}
         self._kept: list[object] = []  # so that no id among those is given to another object
 
@@ -45,8 +59,10 @@ class _Copier:
             return {key: self.copy(item) for key, item in value.items()}
         if id(value) in self._copies:
             return self._copies[id(value)]
-        if isinstance(value, UserFunction):
-            made = self._copies[id(value)] = value.snapshot(deferred=self._deferred, in_place=value in self._in_place)
+        if isinstance(value, Volume) and value.is_intermediate:
+            return self._volumes.get(value.identity, value)
+        if isinstance(value, UserFunction) and self._snapshot:
+            made = self._copies[id(value)] = self._snapshot(value)
             self._kept.append(made.captured)
             made.captured = self.copy(made.captured)
             return made
@@ -68,4 +84,4 @@ def _may_hold_functions(value: object) -> bool:
     if isinstance(value, Volume):
         return bool(value.inputs) or value.is_computed
     is_record = dataclasses.is_dataclass(value) and package_of(type(value).__module__) == "arrayflow"
-    return is_record or isinstance(value, Operation | Bundle | Named)
+    return (is_record and not isinstance(value, _PLAIN)) or isinstance(value, Operation | Bundle | Named | Node)

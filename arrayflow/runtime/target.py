@@ -16,9 +16,9 @@ from arrayflow.array.levels import level_paths
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
-from arrayflow.formats.documents import Document
+from arrayflow.formats.documents import Document, dump_document
 from arrayflow.formats.layout import MARK, PRIVATE
-from arrayflow.formats.nodes import METADATA_KEYS, read_node, redescribe, stored_node
+from arrayflow.formats.nodes import METADATA_KEYS, new_array, read_node, redescribe, stored_node
 from arrayflow.formats.precomputed.writing import add_scale, drop_scale
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index
@@ -193,6 +193,13 @@ class Target:
     def _grow(self, metadata: Document) -> None:
         if stored := metadata.get("shape") or metadata.get("dimensions"):
             self.volume.layout.reshape(metadata, tuple(map(max, stored, self.volume.spec.shape)))
+
+
+def new_target(spec: Spec, store: Store) -> Target:
+    """The target for a new Zarr array with no attributes."""
+    layout, documents = new_array(spec, {}, store.url)
+    encoded = {key: dump_document(document) for key, document in documents.items()}
+    return Target(View.of(StoredVolume(store, layout, writable=True)), spec.origin, encoded)
 
 
 def refuse(store: Store, obstacle: str | None, overwrite: bool) -> bool:

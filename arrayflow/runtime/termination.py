@@ -10,11 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from arrayflow.errors import Terminated
+
 STATUS = 128 + signal.SIGTERM
-
-
-class Terminated(SystemExit):
-    """It may be raised inside a user's function, where it must not be taken for a call of `sys.exit`."""
 
 
 @contextmanager

@@ -19,13 +19,12 @@ from arrayflow.array.specs import check_keywords, derive_spec
 from arrayflow.array.strips import pieces
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
-from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError
+from arrayflow.expr.functions import FunctionVolume, UserFunction
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Grid, Ranges
 from arrayflow.geometry.axes import PerAxis
 from arrayflow.identity.encoding import digest
-from arrayflow.runtime.functions import UserFunction
 
 _KEYWORDS = ("dims", "origin", "voxel_size", "units", "translation", "kind", "fill_value")
 
@@ -55,9 +54,7 @@ def virtual(
     return Array(View.of(Virtual(fn, spec, version)))
 
 
-class Virtual(Volume):
-    is_computed = True
-
+class Virtual(FunctionVolume):
     def __init__(self, function: Callable[[Box], ArrayLike], spec: Spec, version: str | int | None) -> None:
         self.spec, self.function = spec, UserFunction(function, version=version, is_hashed_alone=True)
         self.url = f"<virtual {getattr(function, '__name__', 'array')}>"
@@ -66,6 +63,10 @@ class Virtual(Volume):
     @property
     def inputs(self) -> tuple[View, ...]:  # type: ignore[override]
         return self.function.captured
+
+    @property
+    def functions(self) -> list[UserFunction]:
+        return [self.function]
 
     def meaning(self, own: Container[str] = ()) -> tuple[object, ...]:
         return self.identity, self.function.latest_version(), [view.volume.meaning() for view in self.inputs]

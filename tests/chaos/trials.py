@@ -127,19 +127,20 @@ class Crashing(distributed.WorkerPlugin):
         self.place, self.is_late = place, is_late
 
     def setup(self, worker):
-        run_task = self.run_task = running.run_task
+        run_tasks = self.run_tasks = running.run_tasks
 
-        def crashing(job, stage, task, *arguments):
+        def crashing(assignments, *arguments):
+            job, stage, task, _ = assignments[0]
             if (title(job, stage), task.box) != self.place:
-                return run_task(job, stage, task, *arguments)
+                return run_tasks(assignments, *arguments)
             if self.is_late:
-                run_task(job, stage, task, *arguments)
+                run_tasks(assignments, *arguments)
             return ctypes.string_at(0)
 
-        running.run_task = crashing
+        running.run_tasks = crashing
 
     def teardown(self, worker):
-        running.run_task = self.run_task
+        running.run_tasks = self.run_tasks
 
 
 def with_a_crashing_block(pipeline, server, rng, counts, client):

@@ -21,7 +21,7 @@ from arrayflow.formats.nodes import read_node
 from arrayflow.identity.encoding import digest
 from arrayflow.plan.append.journal import Appending, Growing, as_committed
 from arrayflow.plan.append.placing import check_alike, check_same_steps, extended, new_extents, position
-from arrayflow.plan.copy import copying
+from arrayflow.plan.copy import copy_operation
 from arrayflow.plan.datasets.writing import Writing, bundle_plan, check_apart
 from arrayflow.plan.request import Labelled, Options, Request
 from arrayflow.runtime.plan import Plan
@@ -115,7 +115,9 @@ def _add(request: Request, writing: Writing, bundle: Appending, old: Dataset, ne
             "scratch": request.options.get("scratch"),
             "block": block and [block.get(each, 1) for each in stored.dims],
         }
-        bundle.add(operation := copying(own, _converted(new.variables[name], stored), place, coordinates=steps), name)
+        bundle.add(
+            operation := copy_operation(own, _converted(new.variables[name], stored), place, coordinates=steps), name
+        )
         variables[name] = replace(variable_of(replace(whole, producer=operation), {}, name), attrs=stored.attrs)
     bundle.output = described(old.url, variables, old.attrs, format=old.format)
 

@@ -8,9 +8,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from arrayflow.errors import ConfigError
+from arrayflow.expr.calling import Call, listed_files
 from arrayflow.geometry.axes import Axes, PerAxis, cell_shape, find_axes, per_axis, whole_numbers
 from arrayflow.plan.blend.operation import Blend
-from arrayflow.plan.calling import Call, listed_files
 from arrayflow.plan.following import following
 from arrayflow.plan.map_blocks import aligned, mapping_plan
 from arrayflow.plan.request import Destination, Options, Request, Source

@@ -16,6 +16,7 @@ from arrayflow.array.specs import derive_spec
 from arrayflow.array.volume import HeldVolume
 from arrayflow.datasets.dataset import Dataset, Variable
 from arrayflow.errors import ConfigError
+from arrayflow.expr.mask import Mask
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.nodes import METADATA_KEYS
 from arrayflow.formats.spec import Spec
@@ -23,7 +24,6 @@ from arrayflow.formats.zarr import fills
 from arrayflow.geometry import Box, Frame
 from arrayflow.geometry.axes import is_sequence, per_axis
 from arrayflow.plan.datasets.group import Group
-from arrayflow.plan.mask import Mask
 from arrayflow.plan.request import Destination, Request
 from arrayflow.runtime.target import Target
 
@@ -92,7 +92,7 @@ class Member(Request):
         self.options = self._narrowed(variable.dims)
         self.sources = [variable.view, *request.sources]
 
-    def target(self, value: Destination, natural: Spec, carry: Inheritance | None = None) -> Target:
+    def target(self, value: Destination | None, natural: Spec, carry: Inheritance | None = None) -> Target:
         self.options = self._narrowed(natural.frame.dims)
         store, attrs = self._group.store.child(self._path), dict(self._variable.attrs)
         options = {**self.kept_wholes(store, natural), "format": self._group.format}

@@ -20,7 +20,7 @@ from arrayflow.errors import ConfigError, warn
 from arrayflow.formats.conventions import FILL, FLAGS, are_categories
 from arrayflow.formats.documents import dump_document
 from arrayflow.formats.spec import ZARR_FORMATS
-from arrayflow.plan.copy import copying
+from arrayflow.plan.copy import copy_operation
 from arrayflow.plan.datasets.group import Group
 from arrayflow.plan.datasets.members import Member, dataset_options, is_label
 from arrayflow.plan.request import Destination, Request, warn_unless_ome
@@ -62,7 +62,7 @@ class Writing:
         def build(name: str) -> tuple[Operation, Variable]:
             member, variable = self.member(dataset, name, path, name in makers)
             try:
-                operation = makers.get(name, copying)(member, variable.view, self.group.store.url)
+                operation = makers.get(name, copy_operation)(member, variable.view, self.group.store.url)
             except ConfigError as error:
                 raise type(error)(f"{name}: {error}") from error.__cause__
             is_same = name not in makers and (

@@ -12,12 +12,12 @@ from typing import Any, Unpack
 import numpy as np
 
 from arrayflow.errors import ConfigError
+from arrayflow.expr.mask import masked
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.axes import PerAxis, per_axis, whole_numbers
 from arrayflow.geometry.sizes import format_bytes
 from arrayflow.plan.following import following
 from arrayflow.plan.ingest.target import SamplesTarget, check_options
-from arrayflow.plan.mask import masked
 from arrayflow.plan.measure import labelled_inputs, measuring_plan
 from arrayflow.plan.measure.operation import Measure
 from arrayflow.plan.request import Options, Request, Source

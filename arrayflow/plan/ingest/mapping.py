@@ -9,15 +9,15 @@ from typing import Any, Unpack
 import numpy as np
 
 from arrayflow.errors import ConfigError
+from arrayflow.expr.calling import Call, checked_resources, listed_files
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Grid
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.identity.encoding import Named, checksum, digest
-from arrayflow.plan.calling import Call, Calling, checked_resources, listed_files
 from arrayflow.plan.ingest.target import SamplesTarget, check_options
 from arrayflow.plan.request import Options, Request
 from arrayflow.plan.segment.merging import SCRATCH_FORMAT, scratch_name
-from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO, UserFunctionOp
 from arrayflow.runtime.plan import Plan
 from arrayflow.samples import Table
 from arrayflow.samples.schema import DATA, Field, flattened, parse_schema
@@ -83,7 +83,7 @@ def map_rows(
 
 
 @dataclass(eq=False, kw_only=True)
-class MapRows(Calling):
+class MapRows(UserFunctionOp):
     table: Table
     inherited: dict[str, Field]  # of the columns that are read
 
@@ -120,7 +120,7 @@ class MapRows(Calling):
                 columns=list(self.inherited), order=np.arange(start, stop), buffer=self.budget // 2
             )
             for number, row in enumerate(rows, start):
-                result = self.call.invoke([row], Box((number,), (number + 1,)), io, may_be_none=True)
+                result = self.call.invoke([row], Box((number,), (number + 1,)), io.trace, may_be_none=True)
                 for each in [] if result is None else result if isinstance(result, list | Iterator) else [result]:
                     yield f"the result of row {number}", flattened(each)
 

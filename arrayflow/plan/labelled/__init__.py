@@ -16,11 +16,11 @@ from arrayflow.datasets.labelled import as_xarray_dataset, encoded, from_xarray,
 from arrayflow.datasets.opening import variable_of
 from arrayflow.datasets.times import as_counts, holds_times
 from arrayflow.errors import ConfigError, require, suggest
+from arrayflow.expr.calling import Call, checked_resources
 from arrayflow.geometry.axes import PerAxis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.identity.encoding import Named
-from arrayflow.plan.blocks import keep_or_choose
-from arrayflow.plan.calling import Call, checked_resources
+from arrayflow.ops.blocks import keep_or_choose
 from arrayflow.plan.datasets.members import by_dimension
 from arrayflow.plan.datasets.writing import Writing
 from arrayflow.plan.labelled.blocks import Blocks, as_result

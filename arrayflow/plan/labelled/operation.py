@@ -13,10 +13,9 @@ from arrayflow.datasets.labelled import encoded
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.grid import round_up
-from arrayflow.plan.blocks import Sizing, grid_stage
-from arrayflow.plan.calling import Calling
+from arrayflow.ops.blocks import Sizing, grid_stage
 from arrayflow.plan.labelled.blocks import Blocks, Window
-from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO, UserFunctionOp
 from arrayflow.runtime.target import Target
 
 _ENCODING_BYTES = 28
@@ -32,7 +31,7 @@ class Output(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class LabelledMap(Calling):
+class LabelledMap(UserFunctionOp):
     blocks: Blocks
     outputs: dict[str, Output]  # in the order of the targets
     cut: tuple[str, ...]  # the dimensions that blocks divide
@@ -86,7 +85,7 @@ class LabelledMap(Calling):
         def run(io: TaskIO) -> None:
             block = self.blocks.read(window, io.trace)
             padded = self.blocks.padded(tuple(self.blocks.sizes), window)
-            result = self.blocks.checked(self.call.invoke([block.copy()], padded, io), block)
+            result = self.blocks.checked(self.call.invoke([block.copy()], padded, io.trace), block)
             for name, (target, part) in writes.items():
                 io.write(target.view, part, self._values(result, name, target, part))
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from arrayflow.array.casting import cast
 from arrayflow.array.view import View
+from arrayflow.expr.calling import each_index
+from arrayflow.expr.mask import Mask, masked
 from arrayflow.geometry import Box, Grid, Index
-from arrayflow.plan.blocks import Sizing, halved, keep_or_choose
-from arrayflow.plan.calling import each_index
-from arrayflow.plan.mask import Mask, masked
+from arrayflow.ops.blocks import Sizing, halved, keep_or_choose
 from arrayflow.plan.measure.columns import Columns
 from arrayflow.plan.segment.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.plan.segment.tree import Shaping
@@ -52,8 +52,8 @@ class Measure(Operation):
     def stages(self, region: Box) -> list[Stage]:
         sizing, block = self._sizing(), self.tiling["block"]
         blocks, tree = sizing.grid(block), self._tree
-        read = sum(view.chunks.touched_by(blocks) * view.volume.spec.chunk_bytes for view in self.inputs)
-        cost = Cost(block, sizing.peak(block), read, requests=sum(view.requests(blocks) for view in self.inputs))
+        read, requests = map(sum, zip(*(view.cost(blocks) for view in self.inputs), strict=True))
+        cost = Cost(block, sizing.peak(block), read, requests=requests)
         stages = [Stage("measure", blocks.count, lambda index: self._measuring(tree[0][index]), cost)]
         for level, grid in enumerate(tree[1:], 1):
             cost = Cost(sizing.cut(grid.cell), _PAGES * self._page * self._row_bytes, requests=tree[level - 1].count)

@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
 from arrayflow.errors import ConfigError
+from arrayflow.expr.mask import masked
 from arrayflow.geometry import Box, Grid
 from arrayflow.geometry.grid import round_up
 from arrayflow.identity.encoding import checksum
-from arrayflow.plan.blocks import grid_stage
-from arrayflow.plan.mask import masked
+from arrayflow.ops.blocks import grid_stage
 from arrayflow.plan.reduce.tiling import Tiled
 from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
 from arrayflow.runtime.receipts import box_key
@@ -50,8 +50,7 @@ class Reduce(Tiled):
             (*(slab or round_up(self._reduced.shape, (1,) * self.rank)), *block),
             (*self._reduced.start, *blocks.anchor),
         )
-        read = self._source.chunks.touched_by(reads) * self._source.volume.spec.chunk_bytes
-        requests, objects = self._source.requests(reads), self.main.objects
+        (read, requests), objects = self._source.cost(reads), self.main.objects
         held = self._bundle if slab else self._held(sizing.cut(block), self.budget - memory)
         whole = Grid(self.main.box, (held, *block)[1 - self._lead :], objects.anchor)
         written = Cost(

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.view import View
+from arrayflow.expr.mask import Mask
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.grid import round_up
-from arrayflow.plan.blocks import BLOCK_BYTES, FEWEST_TASKS, Sizing, keep_or_choose
-from arrayflow.plan.mask import Mask
+from arrayflow.ops.blocks import BLOCK_BYTES, FEWEST_TASKS, Sizing, keep_or_choose
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.operation import Operation
 

@@ -66,7 +66,7 @@ def numbering_settings(min_size: int, ids: str) -> dict[str, Any]:
 
 
 def numbered_target(
-    request: Request, target: Destination, natural: Spec, place: Inheritance, apart: tuple[bool, ...] = ()
+    request: Request, target: Destination | None, natural: Spec, place: Inheritance, apart: tuple[bool, ...] = ()
 ) -> Target:
     """A target that no ids can overflow. `apart` has the joined axes, if two objects cannot be side by side."""
 

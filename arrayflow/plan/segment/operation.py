@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.expr.mask import masked
 from arrayflow.geometry import Box, Index
-from arrayflow.plan.mask import masked
 from arrayflow.plan.segment import faces
 from arrayflow.plan.segment.merging import scratch_name
 from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered

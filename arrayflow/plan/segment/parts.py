@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.view import View
+from arrayflow.expr.mask import Mask, masked
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.grid import round_up
-from arrayflow.plan.blocks import Sizing, grid_stage, halved, keep_or_choose
-from arrayflow.plan.mask import Mask, masked
+from arrayflow.ops.blocks import Sizing, grid_stage, halved, keep_or_choose
 from arrayflow.plan.segment.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
 
@@ -136,10 +136,12 @@ class Parted(Operation):
 
     def _reading(self, grid: Grid, cost: Cost) -> Cost:
         source, chunks = self.inputs[0], self._source_chunks
-        touched = chunks.touched_by(grid, self.halo) * source.chunks.restrict(self._under(self.region)).count
-        touched //= max(chunks.count, 1)
-        requests = touched if self.dropped else source.requests(grid, self.halo)
-        return replace(cost, read=touched * source.volume.spec.chunk_bytes, requests=cost.requests + requests)
+        if not self.dropped:
+            read, requests = source.cost(grid, self.halo)
+            return replace(cost, read=read, requests=cost.requests + requests)
+        read, requests = source.cost(source.chunks.restrict(self._under(self.region)))
+        times = chunks.touched_by(grid, self.halo) / max(chunks.count, 1)
+        return replace(cost, read=round(read * times), requests=cost.requests + round(requests * times))
 
     def _detail(self, part: Box) -> object:
         """A domain that grows along its first axis keeps its flat indices, so only its last parts change."""

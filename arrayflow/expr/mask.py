@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from arrayflow.array.interpreting import as_stored
 from arrayflow.array.naming import without_extra_axes
 from arrayflow.array.trace import Trace
-from arrayflow.array.view import View
+from arrayflow.array.view import Part, View
 from arrayflow.errors import ConfigError
+from arrayflow.expr.node import compact
 from arrayflow.formats.units import size_ratio
 from arrayflow.geometry import Box, Frame, Index
-from arrayflow.runtime.operation import Part
 
 Keep = NDArray[np.bool_]
 
@@ -78,18 +78,21 @@ class Mask:
     def is_empty(self, box: Box, trace: Trace, most: int) -> bool:
         """Whether it keeps nothing of `box`, if that can be told from at most `most` of its elements."""
         cells = self.needs(box)[1]
-        if not self.view.fill_value and self.view.is_absent(cells, trace):
+        if self._is_blank(cells, trace):
             return True
-        return cells.size <= most and not self._kept(cells, trace).any()
+        return cells.size <= most and not self._kept(self.view.read(cells, trace)).any()
 
     def keep(self, box: Box, trace: Trace) -> Keep | None:
         """Which elements of `box` are kept, broadcast to its shape; None if there are none."""
         cells = self.needs(box)[1]
-        if not self.view.fill_value and self.view.is_absent(cells, trace):
-            return None
-        kept = self._kept(cells, trace)
+        return None if self._is_blank(cells, trace) else self.spread(self.view.read(cells, trace), box)
+
+    def spread(self, values: NDArray[Any], box: Box) -> Keep | None:
+        """`keep`, from the mask's values in the box that `needs` gives."""
+        cells, kept = self.needs(box)[1], self._kept(compact(values))
         if not kept.any():
             return None
+        kept = np.broadcast_to(kept, values.shape)
         under = box.scale(self.window).intersect(self.bounds)
         for m, axis in enumerate(self.axes):
             indices = np.arange(under.start[axis], under.stop[axis])
@@ -101,8 +104,10 @@ class Mask:
         others = [axis for axis in range(box.ndim) if axis not in self.axes]
         return np.broadcast_to(np.expand_dims(kept.transpose(np.argsort(self.axes)), others), box.shape)
 
-    def _kept(self, cells: Box, trace: Trace) -> Keep:
-        values = self.view.read(cells, trace)
+    def _is_blank(self, cells: Box, trace: Trace) -> bool:
+        return not self.view.fill_value and self.view.is_absent(cells, trace)
+
+    def _kept(self, values: NDArray[Any]) -> Keep:
         kept: Keep = values != 0
         return kept & self.view.present(values) if self.view.meaning else kept
 

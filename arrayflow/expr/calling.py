@@ -6,20 +6,19 @@ import inspect
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
 from arrayflow.array.masked import unmasked
-from arrayflow.errors import ConfigError
+from arrayflow.array.trace import Trace
+from arrayflow.errors import ConfigError, Terminated
+from arrayflow.expr.functions import UserFunction
+from arrayflow.expr.resources import beam_hints
 from arrayflow.geometry import Box, Index
-from arrayflow.runtime.functions import UserFunction
-from arrayflow.runtime.operation import Operation, TaskIO
-from arrayflow.runtime.resources import beam_hints
-from arrayflow.runtime.termination import Terminated
-from arrayflow.stores import Location
+from arrayflow.stores import Location, Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +52,11 @@ class Call:
             _check_call(setup, 0, {})
         return cls(UserFunction(function, setup=setup, kwargs=kwargs, version=version), takes_box)
 
-    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], io: TaskIO, may_be_none: bool = False) -> Any:
-        io.trace.check()
+    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], trace: Trace, may_be_none: bool = False) -> Any:
+        trace.check()
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
         try:
-            result = self.function(io.trace, tuple(io.files().items()), *blocks, **keywords)
+            result = self.function(trace, tuple(trace.files().items()), *blocks, **keywords)
         except Terminated:
             raise
         except SystemExit as error:  # It would end the run with a status that says all is well.
@@ -66,26 +65,15 @@ class Call:
             raise ConfigError("the function returned None; return the new values")
         return result
 
-    def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, io: TaskIO) -> NDArray[Any]:
+    def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, trace: Trace) -> NDArray[Any]:
         """The function's result, which must have `shape`."""
-        values = unmasked(self.invoke(blocks, box, io))
+        values = unmasked(self.invoke(blocks, box, trace))
         if values.shape != shape:
             raise ConfigError(
                 f"the function returned shape {values.shape} for a block of shape {blocks[0].shape}, but shape "
                 f"{shape} was expected; see trim=, new_axes= and drop_axes= if it is meant to change the shape"
             )
         return values
-
-
-@dataclass(eq=False, kw_only=True)
-class Calling(Operation):
-    """An operation that calls a user's function."""
-
-    call: Call
-
-    @property
-    def function(self) -> UserFunction:
-        return self.call.function
 
 
 def each_index(box: Box, per: Index) -> list[Box]:
@@ -101,6 +89,15 @@ def each_index(box: Box, per: Index) -> list[Box]:
 
 def listed_files(depends_on: Location | Sequence[Location] | None) -> list[Location]:
     return [depends_on] if isinstance(depends_on, str | os.PathLike) else list(depends_on or ())
+
+
+def checked_files(stores: Iterable[Store]) -> tuple[Store, ...]:
+    """Those of `depends_on`."""
+    found = tuple(stores)
+    for store in found:
+        if next(store.walk(), None) is None:
+            raise ConfigError(f"depends_on names {store.url}, which does not exist; check the path")
+    return found
 
 
 def checked_resources(resources: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import uuid
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 from arrayflow.array.commit import OvertakenError
-from arrayflow.array.handle import Array, view_of
 from arrayflow.array.trace import Trace
-from arrayflow.array.view import View
+from arrayflow.array.view import Capturable, View
+from arrayflow.array.volume import Volume
+from arrayflow.expr.captures import CapturedReads, set_up_once
 from arrayflow.identity.definition import Callables, Definition, Look
 from arrayflow.identity.fingerprint import Fingerprint
 from arrayflow.identity.packages import environment, package_of
 from arrayflow.identity.providers import Provider, Shipped, Snapshot, Unguarded
-from arrayflow.runtime.captures import CapturedReads, set_up_once
+from arrayflow.stores import Store
 
 
 class UserFunction:
@@ -42,7 +44,7 @@ class UserFunction:
         self.warned: set[str] = set()  # of the objects that we cannot see into; snapshots share it
         self.environment: dict[str, str] = {}  # the versions of all imported packages, for a plan that works in place
         self.setup_key = uuid.uuid4().hex  # Snapshots with one key and version share the result of `setup`.
-        self._is_hashed_alone = is_hashed_alone
+        self.is_hashed_alone = is_hashed_alone
         self._definition: Definition | None = self._define(Callables(function, setup, dict(kwargs or {})))
         self.provider: Provider = Unguarded(self._look())
 
@@ -111,21 +113,48 @@ class UserFunction:
         self._reads = CapturedReads(self.captured, self._has_cache)
 
     def _define(self, callables: Callables) -> Definition:
-        return Definition(callables, is_versioned=self.given_version is not None, is_hashed_alone=self._is_hashed_alone)
+        return Definition(callables, is_versioned=self.given_version is not None, is_hashed_alone=self.is_hashed_alone)
 
     def _look(self, in_place: bool = False) -> Look:
         look, self.code, self.keywords = self.definition.look(in_place)
         arrays = (each for survey in look.surveys for each in survey.arrays)
-        self.captured = tuple(view_of(each) for each in arrays if isinstance(each, Array))
+        self.captured = tuple(each._captured() for each in arrays if isinstance(each, Capturable))
         self.reads_attributes = "attrs" in look.uses.names
         self._has_cache: bool = any(survey.may_cache for survey in look.surveys)
         self._reads = CapturedReads(self.captured, self._has_cache)
         return look
 
 
+class FunctionVolume(Volume):
+    """A volume whose values may come from users' functions."""
+
+    is_computed = True
+
+    @property
+    @abstractmethod
+    def functions(self) -> list[UserFunction]: ...
+
+    @property
+    def files(self) -> list[Store]:
+        """Those that its functions open by path."""
+        return []
+
+    @property
+    def resources(self) -> dict[str, Any]:
+        return {}
+
+
+def function_volumes(view: View) -> list[FunctionVolume]:
+    return [volume for volume in view.volumes if isinstance(volume, FunctionVolume)]
+
+
+def functions_of(view: View) -> list[UserFunction]:
+    return [function for volume in function_volumes(view) for function in volume.functions]
+
+
 def _loaded(result: Any) -> Any:
     """A function may return a lazy view of an array that it captures, which has to be read while reads are noted."""
-    if isinstance(result, Array | Iterator):
-        return result.read() if isinstance(result, Array) else list(result)
+    if isinstance(result, Capturable | Iterator):
+        return result.read() if isinstance(result, Capturable) else list(result)
     is_lazy = package_of(type(result).__module__) in ("xarray", "dask") and hasattr(result, "compute")
     return result.compute() if is_lazy else result

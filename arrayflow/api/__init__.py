@@ -1,0 +1,1 @@
+"""`af.Lazy`, and the NumPy functions that work on it."""

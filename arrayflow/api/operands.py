@@ -1,0 +1,69 @@
+"""What may stand in an expression beside a Lazy."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from arrayflow.array.handle import Array, view_of
+from arrayflow.array.specs import derive_spec
+from arrayflow.array.transactions import is_bound
+from arrayflow.array.view import Capturable, View
+from arrayflow.array.volume import HeldVolume
+from arrayflow.errors import PlanError
+from arrayflow.expr.decoding import decoded
+from arrayflow.expr.node import Node
+from arrayflow.expr.volume import node_of_view
+from arrayflow.runtime.plan import Plan, result_view
+
+
+class Expression(Capturable):
+    """The part of a Lazy that the functions on it need."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+
+def is_operand(value: object) -> bool:
+    return is_scalar(value) or isinstance(value, Expression | Array | Plan | np.ndarray | list | tuple | range)
+
+
+def is_scalar(value: object) -> bool:
+    return value is None or isinstance(value, numbers.Number | np.generic | str | bytes)
+
+
+def operand(value: Any) -> Any:
+    """A node, or a scalar as it is, since NumPy's rules for dtypes treat Python's scalars in their own way."""
+    if type(value) is np.ndarray and not value.ndim and not value.dtype.hasobject:
+        return value[()]
+    return value if is_scalar(value) else as_node(value)
+
+
+def as_node(value: Any, decode: bool = True) -> Node:
+    if isinstance(value, Expression | Node):
+        return value if isinstance(value, Node) else value._node
+    if isinstance(value, Array | Plan):
+        view = view_of(value) if isinstance(value, Array) else result_view(value, "an input of an expression")
+        if is_bound(view):
+            raise PlanError(f"an expression cannot read {view.volume.url} through a transaction; commit that first")
+    elif is_operand(value) and not any(isinstance(each, Expression) for each in _items(value)):
+        volume = HeldVolume(np.asanyarray(value))
+        if volume.spec.dtype.hasobject:
+            raise PlanError(f"an expression takes arrays of numbers, not this {type(value).__name__}")
+        volume.spec = replace(volume.spec, chunks=derive_spec(volume.spec, {}).chunks)
+        view = View.of(volume)
+    else:
+        raise PlanError(
+            f"an expression takes a Lazy, an Array, a plan or a NumPy array, not this {type(value).__name__}; "
+            "to join several, use np.stack"
+        )
+    return decoded(view) if decode else node_of_view(view)
+
+
+def _items(value: object) -> list[Any] | tuple[Any, ...]:
+    return value if isinstance(value, list | tuple) else ()

@@ -1,0 +1,86 @@
+"""The builders for expressions: several outputs from one read, and an expression that is written as text."""
+
+from __future__ import annotations
+
+import keyword
+import uuid
+from collections.abc import Mapping
+from typing import Unpack
+
+from arrayflow.api.lazy import Lazy, node_of
+from arrayflow.api.parsing import parsed
+from arrayflow.errors import ConfigError, PlanError
+from arrayflow.expr.decoding import decoded
+from arrayflow.expr.node import ordered
+from arrayflow.expr.reducing import Reduce
+from arrayflow.plan.copy import copy_operation
+from arrayflow.plan.following import following
+from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.runtime.plan import Plan
+
+
+def store(outputs: Mapping[Destination, Source], **options: Unpack[Options]) -> Plan:
+    """Store several expressions. What they have in common is read and computed once.
+
+    Each output keeps its own receipts, so adding or changing one leaves the others done.
+
+    Args:
+        outputs: For each target, its Lazy or other source. The options apply to every target.
+
+    Returns:
+        A plan. Nothing is read or written until it runs.
+
+    Example:
+        >>> raw = af.lazy(np.arange(6).reshape(3, 2))
+        >>> _ = af.plan.store({"mean.zarr": raw.mean(0), "max.zarr": raw.max(0)}).run()
+        >>> af.open("mean.zarr").read(), af.open("max.zarr").read()
+        (array([2., 3.]), array([4, 5]))
+    """
+    if not isinstance(outputs, Mapping) or not outputs or any(target is None for target in outputs):
+        raise PlanError("store takes a dict from each target to its source, as in store({'mean.zarr': x.mean(0)})")
+    with Request(store, options, next(iter(outputs)), *outputs, *outputs.values()) as request:
+        nodes = [node_of(each) for each in outputs.values() if isinstance(each, Lazy)]
+        kinds = {(node.shape, *{each.axes for each in ordered([node]) if isinstance(each, Reduce)}) for node in nodes}
+        request.barriers.shares_reads = len(kinds) + (len(nodes) < len(outputs)) > 1
+        request.name = "copy"  # So an output that was stored alone stays done.
+        operations = [copy_operation(request, request.source(source), target) for target, source in outputs.items()]
+        group = uuid.uuid4().hex
+        for operation in operations:
+            operation.group = group if len(operations) > 1 else ""
+            request.warn_of_tiny_chunks(operation)
+        return Plan(tuple(operations))
+
+
+@following
+def compute(
+    expression: str, target: Destination | None = None, *, inputs: Mapping[str, Source], **options: Unpack[Options]
+) -> Plan:
+    """Store an expression that is written as text. It is parsed, and never run as Python.
+
+    It may use NumPy's operators, ufuncs and indexing, the functions that a Lazy supports, and `otsu`. Dtypes are
+    written `astype(x, uint8)` or `uint8(x)`. It has at most 10,000 characters and is nested at most 100 deep.
+
+    Args:
+        expression: The text, such as "clip((raw - 100.0) / flat, 0, None)".
+        target: Where to store the result. Leave it out to fuse this step into the next.
+        inputs: The array for each name in the expression.
+
+    Returns:
+        A plan. Nothing is read or written until it runs.
+
+    Example:
+        >>> plan = af.plan.compute("x - min(x)", "shifted.zarr", inputs={"x": np.array([5, 6, 9])})
+        >>> _ = plan.run()
+        >>> plan.output.read()
+        array([0, 1, 4])
+    """
+    if not isinstance(inputs, Mapping) or not inputs:
+        raise PlanError("inputs is a dict from each name in the expression to its array; give at least one")
+    with Request(compute, options, target, *inputs.values()) as request:
+        for name in inputs:
+            if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name == "np":
+                raise ConfigError(f"{name!r} cannot name an input; use letters, digits and '_', and no Python keyword")
+        named = {
+            name: each if isinstance(each, Lazy) else Lazy(decoded(request.view(each))) for name, each in inputs.items()
+        }
+        return request.plan(copy_operation(request, request.source(parsed(expression, named)), target))
