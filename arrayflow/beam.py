@@ -44,7 +44,18 @@ MOST_BLOCK_BYTES = 2**31 - 2**24
 
 
 class Block(Box):
-    """A Box that includes a halo. `core` is the Box without it, and the part that `WriteBlocks` stores."""
+    """A Box that includes a halo, as `ReadBlocks` yields when it is given one.
+
+    Args:
+        start, stop: The corners of the block with its halo.
+        core: The Box without the halo, which is the part that `WriteBlocks` stores.
+
+    Example:
+        >>> block = af.beam.Block([1], [5], core=af.Box([2], [4]))
+        >>> values = np.array([10, 20, 30, 40])
+        >>> values[block.core.within(block)]
+        array([20, 30])
+    """
 
     __slots__ = ("core",)
     core: Box
@@ -81,17 +92,28 @@ beam.coders.registry.register_coder(Block, BoxCoder)
 
 @beam.typehints.with_output_types(Pair)
 class ReadBlocks(beam.PTransform):  # type: ignore[misc]
-    """Yields `(box, values)` for each block of an array. The box is absolute, and has the shape of the values.
+    """A Beam transform that yields `(box, values)` for each block of an array.
 
-    The blocks are counted, never listed, and a runner can split them at any time. Applied to a PCollection, it waits
-    for all of that.
+    The box is absolute, and has the shape of the values. The blocks are counted, never listed, and a runner can split
+    them at any time.
 
     Args:
-        block: the shape of a block, on the grid of the array's chunks. By default, whole chunks of up to 32 MiB.
-        halo: so much more on each side. The box is then a `Block`, whose `core` is without it.
-        region: the part to read, as in plans. Halos reach beyond it.
-        boundary: what a halo has beyond the array's edge, by scipy.ndimage's mode names, with `cval` as the constant.
-            By default it ends at the edge.
+        array: An Array, a path or a URL.
+        block: The shape of a block, on the grid of the array's chunks. By default, whole chunks of up to 32 MiB.
+        halo: How many more elements to read on each side. The box is then a `Block`, whose `core` leaves them out.
+        region: The part to read: slices, a dict by axis name, or an `af.Box`. Halos reach beyond it.
+        boundary: What a halo holds beyond the array's edge, by scipy.ndimage's mode names. By default the halo ends at
+            the edge.
+        cval: The value beyond the edge for `boundary="constant"`.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Example:
+        >>> import apache_beam as beam
+        >>> af.create("a.zarr", 4, dtype="uint8", chunks=2)[...] = [1, 2, 3, 4]
+        >>> with beam.Pipeline("FnApiRunner") as pipeline:
+        ...     blocks = pipeline | af.beam.ReadBlocks("a.zarr", block=2, halo=1, region=[slice(2, 4)])
+        ...     _ = blocks | beam.MapTuple(lambda box, values: print(box.core, values))
+        [2:4] [2 3 4]
     """
 
     def __init__(
@@ -129,17 +151,46 @@ class ReadBlocks(beam.PTransform):  # type: ignore[misc]
         self._read = _Read(view, blocks, margins, modes, constant)
 
     def expand(self, start: Any) -> Any:
+        """Add the transform to a pipeline. Beam calls this for `start | ReadBlocks(...)`.
+
+        Args:
+            start: The beginning of the pipeline, or a PCollection that must be complete before any block is read.
+
+        Returns:
+            A PCollection of `(box, values)` pairs.
+
+        Example:
+            >>> import apache_beam as beam
+            >>> a = af.create("a.zarr", 2, dtype="uint8")
+            >>> with beam.Pipeline("FnApiRunner") as pipeline:
+            ...     written = pipeline | beam.Create([(a.box, np.array([1, 2]))]) | af.beam.WriteBlocks(a)
+            ...     _ = written | af.beam.ReadBlocks(a) | beam.Values() | beam.Map(print)
+            [1 2]
+        """
         return after(start) | "Read" >> beam.ParDo(self._read).with_output_types(Pair)
 
 
 @beam.typehints.with_input_types(Pair)
 @beam.typehints.with_output_types(Box)
 class WriteBlocks(beam.PTransform):  # type: ignore[misc]
-    """Writes `(box, values)` pairs of any shape and alignment into an array, and yields the boxes that it stored.
+    """A Beam transform that writes `(box, values)` pairs of any shape and alignment into an array.
 
-    The pieces of each stored object are brought together and committed once, so a bundle that is retried does no
-    harm. Only pieces of objects that a box cuts are shuffled. Boxes should not overlap: those that do, with other
-    values, are an error.
+    The pieces of each stored object are brought together and committed once, so a bundle that is retried does no harm.
+    Only the pieces of objects that a box cuts are shuffled. Boxes that overlap with different values are an error.
+
+    Args:
+        array: A writable Array, or the path or URL of an array that exists.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Example:
+        >>> import apache_beam as beam
+        >>> source = af.create("source.zarr", 4, dtype="uint8", chunks=2, fill_value=3)
+        >>> target = af.create("target.zarr", 4, dtype="uint8", chunks=3)
+        >>> with beam.Pipeline("FnApiRunner") as pipeline:
+        ...     blocks = pipeline | af.beam.ReadBlocks(source, block=2)
+        ...     _ = blocks | beam.MapTuple(lambda box, values: (box, 2 * values)) | af.beam.WriteBlocks(target)
+        >>> target.read().tolist()
+        [6, 6, 6, 6]
     """
 
     def __init__(self, array: Array | Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -148,6 +199,22 @@ class WriteBlocks(beam.PTransform):  # type: ignore[misc]
         writable(self._view.volume)
 
     def expand(self, pairs: Any) -> Any:
+        """Add the transform to a pipeline. Beam calls this for `pairs | WriteBlocks(...)`.
+
+        Args:
+            pairs: A PCollection of `(box, values)`. Each box is absolute. Of a `Block`, only the core is written.
+
+        Returns:
+            A PCollection of the boxes that were stored.
+
+        Example:
+            >>> import apache_beam as beam
+            >>> a = af.create("a.zarr", 4, dtype="uint8", chunks=2)
+            >>> with beam.Pipeline("FnApiRunner") as pipeline:
+            ...     pairs = pipeline | beam.Create([(af.Box([2], [4]), np.array([1, 2]))])
+            ...     _ = pairs | af.beam.WriteBlocks(a) | beam.Map(print)
+            [2:4]
+        """
         routed = pairs | "Split" >> beam.FlatMap(_split, self._view).with_outputs("pieces", main="written")
         routed.written.element_type, routed.pieces.element_type = (
             Box,

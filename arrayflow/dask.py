@@ -46,17 +46,29 @@ def store(
     """Write a dask array, whatever its chunks, with no locks.
 
     It is rechunked so that one task writes each stored object. An object that the region cuts is merged with a
-    conditional write, so other writers of it keep their part.
+    conditional write, so other writers of that object keep their part.
 
     Args:
-        target: a writable Array, or a URL. A URL with no array gets one at once, like `x`.
-        region: the part of the target to write, as in plans. It must have the shape of `x`.
-        compute: False to get a Delayed that does the writing.
-        options: those of `af.create` for a new array, and `storage_options` and `durable` for any URL.
+        x: The dask array to write.
+        target: A writable Array, a path or a URL. If no array is there yet, one is created at once, with the shape,
+            dtype and chunks of `x`.
+        region: The part of the target to write: slices, a dict by axis name, or an `af.Box`. It must have the shape of
+            `x`.
+        compute: Whether to write now. Pass False to get a Delayed that does the writing.
+        **options: The keywords of `af.create` for a new array, and `storage_options` and `durable` for any URL.
+
+    Returns:
+        None, or with `compute=False` a `dask.delayed.Delayed`.
 
     Raises:
-        ConfigError: if `x` reads, through an Array, a part that would be written. If only a function or an object
-            of yours in its graph holds that Array, this is a warning, because it may not be read.
+        ConfigError: `x` reads, through an Array, a part that would be written. If only a function or an object of yours
+            in its graph holds that Array, this is a warning, because the Array may not be read.
+
+    Example:
+        >>> import dask.array as da
+        >>> af.dask.store(da.arange(6, chunks=4), "a.zarr", chunks=3)
+        >>> af.open("a.zarr").read()
+        array([0, 1, 2, 3, 4, 5])
     """
     if not isinstance(x, da.Array):
         raise ConfigError(f"store takes a dask array, not {type(x).__name__}; of an xarray object, give its .data")

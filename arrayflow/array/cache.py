@@ -41,13 +41,23 @@ class Kept(NamedTuple):
 
 
 class Cache:
-    """For `cache=`. Arrays that are given one Cache share it, and each worker process has its own.
+    """A cache of decoded chunks, to pass as `cache=` to `af.open`, `af.create` or `af.samples.open`.
+
+    Arrays that are given the same Cache share it. Each worker process has a copy of its own.
 
     Args:
-        size: the most memory that it takes. The least recently used chunks go first.
-        staleness: for how many seconds a chunk is used without asking whether it has changed.
-        disk: a local folder that keeps the chunks of remote stores, for other processes too.
-        disk_size: the most that the folder takes.
+        size: The most memory that it takes, in bytes or as text such as "1GiB". The least recently used chunks are
+            dropped first.
+        staleness: For how many seconds a chunk is used without asking the store whether it has changed.
+        disk: A local folder in which to keep the chunks of remote stores. Other processes can use it too.
+        disk_size: The most space that the folder takes.
+
+    Example:
+        >>> af.create("a.zarr", 4, dtype="uint8")[...] = 7
+        >>> cache = af.Cache("64MiB", staleness=60)
+        >>> a = af.open("a.zarr", cache=cache)
+        >>> a[:2].read().tolist(), a[2:].read().tolist()  # The second read finds the chunk in the cache.
+        ([7, 7], [7, 7])
     """
 
     _size: int
@@ -77,7 +87,7 @@ class Cache:
     def __reduce__(self) -> tuple[object, ...]:
         return _restore, (self._name, self._size, self._staleness, self._spill)
 
-    def doubt(self, volume: Volume) -> None:
+    def _doubt(self, volume: Volume) -> None:
         """Have the array's chunks checked before their next use, whatever the staleness allows."""
         self._doubted[volume.identity] = clock()
 

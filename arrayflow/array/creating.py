@@ -46,13 +46,42 @@ def create(
 ) -> Array:
     """Create an array that holds only its fill value, and open it for writing.
 
+    A keyword that has a value for each axis takes one value for all axes, a sequence, or a dict by axis name.
+
     Args:
-        like: an array whose shape, dtype, storage and coordinates are the defaults.
-        overwrite: whether to delete whatever is at `url`.
-        durable: whether a write is synced to disk before it returns.
-        cache: as for `af.open`.
-        options: dtype, chunks, shards, sharding, format, compression, fill_value, dims, origin, voxel_size, units,
-            translation and kind.
+        url: A path or URL for the new array.
+        shape: The number of elements along each axis. It is needed unless `like` is given.
+        like: An Array, or its path, whose shape, dtype, storage and coordinates are the defaults.
+        attrs: Attributes to store with the array. They must be valid JSON.
+        overwrite: Whether to delete whatever is at `url`.
+        durable: Whether a write is synced to disk before it returns.
+        cache: A size such as "1GiB" for the chunks to keep in memory, or an `af.Cache`.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+        **options: How the array is stored, and where it lies in space:
+
+            - `dtype`: needed unless `like` is given.
+            - `chunks`: the shape of a chunk, with -1 for a whole axis. By default near-cubes of up to 1 MiB.
+            - `shards`: the shape of a stored object that holds many chunks. By default there are no shards.
+            - `sharding`: precomputed's own sharding settings, in place of `shards`.
+            - `format`: "zarr3", "zarr2", "n5" or "precomputed". By default it follows the path, or is "zarr3".
+            - `compression`: such as "zstd:1", which is the default for Zarr, "gzip:5", "blosc" or None.
+            - `fill_value`: the value of the elements that have not been written; 0 by default.
+            - `dims`, `units`: the name and the physical unit of each axis.
+            - `origin`: the absolute index of the first element.
+            - `voxel_size`, `translation`: absolute index `i` lies at `translation + i * voxel_size`.
+            - `kind`: "image", or "labels", which are downsampled by their mode.
+
+    Returns:
+        The new Array, which is writable.
+
+    Raises:
+        ExistsError: Something is already stored at `url`, and `overwrite` is False.
+
+    Example:
+        >>> a = af.create("a.zarr", (100, 200), dtype="uint8", chunks=32, dims=("y", "x"))
+        >>> a[:10] = 7
+        >>> af.create("b.zarr", like=a, dtype="float32").chunks
+        (32, 32)
     """
     known = [*SpecOptions.__annotations__, "shape", "like", "attrs", "overwrite", "durable", "cache", "storage_options"]
     check_keywords("af.create", options, known)

@@ -28,13 +28,42 @@ from arrayflow.stores import ABSENT, Version
 
 
 def concatenate(arrays: Sequence[Array | NDArray[Any]], axis: int | str = 0) -> Array:
-    """A view of the arrays end to end along `axis`, a number or a name. It has the coordinates of the first."""
+    """Join arrays end to end along an existing axis, without copying them.
+
+    Args:
+        arrays: A list of Arrays or NumPy arrays, whose shapes are equal on all other axes.
+        axis: The axis to join along, by number or name.
+
+    Returns:
+        A lazy view, with NumPy's common dtype and the coordinates of the first array. Writes go to the arrays under it.
+
+    Example:
+        >>> a = af.create("a.zarr", 2, dtype="uint8", fill_value=1)
+        >>> b = af.create("b.zarr", 3, dtype="uint8", fill_value=2)
+        >>> af.concatenate([a, b]).read().tolist()
+        [1, 1, 2, 2, 2]
+    """
     views = _views("concatenate", arrays)
     return _joined(views, find_axis("axis", axis, views[0].frame.dims))
 
 
 def stack(arrays: Sequence[Array | NDArray[Any]], axis: int = 0, *, dim: str | None = None) -> Array:
-    """A view of arrays of one shape along a new axis, which `dim` names."""
+    """Join arrays of one shape along a new axis, without copying them.
+
+    Args:
+        arrays: A list of Arrays or NumPy arrays.
+        axis: The position of the new axis in the result.
+        dim: A name for the new axis.
+
+    Returns:
+        A lazy view, with NumPy's common dtype and the coordinates of the first array. Writes go to the arrays under it.
+
+    Example:
+        >>> days = [af.create(f"day{n}.zarr", (4, 6), dtype="uint8", dims=("y", "x")) for n in range(3)]
+        >>> movie = af.stack(days, dim="time")
+        >>> movie.shape, movie.dims
+        ((3, 4, 6), ('time', 'y', 'x'))
+    """
     views = _views("stack", arrays)
     if len({view.box.shape for view in views}) > 1:
         raise ConfigError(f"stack needs arrays of one shape, but got {_shapes(views)}; slice them to match")

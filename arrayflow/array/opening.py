@@ -54,17 +54,33 @@ def open(
     """Open Zarr, OME-Zarr, N5, precomputed, a source file, or a series of slices. Only metadata is read.
 
     Args:
-        mode: "r+" to write.
-        format: "zarr3", "zarr2", "n5", "precomputed", "tiff", "hdf5", "netcdf", "nifti", "png", "jpeg" or "npy".
-            By default it is detected.
-        level: the level of a multiscale image, or a reduced level of a TIFF; 0 by default.
-        series: one of the images in a TIFF file or an OME-Zarr group. If there are several, the default is the
-            first, with a warning.
-        dims: names for the axes, in place of the stored ones.
-        missing: whether an absent chunk reads as the fill value or is an error.
-        cache: a size such as "1GiB" for the chunks to keep in memory, or an `af.Cache`.
-        durable: whether a write is synced to disk before it returns.
-        storage_options: keywords for the fsspec file system of a remote URL, such as its credentials.
+        url: The path or URL of an array, a multiscale image, a file, or a folder or glob of slices. For an array inside
+            a group or an HDF5 file, add its name to the path.
+        mode: "r" to read, or "r+" to read and write.
+        format: "zarr3", "zarr2", "n5", "precomputed", "tiff", "hdf5", "netcdf", "nifti", "png", "jpeg" or "npy". By
+            default it is detected.
+        level: The level of a multiscale image, or a reduced level of a TIFF; 0 by default.
+        series: One of the images in a TIFF file or an OME-Zarr group. If there are several, the default is the first,
+            with a warning.
+        dims: Names for the axes, in place of the stored ones.
+        missing: "fill" to read an absent chunk as the fill value, or "error" to raise an error for it.
+        cache: A size such as "1GiB" for the chunks to keep in memory, or an `af.Cache`.
+        durable: Whether a write is synced to disk before it returns.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        A lazy Array.
+
+    Raises:
+        NotFoundError: There is no array at `url`, or it has no such level or series.
+
+    Example:
+        >>> np.save("scan.npy", np.arange(6).reshape(2, 3))
+        >>> scan = af.open("scan.npy", dims=("y", "x"))
+        >>> scan.format, scan.shape
+        ('npy', (2, 3))
+        >>> scan[1].read()
+        array([3, 4, 5])
     """
     for name, value, choices in (
         ("mode", mode, ("r", "r+")),

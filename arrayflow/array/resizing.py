@@ -62,7 +62,7 @@ def resize(volume: StoredVolume, shape: Index) -> StoredVolume:
         if shrinks:
             _clear(volume, wanted, now)
         if volume.cache:
-            volume.cache.doubt(volume)
+            volume.cache._doubt(volume)
         node = read_node(store, volume.spec.format)
         assert node is not None
         layout.reshape(node.document, wanted)

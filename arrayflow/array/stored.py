@@ -279,7 +279,7 @@ class StoredVolume(Volume):
             yield
         finally:
             if self.cache:
-                self.cache.doubt(self)
+                self.cache._doubt(self)
 
     def _chunks(self, ranges: Ranges, trace: Trace) -> Chunks:
         # From a remote store, the chunks of a strip would come one after another.

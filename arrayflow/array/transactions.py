@@ -24,20 +24,46 @@ from arrayflow.geometry import Index, Ranges
 
 
 def transaction(*, atomic: bool = False) -> Transaction:
-    """A transaction that is atomic for each stored object (a chunk, or a shard), and not across them.
+    """Start a transaction, which is atomic for each stored object (a chunk or a shard), but not across objects.
 
-    Use it in a `with` block, on `array.with_transaction(txn)`. Writes are seen only through the transaction until the
-    block ends, and are dropped on an exception. Then each object is written once. If anything that was read has
-    changed, that raises ConflictError.
+    Use it in a `with` block, on `array.with_transaction(txn)`. Until the block ends, its writes are seen only through
+    the transaction, and an exception drops them. At the end each object is written once. If anything that the
+    transaction read has changed by then, it raises ConflictError.
 
     Args:
-        atomic: refuse a write to a second stored object, since no store can commit two as one.
+        atomic: Whether to refuse a write to a second stored object, since no store can commit two as one.
+
+    Returns:
+        An open Transaction.
+
+    Example:
+        >>> counts = af.create("counts.zarr", 2, dtype="int32", fill_value=10)
+        >>> with af.transaction(atomic=True) as txn:
+        ...     staged = counts.with_transaction(txn)
+        ...     staged[0] = staged[0].read() - 3
+        ...     staged[1] = staged[1].read() + 3
+        >>> counts.read().tolist()
+        [7, 13]
     """
     return Transaction(atomic)
 
 
 class Transaction:
-    """Atomic for each stored object, and not across them. Get one from `af.transaction`."""
+    """Writes that wait in memory until they are committed. Get one from `af.transaction`.
+
+    It is atomic for each stored object, but not across objects. As a context manager it commits at the end of the
+    block, or aborts on an exception.
+
+    Example:
+        >>> a = af.create("a.zarr", 2, dtype="uint8")
+        >>> kept, dropped = af.transaction(), af.transaction()
+        >>> a.with_transaction(kept)[0] = 1
+        >>> a.with_transaction(dropped)[1] = 2
+        >>> kept.commit()
+        >>> dropped.abort()
+        >>> a.read().tolist()
+        [1, 0]
+    """
 
     def __init__(self, atomic: bool) -> None:
         self._atomic, self._is_open, self._lock = atomic, True, threading.RLock()
@@ -48,7 +74,11 @@ class Transaction:
         self._objects: set[str] = set()
 
     def commit(self) -> None:
-        """What the end of the `with` block does."""
+        """Store the writes and end the transaction, as the end of a `with` block does.
+
+        Raises:
+            ConflictError: An object has changed since the transaction read it.
+        """
         with self._lock:
             self._check_open()
             staged, self._edits, self._is_open = self._edits, {}, False
@@ -59,7 +89,7 @@ class Transaction:
             for key, version in volume.versions(seen).items():
                 if version != seen[key]:
                     if volume.cache:
-                        volume.cache.doubt(volume)
+                        volume.cache._doubt(volume)
                     name = f"{volume.url}/{key}".rstrip("/")
                     raise ConflictError(
                         f"{name} changed after the transaction read it; nothing was written, so repeat it"
@@ -76,7 +106,7 @@ class Transaction:
             raise
 
     def abort(self) -> None:
-        """Drop the writes."""
+        """Drop the writes and end the transaction."""
         with self._lock:
             self._edits, self._is_open = {}, False
 

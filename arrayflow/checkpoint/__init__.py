@@ -35,20 +35,36 @@ def save(
     durable: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Pending:
-    """Copy the tree, and write it in the background. The step appears once every rank has written its part.
+    """Copy a tree of arrays, and write the copy in the background as one step of a checkpoint.
 
-    It first waits for this rank's last save to the same place, and raises its failure if nobody has seen that.
+    The step appears once every rank has written its part. This call first waits for this rank's last save to the same
+    place, and raises that save's failure if nobody has seen it yet.
 
     Args:
-        tree: dicts, lists and tuples of plain values, `Shard`s, and arrays of NumPy, JAX or PyTorch.
-        keep: once the step is published, remove all but so many of the steps up to it.
-        rank, world: this host's number, and how many there are. By default one host, or JAX's processes if an array
-            spans them.
-        timeout: how many seconds to wait for the other ranks to begin, and again for them to finish.
-        attempt: the same on all ranks and new at each restart of the job, such as its restart count. It keeps out the
-            ranks of an earlier start that are still alive.
-        compression: as for `af.create`.
-        durable: whether local files are synced. If not, a power cut can damage a step that was published.
+        url: The path or URL of the folder that holds all steps.
+        tree: Dicts, lists and tuples of plain values, `Shard`s, and arrays of NumPy, JAX or PyTorch.
+        step: The number of this step, from 0 up. A step that is published is never replaced.
+        keep: Once this step is published, keep only this many of the steps up to and including it. By default all are
+            kept.
+        rank, world: This host's number, counted from 0, and how many hosts there are. By default there is one host, or
+            JAX's processes if an array spans them.
+        timeout: How many seconds to wait for the other ranks to begin, and again for them to finish.
+        attempt: A value that is the same on all ranks and new at each restart of the job, such as its restart count. It
+            keeps out the ranks of an earlier start that are still alive.
+        compression: "zstd", "gzip", "blosc" or None, spelled as for `af.create`.
+        durable: Whether local files are synced. If not, a power cut can damage a step that was published.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        A `Pending` save, whose `result()` waits until the step is published. The caller may change the tree at once.
+
+    Example:
+        >>> model = {"weights": np.ones((2, 3)), "rate": 0.1}
+        >>> for step in (100, 200, 300):
+        ...     pending = af.checkpoint.save("run", model, step, keep=2)
+        >>> pending.result()
+        >>> af.checkpoint.steps("run")
+        [200, 300]
     """
     (step,) = whole_numbers("step", [step], 0)
     keep = None if keep is None else whole_numbers("keep", [keep], 1)[0]
@@ -81,18 +97,46 @@ def restore(
     like: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The tree of a step, by default the latest. Arrays come as NumPy's, unless `like` says otherwise.
+    """Load one step of a checkpoint, whole or in part.
 
     Args:
-        select: the parts to load, which keep their places in the tree: a path as "params/dense" or as a tuple of keys,
-            a list of paths, or a function that gets each leaf's tuple.
-        like: a tree of what to load. A `Shard` gets its slice, a JAX array or ShapeDtypeStruct its sharding, and a
-            tensor its device. Shapes and dtypes must match. None stands for a whole part as it is.
+        url: The path or URL that was given to `save`.
+        step: The step to load; by default the latest.
+        select: The parts to load, which keep their places in the tree: a path as "params/dense" or as a tuple of keys,
+            a list of paths, or a function that gets each leaf's tuple of keys and says whether to load it.
+        like: A tree of what to load, and how. A `Shard` gets its slice, a JAX array or ShapeDtypeStruct its sharding,
+            and a tensor its device. Shapes and dtypes must match. None stands for a whole part as it was saved.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        The tree. Its arrays are NumPy arrays, unless `like` says otherwise.
+
+    Example:
+        >>> af.checkpoint.save("run", {"weights": np.arange(3), "rate": 0.1}, step=100).result()
+        >>> af.checkpoint.restore("run")
+        {'weights': array([0, 1, 2]), 'rate': 0.1}
+        >>> af.checkpoint.restore("run", step=100, select="rate")
+        {'rate': 0.1}
     """
     step = None if step is None else whole_numbers("step", [step], 0)[0]
     return restoring.restore(Folder(open_store(url, options=storage_options)), step, select, like)
 
 
 def steps(url: Location, *, storage_options: Mapping[str, Any] | None = None) -> list[int]:
-    """The steps that are whole, in ascending order."""
+    """List the steps of a checkpoint that can be restored.
+
+    Args:
+        url: The path or URL that was given to `save`.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        The published steps in ascending order. A step that is still being saved is left out.
+
+    Example:
+        >>> af.checkpoint.steps("run")
+        []
+        >>> af.checkpoint.save("run", {"weights": np.ones(3)}, step=100).result()
+        >>> af.checkpoint.steps("run")
+        [100]
+    """
     return Folder(open_store(url, options=storage_options)).published()

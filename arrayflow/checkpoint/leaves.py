@@ -28,9 +28,21 @@ _USUAL_TYPES = {"bool", "float16", "float32", "float64", "complex64", "complex12
 
 @dataclass(frozen=True)
 class Shard:
-    """The part `index` of an array of `global_shape`. `index` has a slice for each axis, or for the first ones.
+    """One host's part of a larger array, as a leaf of the tree for `save`, or of `like=` for `restore`.
 
-    In `like=`, `data` may be None, or anything with the shape and dtype to expect.
+    Args:
+        data: The values of the part. In `like=` it may be None, or anything with the shape and dtype to expect.
+        index: Where the part lies in the whole array: a slice with no step for each axis, or for the first axes.
+        global_shape: The shape of the whole array.
+
+    Example:
+        >>> from arrayflow.checkpoint import Shard, restore, save
+        >>> parts = [Shard(np.array([1, 2]), slice(0, 2), [4]), Shard(np.array([3, 4]), slice(2, 4), [4])]
+        >>> saves = [save("run", {"w": parts[rank]}, step=1, rank=rank, world=2) for rank in range(2)]
+        >>> for pending in saves:
+        ...     pending.result()
+        >>> restore("run", like={"w": Shard(None, slice(1, 3), [4])})["w"].data
+        array([2, 3])
     """
 
     data: Any
@@ -39,6 +51,7 @@ class Shard:
 
     @property
     def shape(self) -> Index:
+        """The shape of the whole array, as a tuple of integers."""
         given = self.global_shape
         return whole_numbers("global_shape", given if is_sequence(given) else [given], 0)
 

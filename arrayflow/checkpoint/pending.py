@@ -13,7 +13,14 @@ _last: dict[object, Pending] = {}
 
 
 class Pending:
-    """A save that is under way. The process does not exit before it has ended."""
+    """A save that is under way, from `checkpoint.save`. The process does not exit before the save has ended.
+
+    Example:
+        >>> pending = af.checkpoint.save("run", {"weights": np.ones(3)}, step=100)
+        >>> pending.result()
+        >>> pending.done()
+        True
+    """
 
     def __init__(self, what: str, work: Callable[[], None]) -> None:
         self._what, self._is_seen = what, False
@@ -22,11 +29,23 @@ class Pending:
         threading.Thread(target=self._run, args=(work,), name="arrayflow-checkpoint", daemon=False).start()
 
     def done(self) -> bool:
-        """Whether it has ended, well or not."""
+        """Return whether the save has ended, in success or in failure, without waiting for it."""
         return self._ended.is_set()
 
     def result(self, timeout: float | None = None) -> None:
-        """Wait until the step is published, or raise why it was not. After `timeout` seconds it is a TimeoutError."""
+        """Wait until the step is published. If the save failed, raise its error.
+
+        Args:
+            timeout: The most seconds to wait; by default there is no limit.
+
+        Raises:
+            TimeoutError: The save has not ended within `timeout`. It goes on in the background.
+
+        Example:
+            >>> af.checkpoint.save("run", {"weights": np.ones(3)}, step=100).result(timeout=60)
+            >>> af.checkpoint.steps("run")
+            [100]
+        """
         if not self._ended.wait(timeout):
             raise TimeoutError(f"{self._what} is still being saved")
         self._is_seen = True

@@ -54,17 +54,42 @@ def segment_with(
     version: str | int | None = None,
     **options: Unpack[Options],
 ) -> Plan:
-    """Label each block with `fn`, and give each object one id over the whole array.
+    """Run your own instance segmenter on each block, and give each object one id over the whole array.
 
     Args:
-        fn: gets a block with its halo, which ends at the array's edge, and returns integer labels of that shape,
-            with 0 for no object. Each element keeps what the block that owns it said.
-        halo: about the size of an object. Blocks are not cut along an axis that has none.
-        min_overlap: two objects become one if their intersection over union, where both blocks saw them, is at least
-            this. An object that falls into pieces there may match piece by piece.
-        min_size, ids: as for `segment`.
-        drop_axes: the axes that `fn` gets whole and its labels lack, such as a channel.
-        kwargs, setup, depends_on, resources, version: as for `map_blocks`.
+        fn: Gets a block with its halo, which ends at the array's edge. It returns integer labels of the same shape,
+            with 0 for no object. Each element of the result keeps the label from the block that owns it.
+        source: A path, URL, Array, NumPy array or plan.
+        target: Where to store the labels: a path, a URL or a writable Array.
+        halo: How many more elements `fn` sees on each side: one number, one per axis, or a dict by axis name. Give
+            about the size of an object. Blocks are not cut along an axis that has no halo.
+        min_overlap: Objects of two blocks become one if their intersection over union, where both blocks saw them, is
+            at least this. An object that falls into pieces there may match piece by piece.
+        min_size: Drop the objects with fewer elements than this.
+        ids: "sequential" numbers the objects from 1, in the C order of their first elements. "stable" gives each object
+            1 + the flat index of its first element, so an edit elsewhere never renames it.
+        drop_axes: The axes that `fn` gets whole and that its labels lack, such as a channel.
+        kwargs: More keyword arguments for `fn`.
+        setup: Called once in each worker process, for example to load a model. `fn` gets its result as `state=`.
+        depends_on: Files or folders whose change makes the output stale, such as the model's weights.
+        resources: What each task that calls `fn` needs from its worker, as for `map_blocks`.
+        version: Identifies `fn` and `setup` in place of their fingerprint. Change it to have the blocks labelled again.
+        **options: The keywords of every builder, such as `region`, `mask`, `per`, `block` and `memory`, and those of
+            `af.create` for a new target.
+
+    Returns:
+        A plan. Nothing is written until it runs. The `result` of its report has the number of objects.
+
+    Example:
+        >>> import scipy.ndimage as ndi
+        >>> scan = np.array([[1, 0, 1, 1, 1, 1, 0, 1]], "uint8")
+        >>> def segmenter(block):
+        ...     return ndi.label(block)[0]
+        >>> plan = af.plan.segment_with(segmenter, scan, "labels.zarr", halo=2, chunks=4, block=4)
+        >>> plan.run().result
+        {'objects': 3}
+        >>> plan.output.read().tolist()
+        [[1, 0, 2, 2, 2, 2, 0, 3]]
     """
     files = listed_files(depends_on)
     with Request(segment_with, options, target, source, *files) as request:

@@ -21,9 +21,28 @@ _DEEPEST = 32
 
 
 def clean(url: Location, *, marker_days: float = 7, storage_options: Mapping[str, Any] | None = None) -> Cleaning:
-    """Remove the scratch, temporary files and old markers in an array, or in each array of a group. No data goes.
+    """Remove the scratch, temporary files and old markers that runs have left in an array. No data is removed.
 
-    A token whose markers are gone may take effect again, so `marker_days` must outlast any retry.
+    A run that is under way may fail for want of its scratch. If so, run it again.
+
+    Args:
+        url: The path or URL of an array, or of a group, in which case each of its arrays is cleaned.
+        marker_days: Keep the markers that are younger than this many days. A marker records that an `update` or an
+            in-place plan has changed a chunk. Once it is gone the same token may take effect again, so this must
+            outlast any retry.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        How many files of each kind were removed.
+
+    Raises:
+        NotFoundError: There is no array or group at `url`.
+
+    Example:
+        >>> a = af.create("a.zarr", 4, dtype="uint8", chunks=2)
+        >>> a.update(lambda values: values + 1, token="step-1")  # This leaves a marker for each chunk.
+        >>> af.clean("a.zarr", marker_days=0)
+        Cleaning(scratch=0, temporary=0, markers=2)
     """
     store = open_store(url, options=storage_options)
     store.check_writable()

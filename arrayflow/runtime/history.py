@@ -21,22 +21,24 @@ MOST_FOLDERS = 10_000
 
 
 def runs(url: Location, *, storage_options: Mapping[str, Any] | None = None) -> list[RunRecord]:
-    """The recorded runs that wrote to a target, the latest last. It works on any machine, also during a run.
+    """List the recorded runs that wrote to a target. It works on any machine, also during a run.
 
     Args:
         url: The target of a step, one of its levels or variables, or a folder that holds several targets.
-        storage_options: The options of a remote URL.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
 
     Returns:
-        The last 20 runs of each target, and any older ones that are still under way. Print one to see its failures.
+        The last 20 runs of each target, and any older ones that are still under way, with the latest last. Print one to
+        see its failures.
 
     Raises:
         NotFoundError: There is nothing at `url`. A run creates a target only when it reaches that step.
 
     Example:
-        >>> last = af.runs("smooth.zarr")[-1]
+        >>> report = af.plan.copy(np.ones((4, 4)), "copy.zarr", chunks=2, block=2).run()
+        >>> last = af.runs("copy.zarr")[-1]
         >>> last.state, last.done, last.tasks
-        ('failed', 63, 64)
+        ('done', 4, 4)
     """
     store = open_store(url, options=storage_options)
     if not store.names():

@@ -34,6 +34,17 @@ class FailedTask:
             datasets other than `map_blocks`.
         error: The exception's type and message, with the line of your code that raised it.
         traceback: Its traceback on the worker. Credentials, and all strings in lines of code, are left out.
+
+    Example:
+        >>> from contextlib import suppress
+        >>> def inverse(block):
+        ...     return np.full(block.shape, 1 / int(block.min()))
+        >>> plan = af.plan.map_blocks(inverse, np.array([1.0, 2, 0, 4]), "inverse.zarr", chunks=2, block=2)
+        >>> with suppress(af.TaskError):
+        ...     plan.run()
+        >>> failure = af.runs("inverse.zarr")[-1].failures[0]
+        >>> print(failure.box, failure.error)
+        [2:4] ZeroDivisionError: division by zero...
     """
 
     stage: str
@@ -61,6 +72,12 @@ class RecordedStep:
         target: The URL that it writes.
         tasks: How many tasks it has in this run.
         done: How many of those have been run or found done.
+
+    Example:
+        >>> report = af.plan.copy(np.ones((4, 4)), "copy.zarr", chunks=2, block=2).run()
+        >>> (step,) = af.runs("copy.zarr")[-1].steps
+        >>> step.name, step.done, step.tasks
+        ('copy', 4, 4)
     """
 
     name: str
@@ -90,6 +107,12 @@ class RunRecord:
         failures: The first 50 of those.
         error: What ended the run, if that was no task.
         slow: While it runs, a line for each task that has run far longer than the others of its stage.
+
+    Example:
+        >>> report = af.plan.copy(np.ones((4, 4)), "copy.zarr", chunks=2, block=2).run()
+        >>> record = af.runs("copy.zarr")[-1]
+        >>> record.state, record.engine, record.failed, record.report.tasks_run
+        ('done', 'local', 0, 4)
     """
 
     id: str

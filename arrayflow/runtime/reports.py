@@ -14,7 +14,31 @@ COUNTERS = ("tasks_run", "objects_written", "bytes_read", "bytes_written", "scra
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """Bytes are those of arrays as stored, after compression. Scratch is counted apart, and receipts not at all."""
+    """What a run did, from `Plan.run`. Printing it gives a summary.
+
+    Bytes are counted as they are stored, after compression. Receipts are not counted.
+
+    Attributes:
+        tasks_run: How many tasks did their work in this run.
+        tasks_skipped: How many tasks did not need to run, such as those that were done already.
+        objects_written: How many chunks or shards were stored.
+        bytes_read: The bytes read from arrays.
+        bytes_written: The bytes written to arrays.
+        scratch_bytes: The bytes of intermediate data that were written, which `bytes_written` leaves out.
+        conflicts: How often a write found that another writer had changed its object first.
+        retries: How often a task, or a request to a store, was repeated after a failure.
+        seconds: How long the run took.
+        results: The figures of each step that has any, such as a count of objects. The key is the step's name in the
+            job file, or else its target.
+
+    Example:
+        >>> plan = af.plan.copy(np.ones((4, 4)), "copy.zarr", chunks=2, block=2)
+        >>> first, second = plan.run(), plan.run()
+        >>> first.tasks_run, first.objects_written
+        (4, 4)
+        >>> second.tasks_run, second.tasks_skipped
+        (0, 4)
+    """
 
     tasks_run: int
     tasks_skipped: int
@@ -25,9 +49,7 @@ class Report:
     conflicts: int
     retries: int
     seconds: float
-
     results: dict[str, dict[str, int]]
-    """The figures of each step that has any, by its name in the job file or else by its target."""
 
     @property
     def result(self) -> dict[str, int]:
@@ -62,9 +84,22 @@ def _spelled(figures: dict[str, int]) -> str:
 
 @dataclass(frozen=True)
 class Status:
-    """Counts of tasks, each judged by its own inputs as they are now. Printing it shows the steps and the reasons.
+    """How many of a plan's tasks are done, from `Plan.status`. Printing it shows the steps, and why tasks are stale.
 
-    A stale task has run, but something has changed since. A missing one has not run. Two are equal if their counts are.
+    Each task is judged by its own inputs as they are now. Two statuses are equal if their counts are.
+
+    Attributes:
+        done: The tasks that have run, and whose inputs and outputs are unchanged.
+        stale: The tasks that have run, but for which something has changed since.
+        missing: The tasks that have not run.
+
+    Example:
+        >>> source = af.create("source.zarr", (4, 4), dtype="uint8", chunks=2)
+        >>> plan = af.plan.copy(source, "copy.zarr", block=2)
+        >>> report = plan.run()
+        >>> source[0, 0] = 1
+        >>> plan.status()
+        Status(done=3, stale=1, missing=0)
     """
 
     done: int
@@ -116,19 +151,45 @@ def total_status(steps: dict[str, Status]) -> Status:
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """What `verify` found. `problems` has a line for each object that is missing, altered or stale, up to 10,000."""
+    """What `Plan.verify` found.
+
+    Attributes:
+        problems: A line for each object that is missing, altered or stale, up to 10,000 lines.
+        problem_count: How many problems there are in all.
+
+    Example:
+        >>> plan = af.plan.copy(np.ones((4, 4)), "copy.zarr", chunks=2, block=2)
+        >>> report = plan.run()
+        >>> plan.verify().ok
+        True
+        >>> af.open("copy.zarr", "r+")[0, 0] = 5
+        >>> plan.verify().problem_count
+        1
+    """
 
     problems: list[str]
     problem_count: int
 
     @property
     def ok(self) -> bool:
+        """Whether no problem was found."""
         return not self.problem_count
 
 
 @dataclass(frozen=True, slots=True)
 class Cleaning:
-    """How many files of each kind were removed."""
+    """How many files of each kind `af.clean` or `Plan.clean` removed.
+
+    Attributes:
+        scratch: Files of intermediate data.
+        temporary: Files that killed writers left behind.
+        markers: Old records that an `update` or an in-place plan has changed a chunk.
+
+    Example:
+        >>> af.create("a.zarr", 4, dtype="uint8", chunks=2).update(lambda values: values + 1)
+        >>> af.clean("a.zarr", marker_days=0).markers
+        2
+    """
 
     scratch: int
     temporary: int

@@ -33,9 +33,31 @@ def create(
     """Create a table with no rows, and open it for writing.
 
     Args:
-        columns: each name's kind, or a dict with `kind` and any of `dtype`, `ndim`, `thumbnails` and `class_names`.
-        chunk_size: the most that a chunk holds, or the least and the most. The least is half the most by default.
-        strict: False lets an assignment past the end add empty rows.
+        url: A path or URL for the new table.
+        columns: A dict from each column's name to its kind: "generic", "image", "class_label", "bbox", "mask", "text",
+            "audio", "video", "dicom", or a list of one of those, as in "sequence[image]". In place of a kind, give a
+            dict with `kind` and any of `dtype`, `ndim`, `thumbnails` and `class_names`. A "/" in a name puts the column
+            in a group.
+        chunk_size: The most bytes that a chunk holds, or a pair of the least and the most. The least is half the most
+            by default.
+        strict: Whether an assignment past the last row is an error. If False, it adds empty rows.
+        overwrite: Whether to delete whatever is at `url`.
+        durable: Whether local files are synced to disk.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        The new Table. Others see its rows once you call `commit`.
+
+    Raises:
+        ExistsError: Something is already stored at `url`, and `overwrite` is False.
+
+    Example:
+        >>> label = {"kind": "class_label", "class_names": ["cat", "dog"]}
+        >>> table = af.samples.create("pets", {"image": "image", "label": label})
+        >>> table.append({"image": np.zeros((20, 30), "uint8"), "label": "dog"})
+        >>> version = table.commit("first load")
+        >>> len(af.samples.open("pets"))
+        1
     """
     given = chunk_size if isinstance(chunk_size, tuple | list) else [chunk_size]
     sizes = [parse_bytes("chunk_size", each) for each in given]
@@ -63,11 +85,32 @@ def open(
     durable: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Table:
-    """Open the latest version of a branch, or an old one. The handle stays at it, whatever others commit.
+    """Open the latest version of a table's branch, or an older version.
 
     Args:
-        version: what `commit` returned. To write after an old version, start a `branch` from it.
-        cache: as for `af.open`. With one, chunks are fetched whole and kept.
+        url: The path or URL of the table.
+        mode: "r" to read, or "r+" to read and write.
+        version: A version that `commit` returned. To write after an old version, start a `branch` from it.
+        branch: The branch whose latest version to open. It cannot be combined with `version`.
+        strict: Whether an assignment past the last row is an error. If False, it adds empty rows.
+        cache: A size such as "1GiB", or an `af.Cache`. With a cache, chunks are fetched whole and kept.
+        durable: Whether local files are synced to disk.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        A Table, which stays at that version whatever others commit.
+
+    Raises:
+        NotFoundError: There is no such table, branch or version.
+
+    Example:
+        >>> table = af.samples.create("notes", {"note": "text"})
+        >>> table.append({"note": "draft"})
+        >>> first = table.commit()
+        >>> table["note"][0] = "final"
+        >>> second = table.commit()
+        >>> af.samples.open("notes")[0], af.samples.open("notes", version=first)[0]
+        ({'note': 'final'}, {'note': 'draft'})
     """
     if mode not in ("r", "r+"):
         raise ConfigError(f"mode={mode!r} is not known to samples.open; choose from r, r+")

@@ -24,26 +24,53 @@ _BATCH = 64
 
 
 class Column:
-    """`column[7]` is a sample, or None if the cell is empty, and `column[7, :64]` a part of it. Several are a list."""
+    """One column of a table, from `table["name"]`.
+
+    `column[7]` is a sample, or None if the cell is empty, and `column[7, :64]` is a part of that sample. A slice, a
+    list of row numbers or a mask gives a list of samples. Assigning to one row, or to a part of it, edits the table.
+
+    Example:
+        >>> table = af.samples.create("cells", {"image": "image"})
+        >>> table.append({"image": np.zeros((2, 3), "uint8")})
+        >>> column = table["image"]
+        >>> column[0, 1] = 7
+        >>> column[0].tolist()
+        [[0, 0, 0], [7, 7, 7]]
+    """
 
     def __init__(self, table: Table, name: str) -> None:
         self._table, self.name = table, name
 
     @property
     def kind(self) -> str:
+        """The kind of sample that the column holds, such as "image" or "text"."""
         return self._field.kind
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
-        """None until the first sample has settled it."""
+        """The dtype of the samples. If the column was created without one, this is None until its first sample."""
         return None if self._field.dtype is None else np.dtype(self._field.dtype)
 
     @property
     def class_names(self) -> tuple[str, ...]:
+        """The names of the classes of a "class_label" column, in the order of their numbers. It may be empty."""
         return self._field.class_names
 
     def shape(self, rows: Any = slice(None)) -> Any:
-        """The shape of a sample, or a list of those of several, from a hidden column."""
+        """Look up the shapes of samples, which are stored apart so that the samples need not be read.
+
+        Args:
+            rows: A row number, a slice, a list of row numbers or a mask; by default all rows.
+
+        Returns:
+            A tuple for one row, or a list of tuples for several. An empty cell gives None.
+
+        Example:
+            >>> table = af.samples.create("cells", {"image": "image"})
+            >>> table.extend({"image": np.ones((n, 5), "uint8")} for n in (2, 3))
+            >>> table["image"].shape(), table["image"].shape(1)
+            ([(2, 5), (3, 5)], (3, 5))
+        """
 
         def decode(sample: Sample | None) -> Any:
             return sample and tuple(self._table._draft.codec.decode(sample, "int64").tolist())
@@ -55,13 +82,44 @@ class Column:
         )
 
     def thumbnail(self, rows: Any) -> Any:
-        """From a hidden column, if this one was created with `thumbnails`."""
+        """Read small versions of pictures, which are stored apart if the column was created with `thumbnails`.
+
+        Args:
+            rows: A row number, a slice, a list of row numbers or a mask.
+
+        Returns:
+            A NumPy array for one row, or a list of them for several. An empty cell gives None.
+
+        Raises:
+            ConfigError: The column has no thumbnails.
+
+        Example:
+            >>> table = af.samples.create("cells", {"image": {"kind": "image", "thumbnails": 16}})
+            >>> table.append({"image": np.ones((64, 32), "uint8")})
+            >>> table["image"].thumbnail(0).shape
+            (16, 8)
+        """
         if THUMBNAILS not in self._field.tracks:
             raise ConfigError(f"the column {self.name!r} has no thumbnails; create it with 'thumbnails': 64")
         return self._each(rows, THUMBNAILS, lambda sample: self._table._draft.codec.decode(sample, self._field.dtype))
 
     def file(self, rows: Any) -> Any:
-        """The bytes of the file that a sample was given as, or None if it was no file."""
+        """Read back the files that samples were given as, without decoding them.
+
+        Args:
+            rows: A row number, a slice, a list of row numbers or a mask.
+
+        Returns:
+            The file's bytes for one row, or a list for several. A sample that was not given as a file gives None.
+
+        Example:
+            >>> from PIL import Image
+            >>> Image.new("L", (4, 4)).save("cell.png")
+            >>> table = af.samples.create("cells", {"image": "image"})
+            >>> table.append({"image": "cell.png"})
+            >>> table["image"].file(0)[1:4]
+            b'PNG'
+        """
         return self._each(rows, DATA, lambda sample: sample and self._table._draft.codec.file(sample))
 
     def __getitem__(self, key: Any) -> Any:

@@ -43,7 +43,23 @@ class Stored:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Commit:
-    """One version of a table."""
+    """One version of a table, as `Table.log` lists it.
+
+    Attributes:
+        version: Its id, which `samples.open` and `Table.diff` take.
+        parent: The version before it, or None for the first.
+        message: The message that was given to `Table.commit`.
+        rows: How many rows the table has in this version.
+        time: When it was made, in UTC, as ISO 8601 text.
+
+    Example:
+        >>> table = af.samples.create("notes", {"note": "text"})
+        >>> table.append({"note": "a"})
+        >>> version = table.commit("first note")
+        >>> latest = table.log()[0]
+        >>> latest.message, latest.rows, latest.version == version
+        ('first note', 1, True)
+    """
 
     parent: str | None
     message: str
@@ -58,7 +74,23 @@ class Commit:
 
 @dataclass(frozen=True, slots=True)
 class Diff:
-    """From one version to another. `edited` has, for each column of both, the rows of both that were assigned."""
+    """What changed from one version of a table to another, from `Table.diff`.
+
+    Attributes:
+        rows: The number of rows in the old version and in the new one.
+        added: The names of the columns that only the new version has.
+        dropped: The names of the columns that only the old version has.
+        edited: By column name, the ranges of rows that were assigned. It covers only the columns and rows that both
+            versions have.
+
+    Example:
+        >>> table = af.samples.create("notes", {"note": "text"})
+        >>> first = table.version
+        >>> table.add_column("score")
+        >>> table.append({"note": "a", "score": 0.5})
+        >>> table.diff(first, table.commit())
+        Diff(rows=(0, 1), added=['score'], dropped=[], edited={})
+    """
 
     rows: tuple[int, int]
     added: list[str]

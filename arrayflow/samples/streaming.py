@@ -42,7 +42,17 @@ class _Part(NamedTuple):
 
 
 class Stream:
-    """An iterable of rows or batches, which starts anew each time. It is a PyTorch dataset too."""
+    """An iterable of rows or batches, from `Table.stream`. It is also a PyTorch `IterableDataset`.
+
+    Each iteration starts from the beginning, in the same order. `len` gives the number of rows or batches.
+
+    Example:
+        >>> table = af.samples.create("cells", {"image": "image"})
+        >>> table.extend({"image": np.ones((8, 8), "uint8")} for _ in range(5))
+        >>> stream = table.stream(shuffle=True, batch=2, drop_last=True)
+        >>> len(stream), [batch["image"].shape for batch in stream]
+        (2, [(2, 8, 8), (2, 8, 8)])
+    """
 
     def __init__(
         self,
@@ -79,7 +89,10 @@ class Stream:
             self.pytorch()
 
     def pytorch(self) -> Stream:
-        """The stream, known to PyTorch as an IterableDataset. That needs saying only if torch was imported after it."""
+        """Register the stream with PyTorch as an `IterableDataset`, and return it.
+
+        This is needed only if torch was imported after the stream was made.
+        """
         require("torch.utils.data", "frameworks", "A PyTorch dataset").IterableDataset.register(Stream)
         return self
 

@@ -23,9 +23,25 @@ _DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")
 
 
 def view(*sources: Array | Location, port: int = 0, storage_options: Mapping[str, Any] | None = None) -> Any:
-    """A `neuroglancer.Viewer` with a layer for each source. Print it for its link, and keep it while you look.
+    """Serve arrays to Neuroglancer from this process, in any format and from any store.
 
-    It listens on 127.0.0.1 only, at `port` or else a free one. From another machine, forward that port with SSH.
+    The server listens on 127.0.0.1 only. To look from another machine, forward its port with SSH.
+
+    Args:
+        *sources: Arrays, paths or URLs. Each becomes a layer: an image, or a segmentation if it holds labels.
+        port: The port to listen on, or 0 for any free one.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        A `neuroglancer.Viewer`. Print it to get the link for your browser, and keep a reference to it while you look.
+
+    Example:
+        >>> scan = af.create("scan.zarr", (8, 8, 8), dtype="uint8", dims=("z", "y", "x"))
+        >>> viewer = af.view(scan)
+        >>> print(viewer)
+        http://127.0.0.1:.../
+        >>> import neuroglancer
+        >>> neuroglancer.stop()  # when you have finished
     """
     neuroglancer = require("neuroglancer", "view", "The viewer")
     if whole_numbers("port", [port], 0)[0] > 65535:

@@ -32,15 +32,27 @@ def preview(
     size: int = 512,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """A Pillow image of the orthogonal slices through a point, in their physical proportions.
+    """Draw the orthogonal slices through a point, in their physical proportions.
 
     An image is grey, and labels are in colour over it. A pyramid is read at the level that suits the picture.
 
     Args:
-        sources: an image, labels, or both. They are taken to cover the same space.
-        path: where to save the picture too, such as "slices.png".
-        at: the point, by index in the first source. By default the middle, and index 0 of time and channel.
-        size: the longest side of a slice, in pixels.
+        *sources: An image, labels, or both, as Arrays, paths or URLs. They are taken to cover the same space.
+        path: Where to save the picture too, such as "slices.png".
+        at: The point, by index in the first source: one index per axis, or a dict by axis name. The default is the
+            middle, and index 0 of time and channel.
+        size: The longest side of a slice, from 16 to 4096 pixels.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+
+    Returns:
+        A Pillow image, which a notebook displays.
+
+    Example:
+        >>> scan = af.create("scan.zarr", (8, 16, 16), dtype="uint8", dims=("z", "y", "x"))
+        >>> scan[2:6, 4:12, 4:12] = 200
+        >>> picture = af.preview(scan, at={"z": 3}, size=64, path="slices.png")
+        >>> picture.mode
+        'RGB'
     """
     pictures, drawing = (require(f"PIL.{name}", "view", "A preview") for name in ("Image", "ImageDraw"))
     if whole_numbers("size", [size], 0)[0] not in _SIZES:

@@ -39,19 +39,42 @@ def watershed(
     ids: Literal["sequential", "stable"] = "sequential",
     **options: Unpack[Options],
 ) -> Plan:
-    """Label the basins of `source`: each element follows its lowest neighbour down to a minimum.
+    """Label the basins of a height map: each element follows its lowest neighbour down to a minimum.
 
-    Touching elements that have no lower neighbour make a plateau, which stays whole. It is a minimum, or it drains
-    through the first of its elements, in C order, that touches an equal element with a way down.
+    The result does not depend on the blocks. Touching elements that have no lower neighbour make a plateau, which stays
+    whole. A plateau is a minimum, or else it drains through the first of its elements, in C order, that touches an
+    equal element with a way down.
 
     Args:
-        seeds: integer labels to grow in place of the minima. What no seed reaches is 0.
-        min_depth: a basin joins the one over its lowest pass, unless that is at least this far above its floor.
-        affinities: the source has a channel for each axis, and channel `a` of an element says how strongly it belongs
-            with the element before it on axis `a`. Each element follows its strongest edge.
-        invert: climb to the maxima, as for a distance transform.
-        threshold: heights above it are no object, or with `invert` those below it. Affinities below it are no edge.
-        connectivity, min_size, ids: as for `segment`.
+        source: The heights: a path, URL, Array, NumPy array or plan. Elements join along at most three axes.
+        target: Where to store the labels: a path, a URL or a writable Array.
+        seeds: Integer labels to grow in place of the minima. They keep their ids, and what no seed reaches is 0. It
+            cannot be combined with `min_depth`, `min_size` or `ids`.
+        min_depth: A basin joins the basin beyond its lowest pass, unless that pass is at least this far above its
+            floor.
+        affinities: Whether the source holds affinities in place of heights. It then has a channel for each axis, and
+            channel `a` of an element says how strongly that element belongs with the one before it on axis `a`. Each
+            element follows its strongest edge.
+        invert: Whether to climb to the maxima, as for a distance transform.
+        threshold: Heights above it are background, or with `invert` those below it. Affinities below it are cut.
+        connectivity: Which elements are neighbours: SciPy's 1 to ndim, or their count: 4 or 8 in 2-D, and 6, 18 or 26
+            in 3-D.
+        min_size: Drop the objects with fewer elements than this.
+        ids: "sequential" numbers the objects from 1, in the C order of their first elements. "stable" gives each object
+            1 + the flat index of its first element, so an edit elsewhere never renames it.
+        **options: The keywords of every builder, such as `region`, `mask`, `per`, `block` and `memory`, and those of
+            `af.create` for a new target.
+
+    Returns:
+        A plan. Nothing is written until it runs. Without `seeds`, the `result` of its report has the number of objects.
+
+    Example:
+        >>> heights = np.array([[2, 0, 3, 9, 4, 1, 2]], "float32")
+        >>> plan = af.plan.watershed(heights, "basins.zarr")
+        >>> plan.run().result
+        {'objects': 2}
+        >>> plan.output.read().tolist()
+        [[1, 1, 1, 1, 2, 2, 2]]
     """
     with Request(watershed, options, target, source, seeds) as request:
         given = request.source(source, rename=not affinities)
