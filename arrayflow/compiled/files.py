@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import stat
@@ -19,18 +20,19 @@ from arrayflow.compiled.foreign import INT, INT_POINTER, WORD, Addresses, Unavai
 if sys.platform != "linux":
     raise UnavailableError(sys.platform)
 
-_open = function(None, "open", INT, WORD, INT, INT)
-_close = function(None, "close", INT, INT)
-_read = function(None, "read", WORD, INT, WORD, WORD)
-_write = function(None, "write", WORD, INT, WORD, WORD)
-_statx = function(None, "statx", INT, INT, WORD, INT, INT, WORD)  # Unlike stat's, its layout is the same everywhere.
-_now = function(None, "clock_gettime", INT, INT, WORD)
-_set_times = function(None, "futimens", INT, INT, WORD)
-_start_sync = function(None, "sync_file_range", INT, INT, WORD, WORD, INT)
-_link = function(None, "link", INT, WORD, WORD)
-_rename = function(None, "rename", INT, WORD, WORD)
-_unlink = function(None, "unlink", INT, WORD)
-_errno = function(None, "__errno_location", INT_POINTER)
+_libc = ctypes.CDLL(None)
+_open = function(_libc, "open", INT, WORD, INT, INT)
+_close = function(_libc, "close", INT, INT)
+_read = function(_libc, "read", WORD, INT, WORD, WORD)
+_write = function(_libc, "write", WORD, INT, WORD, WORD)
+_statx = function(_libc, "statx", INT, INT, WORD, INT, INT, WORD)  # Unlike stat's, its layout is the same everywhere.
+_now = function(_libc, "clock_gettime", INT, INT, WORD)
+_set_times = function(_libc, "futimens", INT, INT, WORD)
+_start_sync = function(_libc, "sync_file_range", INT, INT, WORD, WORD, INT)
+_link = function(_libc, "link", INT, WORD, WORD)
+_rename = function(_libc, "rename", INT, WORD, WORD)
+_unlink = function(_libc, "unlink", INT, WORD)
+_errno = function(_libc, "__errno_location", INT_POINTER)
 
 _HERE, _NO_FOLLOW, _EMPTY_PATH = -100, 0x100, 0x1000
 _FIELDS = 0x341  # the type, modification time, inode and size

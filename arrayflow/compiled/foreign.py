@@ -15,17 +15,23 @@ from numpy.typing import NDArray
 Addresses = NDArray[np.int64]
 
 INT, WORD, INT_POINTER = types.int32, types.int64, types.CPointer(types.int32)
+_FROM_CTYPES = {ctypes.c_int: INT, ctypes.c_void_p: WORD, ctypes.c_size_t: WORD, ctypes.c_ssize_t: WORD}
 
 
 class UnavailableError(Exception):
     """This system lacks what a loop needs."""
 
 
-def function(library: str | None, name: str, result: Any, *arguments: Any) -> Any:
-    """A C function, with WORD for its pointers and sizes. It is linked by name, so its callers can be cached."""
-    found = getattr(ctypes.CDLL(library), name, None)
+def function(library: ctypes.CDLL | None, name: str, *signature: Any) -> Any:
+    """A C function for compiled code to call. It is linked by name, so that Numba can cache its callers.
+
+    `signature` is the type of the result and then those of the arguments, with WORD for pointers and sizes. Leave it
+    out to use the types that the library has declared to ctypes.
+    """
+    found = getattr(library, name, None)
     if found is None or numba.config.DISABLE_JIT or ctypes.sizeof(ctypes.c_void_p) != 8:
         raise UnavailableError(name)
+    result, *arguments = signature or [_FROM_CTYPES[each] for each in (found.restype, *found.argtypes)]
     binding.add_symbol(f"arrayflow_{name}", ctypes.cast(found, ctypes.c_void_p).value)
     return types.ExternalFunction(f"arrayflow_{name}", result(*arguments))
 

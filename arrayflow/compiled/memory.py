@@ -1,4 +1,4 @@
-"""Loops over chunks in memory: zstd, with numcodecs' own build so that the bytes are the same, and copying."""
+"""Compiled loops that compress, decompress and copy many chunks in memory."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numcodecs import zstd
 from numpy.typing import NDArray
 
 from arrayflow.buffers import borrow
+from arrayflow.compiled import libzstd
 from arrayflow.compiled.compiling import kernel
-from arrayflow.compiled.foreign import INT, WORD, Addresses, function, locate
+from arrayflow.compiled.foreign import WORD, Addresses, function, locate
+from arrayflow.compiled.libzstd import CHECKSUM, LEVEL
 
-_new_encoder = function(zstd.__file__, "ZSTD_createCCtx", WORD)
-_free_encoder = function(zstd.__file__, "ZSTD_freeCCtx", WORD, WORD)
-_set = function(zstd.__file__, "ZSTD_CCtx_setParameter", WORD, WORD, INT, INT)
-_encode = function(zstd.__file__, "ZSTD_compress2", WORD, WORD, WORD, WORD, WORD, WORD)
-_new_decoder = function(zstd.__file__, "ZSTD_createDCtx", WORD)
-_free_decoder = function(zstd.__file__, "ZSTD_freeDCtx", WORD, WORD)
-_decode = function(zstd.__file__, "ZSTD_decompressDCtx", WORD, WORD, WORD, WORD, WORD, WORD)
-_LEVEL, _CHECKSUM = 100, 201  # ZSTD_cParameter
+_new_encoder = function(libzstd.load(), "ZSTD_createCCtx")
+_free_encoder = function(libzstd.load(), "ZSTD_freeCCtx")
+_set = function(libzstd.load(), "ZSTD_CCtx_setParameter")
+_encode = function(libzstd.load(), "ZSTD_compress2")
+_new_decoder = function(libzstd.load(), "ZSTD_createDCtx")
+_free_decoder = function(libzstd.load(), "ZSTD_freeDCtx")
+_decode = function(libzstd.load(), "ZSTD_decompressDCtx")
 _STEP = 32
 
 
@@ -34,7 +34,7 @@ class Memory:
     ) -> list[Any]:
         """The header and frame of each wanted chunk of a stack in C order, and None for those that are left."""
         rows = _rows(chunks)
-        most = len(header) + rows.shape[1] + rows.shape[1] // 256 + 64  # as in ZSTD_COMPRESSBOUND
+        most = len(header) + libzstd.compress_bound(rows.shape[1])
         packed = borrow((sum(wanted) * most,))
         ends = _compress(rows, np.array(wanted, bool), level, checksum, np.frombuffer(header, np.uint8), packed)
         whole, ends = packed.data, ends.tolist()
@@ -66,7 +66,7 @@ def _compress(
     size, end = chunks.shape[1], 0
     ends = np.zeros(len(chunks), np.int64)
     encoder = _new_encoder()
-    usable = encoder != 0 and _set(encoder, _LEVEL, level) >= 0 and _set(encoder, _CHECKSUM, checksum) >= 0
+    usable = encoder != 0 and _set(encoder, LEVEL, level) >= 0 and _set(encoder, CHECKSUM, checksum) >= 0
     for n in range(min(len(chunks), len(wanted))):
         if usable and wanted[n]:
             body = end + len(header)

@@ -21,7 +21,7 @@ import xxhash
 from numcodecs import blosc, lz4, zstd
 from numpy.typing import NDArray
 
-from arrayflow.formats import libzstd
+from arrayflow.compiled import libzstd
 from arrayflow.stores import Buffer
 
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # by Blosc's numbers

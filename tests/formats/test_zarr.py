@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
-from arrayflow.formats import libzstd
+from arrayflow.compiled import libzstd
 from arrayflow.formats.bytecodecs import Zstd
 from arrayflow.formats.rawcodec import RawCodec
 from arrayflow.formats.zarr.fast import fast_v3
@@ -227,7 +227,7 @@ def test_damaged_metadata(edit, named):
 @pytest.mark.parametrize("highest", [1, 9, 256])
 def test_a_large_chunk_is_compressed_as_numcodecs_would(highest, level, checksum, is_exported, monkeypatch):
     if not is_exported:
-        monkeypatch.setattr(libzstd, "_library", lambda: None)
+        monkeypatch.setattr(libzstd, "load", lambda: None)
     data = np.random.default_rng(0).integers(0, highest, 2**20 + 3, "u1")
     assert bytes(Zstd(level, checksum).encode(data.data)) == numcodecs.zstd.compress(data, level, checksum)
 

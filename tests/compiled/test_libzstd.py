@@ -4,10 +4,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numcodecs
+import numpy as np
+import pytest
 
-from arrayflow.formats import libzstd
+from arrayflow import compiled
+from arrayflow.compiled import libzstd
 from arrayflow.formats.bytecodecs import Zstd
-from arrayflow.stores.lanes import cores
+from arrayflow.system import cores
+from tests.support import python
 
 
 def test_each_core_compresses_one_large_chunk_at_a_time_and_a_forked_child_waits_for_none(monkeypatch):
@@ -68,3 +72,22 @@ def test_the_turns_follow_the_cores_that_the_process_has_now(monkeypatch):
         monkeypatch.setattr(libzstd, "cores", lambda: count)
         monkeypatch.setattr(libzstd, "_frame", held)
         assert [bytes(each) for each in pool.map(Zstd(1, False).encode, [data] * count)] == [first] * count
+
+
+@pytest.mark.parametrize(("level", "checksum"), [(1, False), (-5, True), (7, True)])
+@pytest.mark.parametrize("highest", [1, 9, 256])
+def test_python_and_the_compiled_loop_store_the_bytes_of_numcodecs(highest, level, checksum, compiled_loops):
+    chunks = np.random.default_rng(0).integers(0, highest, (2, 70_001), "u1")
+    expected = [numcodecs.zstd.compress(chunk, level, checksum) for chunk in chunks]
+    assert [bytes(libzstd.compress(chunk.data, level, checksum)) for chunk in chunks] == expected
+    assert list(map(bytes, compiled.loops.memory.compress(chunks, [True, True], level, checksum))) == expected
+
+
+def test_a_large_chunk_is_compressed_without_loading_numba():
+    program = "import sys, arrayflow.compiled.libzstd as z; z.compress(bytes(2**20), 1, False); print(*sys.modules)"
+    assert {"numba", "numcodecs"} & set(python("-c", program).stdout.split()) == {"numcodecs"}
+
+
+def test_the_loops_in_memory_are_left_out_if_numcodecs_does_not_export_zstd():
+    program = "import arrayflow.compiled.libzstd as z, arrayflow.compiled as c; z.load = lambda: None; print(c.load())"
+    assert "memory=None" in python("-c", program).stdout
