@@ -14,7 +14,7 @@ from google.oauth2.credentials import Credentials
 import arrayflow
 
 PACKAGE = Path(arrayflow.__file__).parent
-GCS, DASK = "stores/gcs_link.py", "dask.py"
+GCS, DASK = "stores/gcs_connection.py", "dask.py"
 CHECKS = {
     (GCS, "_set_session"): lambda client: inspect.iscoroutinefunction(client._set_session),
     (GCS, "base"): lambda client: client.base == "http://127.0.0.1:1/storage/v1/",

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow import compiled
+from arrayflow.array.batch_writer import BatchWriter
 from arrayflow.array.commit import Content, commit, require_conditions
 from arrayflow.array.editing import Editing
 from arrayflow.array.objects import FRAMING, Chunks, Mapper, StoredObject, covers
@@ -22,7 +23,6 @@ from arrayflow.array.shards import RUN_BYTES, part_checksum, read_shard, span_of
 from arrayflow.array.strips import Piece, Strip, batches, pieces, strips
 from arrayflow.array.trace import Stamp, Trace
 from arrayflow.array.volume import Change, Order, Sink, Volume
-from arrayflow.array.writing import Write
 from arrayflow.buffers import reusing
 from arrayflow.errors import ConfigError, ConflictError, NotFoundError
 from arrayflow.formats.layout import Layout
@@ -207,7 +207,7 @@ class StoredVolume(Volume):
 
         with self._changing(), reusing(), self.objects.batch() as store:
             each = self._within_shard(trace, lanes)
-            write = Write(store, self.identity, chunks, self.turned(data), trace, each, known, shape)
+            write = BatchWriter(store, self.identity, chunks, self.turned(data), trace, each, known, shape)
             return for_each(write.batch, batches(parts, min(longest, count // lanes if lanes > 1 else longest)), lanes)
 
     def update(self, ranges: Ranges, change: Change, token: str, trace: Trace) -> None:

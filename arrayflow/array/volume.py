@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.cache import Cache
-from arrayflow.array.cached import read_cached
+from arrayflow.array.cache import Cache, read_cached
 from arrayflow.array.masked import is_masked, with_nodata
 from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.trace import Trace

@@ -68,16 +68,16 @@ def stored_node(store: Store, layout: Layout, *formats: str) -> Node | None:
 def new_array(spec: Spec, attributes: Document, url: str, path: str = "") -> tuple[Layout, dict[str, Document]]:
     """The layout that a new array will have, and its metadata by key, in the order to write it."""
     if spec.format == "n5":
-        from arrayflow.formats.n5.writing import dataset_document
+        from arrayflow.formats.n5.new_metadata import dataset_document
 
         main = N5_VERSION | dataset_document(spec)
     elif spec.format == "precomputed":
-        from arrayflow.formats.precomputed.writing import info_document
+        from arrayflow.formats.precomputed.new_metadata import info_document
 
         main = info_document(spec, path)
         path = main["scales"][0]["key"]
     else:
-        from arrayflow.formats.zarr.writing import array_documents
+        from arrayflow.formats.zarr.new_metadata import array_documents
 
         documents = array_documents(spec, attributes)
         main = documents.get("zarr.json") or documents[".zarray"]

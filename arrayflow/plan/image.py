@@ -25,7 +25,7 @@ from arrayflow.formats.layout import MARK, parsing
 from arrayflow.formats.n5 import coordinates
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.precomputed import rules
-from arrayflow.formats.precomputed.writing import drop_scale
+from arrayflow.formats.precomputed.new_metadata import drop_scale
 from arrayflow.formats.spec import ZARR_FORMATS, Spec
 from arrayflow.geometry.axes import real_numbers
 from arrayflow.runtime.target import Target

@@ -21,8 +21,8 @@ from arrayflow.plan.mask import masked
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.plan.segment import building, faces
+from arrayflow.plan.segment.global_ids import OBJECT_BYTES, Found, GlobalIds
 from arrayflow.plan.segment.merging import Merging, scratch_name
-from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered
 from arrayflow.plan.segment.rims import from_rims, rims
 from arrayflow.plan.segment.tables import Column, Numbering, Table
 from arrayflow.runtime.operation import Stage, TaskIO
@@ -131,7 +131,7 @@ def segment_with(
 
 
 @dataclass(eq=False, kw_only=True)
-class SegmentWith(Calling, Numbered):
+class SegmentWith(Calling, GlobalIds):
     """A part's pieces are the function's objects that reach into it. They are stored, so it is called only once."""
 
     min_overlap: float

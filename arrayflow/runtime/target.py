@@ -19,7 +19,7 @@ from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
 from arrayflow.formats.documents import Document
 from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, read_node, redescribe, stored_node
-from arrayflow.formats.precomputed.writing import add_scale, drop_scale
+from arrayflow.formats.precomputed.new_metadata import add_scale, drop_scale
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index
 from arrayflow.geometry.sizes import format_shape

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from arrayflow.errors import ConfigError, ConflictError, NoBucketError, StoreError, TransientError
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
+from arrayflow.stores.connection import Connection
 from arrayflow.stores.lanes import for_each
-from arrayflow.stores.link import Link
 from arrayflow.stores.remote import RemoteStore
 
 TAG, WRITE = "arrayflow-tag", "arrayflow-write"
@@ -37,14 +37,14 @@ class BucketStore(RemoteStore):
     _sorts: bool | None = None
     """Whether listings are in the order of their names and can start at any name. None until a listing shows it."""
 
-    def __init__(self, link: Link, location: str) -> None:
+    def __init__(self, connection: Connection, location: str) -> None:
         self._bucket, _, path = location.partition("/")
         if not re.fullmatch(r"\w[\w.-]*", self._bucket, re.ASCII) or re.search(r"\?.*(sig|token|key)\w*=", path, re.I):
             raise ConfigError(
                 f"a {self.scheme}:// URL is a bucket's name and a path, as in {self.scheme}://bucket/scan.zarr; "
                 "credentials and endpoints go in storage_options"
             )
-        super().__init__(link, f"{self.scheme}://{self._bucket}", path)
+        super().__init__(connection, f"{self.scheme}://{self._bucket}", path)
         self._may_list = self._may_seek = True
 
     @abstractmethod

@@ -14,10 +14,10 @@ from arrayflow.errors import ConflictError, CorruptDataError
 from arrayflow.stores import retry
 from arrayflow.stores.base import NOTHING, Buffer, Entry, Version
 from arrayflow.stores.bucket import BucketStore, Metadata, Page
-from arrayflow.stores.gcs_link import GcsLink, call
+from arrayflow.stores.connection import BROKEN, BadReply
+from arrayflow.stores.gcs_connection import GcsConnection, call
 from arrayflow.stores.gcs_transfer import check, crc32c, sent_encoding, stored_encoding
 from arrayflow.stores.inflating import ENCODINGS, inflate, inflated
-from arrayflow.stores.link import BROKEN, BadReply
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 
 
@@ -28,7 +28,7 @@ class GcsStore(BucketStore):
     _sorts = True
 
     def __init__(self, location: str, options: Mapping[str, Any]) -> None:
-        super().__init__(GcsLink(options), location)
+        super().__init__(GcsConnection(options), location)
         self.service = str(options.get("endpoint_url") or "")
 
     def head(self, key: str) -> Entry:
@@ -93,7 +93,7 @@ class GcsStore(BucketStore):
             size, data = wanted_part(body, part, span)
             return Entry(version, size, None, data)
 
-        return self._link.send("read", self.locate(key), request, (404, UNSATISFIABLE))
+        return self._connection.send("read", self.locate(key), request, (404, UNSATISFIABLE))
 
     def _copy(self, key: str, version: Version) -> Entry:
         """All of an encoded object, at `version` or at a later one."""
@@ -111,7 +111,7 @@ class GcsStore(BucketStore):
             inflated.note(self._where(key), str(found["generation"]), (found.get("contentEncoding") or "").lower())
             return str(found["generation"]), int(found["size"]), found.get("metadata") or {}
 
-        found = self._link.send("read", self.locate(key), request, (404,))
+        found = self._connection.send("read", self.locate(key), request, (404,))
         return None if isinstance(found, int) else found
 
     def _upload(self, key: str, data: Buffer, expect: Version, metadata: Metadata) -> Version | None:
@@ -128,7 +128,7 @@ class GcsStore(BucketStore):
             path, query = f"/upload{self._resource()}", {"uploadType": "multipart", "ifGenerationMatch": expect or 0}
             return str(json.loads(call(client, "POST", path, query, {"Content-Type": kind}, body).body)["generation"])
 
-        made = self._link.send("write", self.locate(key), request, (404, 412))
+        made = self._connection.send("write", self.locate(key), request, (404, 412))
         if made == 404 and not expect:
             raise self._no_bucket()
         return None if isinstance(made, int) else made
@@ -137,7 +137,7 @@ class GcsStore(BucketStore):
         def request(client: Any) -> None:
             call(client, "DELETE", self._resource(key), {"ifGenerationMatch": expect})
 
-        return self._link.send("delete", self.locate(key), request, (404, 412)) is None
+        return self._connection.send("delete", self.locate(key), request, (404, 412)) is None
 
     def _page(self, prefix: str, *, size: int, after: str = "", token: str | None = None, flat: bool = True) -> Page:
         query = {
@@ -154,7 +154,7 @@ class GcsStore(BucketStore):
             objects = {item["name"]: str(item["generation"]) for item in found.get("items", ())}
             return Page(objects, found.get("prefixes", []), found.get("nextPageToken"))
 
-        page = self._link.send("list", f"{self._root}/{prefix}", request, (404,))
+        page = self._connection.send("list", f"{self._root}/{prefix}", request, (404,))
         if isinstance(page, int):
             raise self._no_bucket()
         return page

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import google_crc32c
 
-from arrayflow.stores.link import BROKEN, BadReply
+from arrayflow.stores.connection import BROKEN, BadReply
 
 
 def unique_query() -> dict[str, str]:

@@ -15,7 +15,7 @@ import xxhash
 
 from arrayflow.errors import ConfigError, ConflictError, StoreError, UnwritableError, suggest
 from arrayflow.stores.base import NOTHING, Buffer, Entry, Store, Version
-from arrayflow.stores.link import BROKEN, HOPELESS, BadReply, Link
+from arrayflow.stores.connection import BROKEN, HOPELESS, BadReply, Connection
 from arrayflow.stores.redaction import public_url
 from arrayflow.stores.remote import RemoteStore
 from arrayflow.stores.urls import open_store
@@ -28,7 +28,7 @@ OPT_IN = "unconditional_writes"
 _CHANGING = re.compile(r"e_?tag|generation|version_?id|crc|md5|sha\d*|oid|blob_id|hash|mtime|.*modif.*|updated", re.I)
 
 
-class _GenericLink(Link):
+class _GenericConnection(Connection):
     def __init__(self, url: str, options: Mapping[str, Any], container: Store | None) -> None:
         super().__init__(options, url, *re.findall(r"://[^/:]*:([^/]*)@", url))
         self._container = container
@@ -76,7 +76,7 @@ class GenericStore(RemoteStore):
         self._opted_in = options.get(OPT_IN) is True
         first = next(n for n, link in enumerate(links) if "://" in link)
         options = {name: value for name, value in options.items() if name != OPT_IN}
-        self._link = _GenericLink(url, options, _container("::".join(links[first + 1 :]), options))
+        self._connection = _GenericConnection(url, options, _container("::".join(links[first + 1 :]), options))
         self._head = "".join(f"{link}::" for link in links[:first])
         self._tail = "".join(f"::{public_url(link)}" for link in links[first + 1 :])
         shown = public_url(links[first]).partition("?")[0].rstrip("/")
@@ -104,12 +104,12 @@ class GenericStore(RemoteStore):
 
     def head(self, key: str) -> Entry:
         if not key:
-            self._link.renew()
+            self._connection.renew()
         found = self._send("read", key, lambda system: _look(system, self._name(key)), 404)
         return NOTHING if isinstance(found, int) else found
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
-        self._link.renew()  # Each read and each check starts here, and so sees an archive that has been replaced.
+        self._connection.renew()  # Each read and each check starts here, and so sees an archive that has been replaced.
         return super().versions(keys)
 
     def check_writable(self) -> None:
@@ -198,7 +198,7 @@ class GenericStore(RemoteStore):
             with client[1]:
                 return request(client[0])
 
-        return self._link.send(action, self.locate(key), locked, answers)
+        return self._connection.send(action, self.locate(key), locked, answers)
 
 
 def _container(rest: str, options: Mapping[str, Any]) -> Store | None:

@@ -16,7 +16,7 @@ from yarl import URL
 from arrayflow.errors import ConfigError, StoreError, UnwritableError
 from arrayflow.stores import gcs_transfer
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
-from arrayflow.stores.link import BROKEN, HOPELESS, BadReply, Link, awaited
+from arrayflow.stores.connection import BROKEN, HOPELESS, BadReply, Connection, awaited
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 from arrayflow.stores.remote import RemoteStore
 
@@ -25,7 +25,7 @@ _PLAIN = "/:@!$&'()*+,;="
 _GCS_HOST = re.compile(r"(.+\.)?storage\.googleapis\.com")
 
 
-class _HttpLink(Link):
+class _HttpConnection(Connection):
     denied_advice = (
         "check the credentials in the URL or in storage_options={'headers': ...}; "
         "some servers answer this for absent files too"
@@ -57,7 +57,7 @@ class HttpStore(RemoteStore):
         if user or password:
             self._login = {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
         root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}"
-        super().__init__(_HttpLink(options, password, parts.query), root, unquote(parts.path))
+        super().__init__(_HttpConnection(options, password, parts.query), root, unquote(parts.path))
 
     @property
     def identity(self) -> str:
@@ -71,7 +71,7 @@ class HttpStore(RemoteStore):
                 size = None if _is_encoded(reply) else reply.content_length
                 return Entry(version, size) if size is not None and (version := _version(reply, size)) else None
 
-        found = self._link.send("read", self.locate(key), awaited(request), (403, 404, 405, 501))
+        found = self._connection.send("read", self.locate(key), awaited(request), (403, 404, 405, 501))
         if isinstance(found, Entry) or found == 404:
             return found if isinstance(found, Entry) else NOTHING
         # Some servers take no HEAD, or say too little in it. A signed URL is good for one method only.
@@ -118,7 +118,7 @@ class HttpStore(RemoteStore):
                 return Entry(_version(reply, size) or xxhash.xxh3_128_hexdigest(body), size, None, data)
 
         request = awaited(lambda client: fetch(client, range_header(span)))
-        return self._link.send("read", self.locate(key), request, (404, UNSATISFIABLE))
+        return self._connection.send("read", self.locate(key), request, (404, UNSATISFIABLE))
 
     async def _request(self, client: Any, method: str, key: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
         url = URL(str(URL(self._root).with_path("/")) + quote(self._name(key), _PLAIN) + self._query, encoded=True)

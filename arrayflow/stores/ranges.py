@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from arrayflow.stores.link import BROKEN, BadReply
+from arrayflow.stores.connection import BROKEN, BadReply
 
 UNSATISFIABLE = 416
 

@@ -1,4 +1,4 @@
-"""What all stores that are reached through a link share."""
+"""What all stores that are reached through a connection share."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from typing import Self
 from arrayflow.errors import ConfigError, StoreError
 from arrayflow.stores import retry
 from arrayflow.stores.base import NOTHING, Entry, Store, Version
+from arrayflow.stores.connection import IN_FLIGHT, Connection
 from arrayflow.stores.lanes import for_each
-from arrayflow.stores.link import IN_FLIGHT, Link
 from arrayflow.stores.ranges import UNSATISFIABLE, is_empty
 
 
 class RemoteStore(Store):
     read_lanes = write_lanes = IN_FLIGHT
 
-    def __init__(self, link: Link, root: str, path: str) -> None:
+    def __init__(self, connection: Connection, root: str, path: str) -> None:
         """`root` is the URL of the bucket or host, and `path` the folder under it."""
-        self._link, self._root = link, root
+        self._connection, self._root = connection, root
         parts = [part for part in path.split("/") if part]
         self._move("/".join(parts))
         if {".", ".."} & set(parts):

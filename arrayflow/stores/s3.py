@@ -16,7 +16,7 @@ from s3fs import S3FileSystem
 from arrayflow.errors import StoreError
 from arrayflow.stores.base import Buffer, Entry, Version
 from arrayflow.stores.bucket import TAG, BucketStore, Metadata, Page
-from arrayflow.stores.link import BAD_TOKEN, BROKEN, HOPELESS, IN_FLIGHT, UNREACHED, Link
+from arrayflow.stores.connection import BAD_TOKEN, BROKEN, HOPELESS, IN_FLIGHT, UNREACHED, Connection
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 
 MOST_BYTES = 5 * 2**30
@@ -32,7 +32,7 @@ _CODES = {
 _BROKEN = boto.HTTPClientError | boto.IncompleteReadError | boto.FlexibleChecksumError | ResponseParserError
 
 
-class _S3Link(Link):
+class _S3Connection(Connection):
     denied_advice = (
         "check the credentials, or pass storage_options={'anon': True} for a public bucket; "
         "without s3:ListBucket, S3 answers this for absent objects too"
@@ -74,7 +74,7 @@ class S3Store(BucketStore):
     versions_repeat = True
 
     def __init__(self, location: str, options: Mapping[str, Any]) -> None:
-        super().__init__(_S3Link(options), location)
+        super().__init__(_S3Connection(options), location)
         self.service = str(options.get("endpoint_url") or (options.get("client_kwargs") or {}).get("endpoint_url", ""))
 
     @contextmanager
@@ -129,7 +129,7 @@ class S3Store(BucketStore):
         return self._send(action, self.locate(key), lambda client: client.call_s3(method, **fields), *answers)
 
     def _send(self, action: str, url: str, request: Callable[[Any], Any], *answers: int) -> Any:
-        reply = self._link.send(action, url, request, (_NO_BUCKET, *answers))
+        reply = self._connection.send(action, url, request, (_NO_BUCKET, *answers))
         if reply == _NO_BUCKET:
             raise self._no_bucket()
         return reply

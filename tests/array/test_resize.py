@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
-from arrayflow.array import resizing, writing
+from arrayflow.array import batch_writer, resizing
 from tests.support import assert_same, by_tensorstore, counting, files, fresh, sizes, stored
 
 LAYOUTS = [{}, {"format": "zarr2"}, {"format": "n5"}, {"shards": 6}]
@@ -27,14 +27,14 @@ def test_what_is_cut_off_is_gone(shapes, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_writer_with_the_old_shape_keeps_what_is_written_beyond_it(layout, monkeypatch):
-    old, commit = stored(counting(4), 3, "a", **layout), writing.commit
+    old, commit = stored(counting(4), 3, "a", **layout), batch_writer.commit
 
     def overtaken(*arguments, **options):
-        monkeypatch.setattr(writing, "commit", commit)
+        monkeypatch.setattr(batch_writer, "commit", commit)
         af.open("a", "r+").resize(6)[4:] = 9
         return commit(*arguments, **options)
 
-    monkeypatch.setattr(writing, "commit", overtaken)
+    monkeypatch.setattr(batch_writer, "commit", overtaken)
     old[...] = 7
     assert af.open("a").read().tolist() == [7, 7, 7, 7, 9, 9]
     old.resize(5)

@@ -109,7 +109,7 @@ def test_a_task_outlasts_an_outage_that_its_request_does_not(source, brief_retri
 def test_only_the_first_request_waits_out_an_outage(source, monkeypatch):
     array, clock = af.open(source.url), iter(range(10**6))
     monkeypatch.setattr(retry, "POLICY", retry.Backoff(first=0, deadline=100))
-    for module in ("retry", "link"):
+    for module in ("retry", "connection"):
         monkeypatch.setattr(f"arrayflow.stores.{module}.time", Clock(clock))
     source.server.inject(503, "read", CHUNK, times=math.inf)
     tries = []

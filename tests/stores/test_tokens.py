@@ -12,7 +12,7 @@ from google.auth.exceptions import DefaultCredentialsError, RefreshError, Transp
 from google.oauth2.credentials import Credentials
 
 import arrayflow as af
-from arrayflow.stores import ABSENT, link, open_store, retry
+from arrayflow.stores import ABSENT, connection, open_store, retry
 from tests.servers import BUCKET, Gcs, Server, Tokens, s3
 from tests.support import assert_same, counting, stored
 
@@ -41,7 +41,7 @@ def cloud():
 
 
 def on_a_new_worker(store, monkeypatch):
-    monkeypatch.setattr(link, "_slots", {}, raising=False)
+    monkeypatch.setattr(connection, "_slots", {}, raising=False)
     return pickle.loads(pickle.dumps(store))
 
 

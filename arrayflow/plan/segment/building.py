@@ -17,7 +17,7 @@ from arrayflow.geometry import Index
 from arrayflow.geometry.axes import is_whole, whole_numbers
 from arrayflow.identity.encoding import Named
 from arrayflow.plan.request import Destination, Request
-from arrayflow.plan.segment.parts import Parted
+from arrayflow.plan.segment.blockwise import BlockwiseLabelling
 from arrayflow.runtime.plan import Plan
 from arrayflow.runtime.target import Target
 
@@ -96,7 +96,7 @@ def without(spec: Spec, dropped: Index) -> Spec:
 
 def labelling(
     request: Request,
-    kind: type[Parted],
+    kind: type[BlockwiseLabelling],
     inputs: tuple[View, ...],
     natural: Spec,
     out: Target,

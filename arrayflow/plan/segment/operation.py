@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from arrayflow.geometry import Box, Index
 from arrayflow.plan.mask import masked
 from arrayflow.plan.segment import faces
+from arrayflow.plan.segment.global_ids import OBJECT_BYTES, Found, GlobalIds
 from arrayflow.plan.segment.merging import scratch_name
-from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered
 from arrayflow.plan.segment.tables import SourceChangedError, Table
 from arrayflow.runtime.operation import Stage, TaskIO
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, kw_only=True)
-class Segment(Numbered):
+class Segment(GlobalIds):
     INDEX_BITS = 62
 
     threshold: float | None

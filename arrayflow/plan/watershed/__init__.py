@@ -17,7 +17,7 @@ from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.plan.segment import building
 from arrayflow.plan.watershed.basins import Basins
-from arrayflow.plan.watershed.flooded import DeepBasins, Seeded
+from arrayflow.plan.watershed.flood_watershed import DeepBasins, Seeded
 from arrayflow.runtime.plan import Plan
 
 _MOST_JOINED_AXES = 3

@@ -11,10 +11,10 @@ import numpy as np
 
 from arrayflow.geometry import Box, Index
 from arrayflow.plan.segment import faces
+from arrayflow.plan.segment.global_ids import OBJECT_BYTES, Found, GlobalIds
 from arrayflow.plan.segment.merging import Merging, scratch_name
-from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered
 from arrayflow.plan.segment.tables import LAST, Column, Numbering, SourceChangedError, Table
-from arrayflow.plan.watershed.terrain import Descending
+from arrayflow.plan.watershed.terrain import SteepestDescent
 from arrayflow.runtime.operation import Stage, TaskIO
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _PLATEAU = "plateau-"
 
 
 @dataclass(eq=False, kw_only=True)
-class Basins(Descending, Numbered):
+class Basins(SteepestDescent, GlobalIds):
     def stages(self, region: Box) -> list[Stage]:
         return [
             self._over_parts("descend", self._descend, (f"{_PLATEAU}table", "descent"), True, self.region.size),

@@ -11,7 +11,7 @@ import numpy as np
 from arrayflow.array.casting import cast
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
-from arrayflow.plan.segment.parts import Parted
+from arrayflow.plan.segment.blockwise import BlockwiseLabelling
 from arrayflow.plan.segment.tables import Column
 from arrayflow.runtime.operation import TaskIO
 
@@ -33,7 +33,7 @@ class Terrain(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Descending(Parted):
+class SteepestDescent(BlockwiseLabelling):
     connectivity: int
     invert: bool
     threshold: float | None

@@ -18,7 +18,7 @@ from arrayflow.stores import ABSENT, Store, Version
 
 
 @dataclass(frozen=True, slots=True)
-class Write:
+class BatchWriter:
     store: Store
     identity: str
     chunks: Chunks

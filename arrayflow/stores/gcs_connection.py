@@ -20,8 +20,8 @@ import requests
 from gcsfs.core import GCSFileSystem
 from yarl import URL
 
+from arrayflow.stores.connection import BAD_TOKEN, BROKEN, BadReply, Connection
 from arrayflow.stores.gcs_transfer import unique_query
-from arrayflow.stores.link import BAD_TOKEN, BROKEN, BadReply, Link
 
 
 class Reply(NamedTuple):
@@ -29,7 +29,7 @@ class Reply(NamedTuple):
     body: bytes  # as it was sent, so perhaps compressed
 
 
-class GcsLink(Link):
+class GcsConnection(Connection):
     denied_advice = "check which account is logged in or is named by storage_options={'token': ...}, and its roles"
 
     def connect(self) -> Any:

@@ -12,13 +12,13 @@ import numpy as np
 from arrayflow.array.casting import cast
 from arrayflow.geometry import Box, Index
 from arrayflow.plan.segment import faces
+from arrayflow.plan.segment.global_ids import Found, GlobalIds
 from arrayflow.plan.segment.merging import scratch_name
-from arrayflow.plan.segment.numbered import Found, Numbered
 from arrayflow.plan.segment.rims import from_rims, rims
 from arrayflow.plan.segment.tables import Column, Numbering, Table
 from arrayflow.plan.segment.tree import Shaping
 from arrayflow.plan.watershed.flooding import Flooding, Graph, graph_of, settle, water
-from arrayflow.plan.watershed.terrain import Descending, Terrain
+from arrayflow.plan.watershed.terrain import SteepestDescent, Terrain
 from arrayflow.runtime.operation import Stage, TaskIO
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _FACE_ELEMENTS = 1  # for each row that goes up the tree, in noisy data
 
 
 @dataclass(eq=False, kw_only=True)
-class Flooded(Descending):
+class FloodWatershed(SteepestDescent):
     @abstractmethod
     def _sources(self, terrain: Terrain, pieces: Painted, part: Box) -> tuple[Column, Column, Column]:
         """The pieces that have an edge to the ground, with its weight and label."""
@@ -120,7 +120,7 @@ class Flooded(Descending):
 
 
 @dataclass(eq=False, kw_only=True)
-class DeepBasins(Flooded, Numbered):
+class DeepBasins(FloodWatershed, GlobalIds):
     """Each piece is a source that starts `min_depth` above its floor, unless other water has come by then."""
 
     min_depth: float
@@ -156,7 +156,7 @@ class DeepBasins(Flooded, Numbered):
 
 
 @dataclass(eq=False, kw_only=True)
-class Seeded(Flooded):
+class Seeded(FloodWatershed):
     """A slope goes to the seed whose water reaches its foot first, which may not be where it is steepest. So a first
     flood fills the basins that have no seed, and a second follows the descent on those lakes. Edges need only one.
     """

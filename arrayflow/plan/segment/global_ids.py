@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from arrayflow.geometry import Box, Index
 from arrayflow.identity.encoding import checksum
 from arrayflow.plan.segment import faces
+from arrayflow.plan.segment.blockwise import BlockwiseLabelling
 from arrayflow.plan.segment.merging import Merging, scratch_name
-from arrayflow.plan.segment.parts import Parted
 from arrayflow.plan.segment.tables import Column, Numbering, SourceChangedError, Table
 from arrayflow.plan.segment.tree import Shaping
 from arrayflow.runtime.operation import Stage, TaskIO
@@ -34,7 +34,7 @@ class Found(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Numbered(Parted):
+class GlobalIds(BlockwiseLabelling):
     connectivity: int
     min_size: int
     stable: bool

@@ -28,7 +28,7 @@ Paint = Callable[[Index, Box, TaskIO], NDArray[Any]]
 
 
 @dataclass(eq=False, kw_only=True)
-class Parted(Operation):
+class BlockwiseLabelling(Operation):
     INDEX_BITS: ClassVar[int] = 56  # of an element's flat index, which leaves room for a direction beside it
 
     inputs: tuple[View, ...]

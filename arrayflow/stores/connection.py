@@ -59,14 +59,14 @@ class BadReply(Exception):
 
 @dataclass
 class _Slot:
-    """What the links of one process share if their options are equal."""
+    """What the connections of one process share if their options are equal."""
 
     options: Mapping[str, Any]
     client: Any = None
     credentials_work: bool | None = None  # None until a request has shown it
 
 
-class Link(ABC):
+class Connection(ABC):
     """All stores that come from one opened URL share it. It pickles as its options, and survives a fork."""
 
     denied_advice = "check the credentials in storage_options, and what they may do"
