@@ -1,4 +1,4 @@
-"""Any instance segmenter, block by block, with the objects that agree in the overlap made one."""
+"""Runs any instance segmenter block by block, and joins the objects that agree where the blocks overlap."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from arrayflow.stores import Location
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Painted
 
-_ELEMENT_BYTES = 32  # of the function's labels, and their copies while they are renumbered or matched
+_ELEMENT_BYTES = 32  # for each element: the function's labels, and their copies while they are renumbered or matched
 
 
 @following
@@ -132,7 +132,10 @@ def segment_with(
 
 @dataclass(eq=False, kw_only=True)
 class SegmentWith(Calling, GlobalIds):
-    """A part's pieces are the function's objects that reach into it. They are stored, so it is called only once."""
+    """A part's pieces are the function's objects that reach into the part.
+
+    They are saved as scratch, so the function is called only once for each part.
+    """
 
     min_overlap: float
 
@@ -149,7 +152,7 @@ class SegmentWith(Calling, GlobalIds):
     def _merging(self, numbering: Numbering, prefix: str = "") -> Merging:
         most = self.budget // (16 * math.prod(Box.of(self.parts.cell).grow(self.halo).shape))
         merging = super()._merging(numbering, prefix)
-        return replace(merging, held=max(min(merging.held, most), 2))  # These tables are thick.
+        return replace(merging, held=max(min(merging.held, most), 2))  # Cache fewer tables: these hold deep rims.
 
     def _find(self, position: Index, io: TaskIO) -> Found:
         from arrayflow.kernels.components import Painted
@@ -164,7 +167,10 @@ class SegmentWith(Calling, GlobalIds):
         return Found(pieces, border)
 
     def _bodies(self, labels: Column, count: int) -> Column:
-        """Where the largest connected part of each object is. The others are specks, which prove no link."""
+        """A mask of the largest connected component of each object. Its other components are specks.
+
+        Specks are left out of the piece-by-piece match, since they are no evidence that two objects are one.
+        """
         from arrayflow.kernels.components import label
 
         split, largest = label(labels, self.joined, self.connectivity), np.zeros(count + 1, np.int64)
@@ -181,7 +187,10 @@ class SegmentWith(Calling, GlobalIds):
         return tuple(2 * n for n in self.halo)
 
     def _objects(self, part: Box, io: TaskIO) -> tuple[Column, Column, Column]:
-        """The labels around the part, from 1 in the order of their first elements in it, and those and their sizes."""
+        """Call the function on a part with its halo, and return the labels, first elements and sizes of its objects.
+
+        The objects are numbered from 1, in the order of their first elements inside the part.
+        """
         from arrayflow.kernels.lookup import number_from
 
         around = self._around(part)
@@ -197,7 +206,7 @@ class SegmentWith(Calling, GlobalIds):
                     values = block[under.within(self._under(around))].squeeze(tuple(self._kept[a] for a in per))
                     found = masked(self._called(values, under, box, io), keep[place], 0)
                     numbered, first, _ = number_from(found, box, box.intersect(part))
-                    labels[place] = np.where(numbered, numbered + count, 0)  # Each index has ids of its own.
+                    labels[place] = np.where(numbered, numbered + count, 0)  # Each `per` index has its own ids.
                     count += len(first)
         return number_from(labels, around, part)
 
@@ -223,7 +232,8 @@ class SegmentWith(Calling, GlobalIds):
         shared = self._around(own.box).intersect(self._around(other.box))
         seen = [from_rims(side.table, self._around(side.box), self._depth, shared) for side in (own, other)]
         a, b = _agreeing(seen[0], seen[1], self.min_overlap)
-        # One block may see as a whole what the other sees as two, because they meet only beyond its halo.
+        # One block may see a single object where the other sees two, because the two meet only beyond its halo. So the
+        # connected components of the objects are matched too.
         bodies = [from_rims(side.table, self._around(side.box), self._depth, shared, "body") for side in (own, other)]
         split = [label(each * body, self.joined, 1) for each, body in zip(seen, bodies, strict=True)]
         painted = [each.paint(np.arange(1, len(each.first) + 1, dtype=np.uint32)) for each in split]
@@ -233,13 +243,13 @@ class SegmentWith(Calling, GlobalIds):
         return faces.unpaired(np.unique(a << 32 | b))
 
     def _part_memory(self, part: Index) -> int:
-        """An object is taken to have four elements or more, on average."""
+        """This assumes that objects have at least four elements on average."""
         around = math.prod(map(min, Box.of(part).grow(self.halo).shape, self.region.shape))
         return around * _ELEMENT_BYTES + math.prod(part) * OBJECT_BYTES // 4
 
 
 def _agreeing(a: Column, b: Column, least: float) -> faces.Pairs:
-    """The labels, less 1, whose intersection over union is at least that."""
+    """The pairs of labels in `a` and `b` whose intersection over union is at least `least`, counted from 0."""
     a, b = a.reshape(-1), b.reshape(-1)
     starts = np.flatnonzero(np.concatenate([[True], (a[1:] != a[:-1]) | (b[1:] != b[:-1])]))
     lengths, a, b = np.diff(starts, append=len(a)), a[starts], b[starts]

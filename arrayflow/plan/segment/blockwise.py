@@ -1,4 +1,8 @@
-"""What all labellings share: the region is one domain, which is worked on in parts and then written in blocks."""
+"""The base of `segment`, `segment_with` and `watershed`.
+
+The region is labelled as one domain. It is cut into **parts**, each of which one task labels in memory. The result is
+written in **blocks**, each of which holds whole stored objects and one or more parts.
+"""
 
 from __future__ import annotations
 
@@ -20,33 +24,36 @@ from arrayflow.plan.mask import Mask, masked
 from arrayflow.plan.segment.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
 
-_MOST_ELEMENTS = 2**30  # The kernels count a block's runs in 32 bits.
-_LARGE_CHUNK = 2**18  # Parts of a smaller one would save less than their merges take.
+_MOST_ELEMENTS = 2**30  # in a part, since the kernels count its runs in 32 bits
+_LARGE_CHUNK = 2**18  # A smaller chunk is never split: merging its parts would take more memory than it saves.
 
 Paint = Callable[[Index, Box, TaskIO], NDArray[Any]]
-"""Gets a part's position and a box of it, which counts from its corner, and gives the labels there."""
+"""Takes a part's position in the grid and a box relative to the part's corner, and returns the labels in that box."""
 
 
 @dataclass(eq=False, kw_only=True)
 class BlockwiseLabelling(Operation):
-    INDEX_BITS: ClassVar[int] = 56  # of an element's flat index, which leaves room for a direction beside it
+    """An operation that labels each part alone, reconciles the parts through scratch, and then writes blocks."""
+
+    # The bits of an element's flat index. The remaining bits leave room for a direction beside it.
+    INDEX_BITS: ClassVar[int] = 56
 
     inputs: tuple[View, ...]
     joined: tuple[bool, ...]
     mask: Mask | None
     halo: Index
     dropped: Index = ()  # the axes of the first input that the target lacks
-    uncut: Index = ()  # the axes that a part holds whole
+    uncut: Index = ()  # the axes along which the region is not cut into parts
 
     @abstractmethod
     def _part_memory(self, part: Index) -> int:
-        """The peak of working on one part, for the worst data."""
+        """The peak memory, in bytes, of labelling one part of this shape, for the worst data."""
 
     def _merge_memory(self, part: Index) -> int:
         return 0
 
     def tile(self, given: Index | None) -> None:
-        """A block holds whole stored objects. Where that is too much to label at once, it is labelled in parts."""
+        """Choose the shapes of blocks and parts. A block that is too large to label at once gets several parts."""
         sizing, chunk = self._sizing(), self._widened(self.main.chunks).cell
         least = self._sizing(chunk).peak(round_up(given or sizing.unit.cell, sizing.unit.cell))
         if least > self.budget and math.prod(chunk) >= _LARGE_CHUNK:
@@ -66,7 +73,7 @@ class BlockwiseLabelling(Operation):
         self.tiling = {"block": block, "part": part}
 
     def needs(self, region: Box) -> list[Part]:
-        """Any id may depend on any element."""
+        """The whole domain, whatever `region` is, since any id may depend on any element."""
         return self._reads(self.region)
 
     @cached_property
@@ -77,7 +84,7 @@ class BlockwiseLabelling(Operation):
         return box.grow(self.halo).intersect(self.region)
 
     def _under(self, box: Box) -> Box:
-        """The same elements of the first input."""
+        """The box of the first input that lies under a box of the target. It has the whole of each dropped axis."""
         under = self.inputs[0].box
         for axis, start, stop in zip(self._kept, box.start, box.stop, strict=True):
             under = under.with_axis(axis, start, stop)
@@ -95,7 +102,7 @@ class BlockwiseLabelling(Operation):
     def _over_parts(
         self, name: str, work: Callable[[Index, TaskIO], None], kinds: Sequence[str], reads: bool, scratch: int
     ) -> Stage:
-        """The stage that saves those kinds of scratch for each part."""
+        """A stage that calls `work` for each part, which saves one scratch object of each of the `kinds`."""
         parts = self.parts
 
         def task(index: int) -> Task:
@@ -142,7 +149,11 @@ class BlockwiseLabelling(Operation):
         return replace(cost, read=touched * source.volume.spec.chunk_bytes, requests=cost.requests + requests)
 
     def _detail(self, part: Box) -> object:
-        """A domain that grows along its first axis keeps its flat indices, so only its last parts change."""
+        """What a part's receipt depends on, besides its reads.
+
+        It leaves out the domain's length along the first axis. Growth along that axis keeps all flat indices, so only
+        the last parts have to be labelled again.
+        """
         beyond = min(self.region.stop[0] - part.stop[0], self.halo[0] + 1)
         whole = self.inputs[0].box.take(self.dropped)
         return SCRATCH_FORMAT, part, self.region.start, self.region.shape[1:], self.tiling, beyond, whole
@@ -161,7 +172,7 @@ class BlockwiseLabelling(Operation):
         return replace(grid, cell=tuple(whole[a] if a in self.uncut else n for a, n in enumerate(grid.cell)))
 
     def _sizing(self, part: Index | None = None) -> Sizing:
-        """For blocks that are labelled in parts of that shape, or else whole."""
+        """The memory model for blocks that are labelled in parts of the shape `part`, or whole if that is None."""
         return Sizing(
             self._widened(self.main.objects.restrict(self.region)),
             self._source_chunks,

@@ -1,4 +1,4 @@
-"""The checks that the builders of labels share."""
+"""The argument checks and plan assembly that `segment`, `segment_with` and `watershed` share."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _NEIGHBOURS = {2: {4: 1, 8: 2}, 3: {6: 1, 18: 2, 26: 3}}
 
 
 def joined_axes(request: Request, spec: Spec, most: int = 6) -> tuple[bool, ...]:
-    """Whether elements join along each axis. Where there would be too many, axes of size one are left out."""
+    """For each axis, whether neighbours along it can belong to one object.
+
+    That is every axis outside `per=`. If that makes more than `most`, axes of size one are left out.
+    """
     frame, per = spec.frame, request.per(spec.frame.dims)
     joined = [axis not in per for axis in range(len(spec.shape))]
     ones = [axis for axis, n in enumerate(spec.shape) if n == 1 and joined[axis]]
@@ -43,7 +46,10 @@ def joined_axes(request: Request, spec: Spec, most: int = 6) -> tuple[bool, ...]
 
 
 def checked_rank(connectivity: int, joined: tuple[bool, ...], shape: Index) -> int:
-    """A count of neighbours may also be that of the axes that remain without some of size one."""
+    """Convert `connectivity` to SciPy's rank, from 1 to the number of joined axes.
+
+    A count of neighbours may ignore axes of size one: 8 is accepted for an array of shape (1, y, x).
+    """
     ndim, long = sum(joined), sum(free and n != 1 for free, n in zip(joined, shape, strict=True))
     choices = {count: rank for axes in range(long, ndim) for count, rank in _NEIGHBOURS.get(axes, {}).items()}
     choices |= {rank: rank for rank in range(1, ndim + 1)} | _NEIGHBOURS.get(ndim, {})
@@ -68,11 +74,14 @@ def numbering_settings(min_size: int, ids: str) -> dict[str, Any]:
 def numbered_target(
     request: Request, target: Destination, natural: Spec, place: Inheritance, apart: tuple[bool, ...] = ()
 ) -> Target:
-    """A target that no ids can overflow. `apart` has the joined axes, if two objects cannot be side by side."""
+    """The target for the labels, with a dtype that is checked to hold the largest possible id.
+
+    If two objects can never touch, pass the joined axes as `apart`. That halves the largest possible id.
+    """
 
     def largest_id(shape: Index) -> int:
         alone = math.prod(n for n, free in zip(shape, apart, strict=False) if not free)
-        # A chequerboard then has the most.
+        # If objects cannot touch, a chequerboard has the most of them.
         return alone * -(-(math.prod(shape) // max(alone, 1)) // 2) if apart else math.prod(shape)
 
     dtype = np.dtype(np.uint32 if largest_id(natural.shape) < 2**32 else np.uint64)
@@ -104,7 +113,11 @@ def labelling(
     detail: object = None,
     **more: Any,
 ) -> Plan:
-    """The plan of an operation of that kind. Its `settings` and `detail` decide its values, and `more` does not."""
+    """Build the plan of one operation of the class `kind`.
+
+    `settings` and `more` are fields of the operation. `settings` and `detail` go into its fingerprint, and `more` does
+    not.
+    """
     region, mask = request.region(out, natural.frame.dims), request.mask(natural.box, natural.frame)
     if region.size >= 2**kind.INDEX_BITS:
         raise ConfigError(f"{request.name} numbers at most 2**{kind.INDEX_BITS} elements; give it a region=")

@@ -18,12 +18,14 @@ LINKS = ("pieces", "piece_sizes", "offsets", "edges", "known", "mine", "theirs")
 
 
 class Border(NamedTuple):
+    """What the neighbours of a part need to know about its pieces."""
+
     open: Column  # for each piece, whether a neighbour sees it
-    arrays: dict[str, Column]  # for the part's table. Labels in them count from 1 through the open pieces.
+    arrays: dict[str, Column]  # saved in the part's table; their labels number the open pieces from 1
 
     @classmethod
     def of(cls, count: int, planes: Table) -> Border:
-        """From the labels, of `count` pieces, that the neighbours see."""
+        """The border of a part with `count` pieces, from the arrays of their labels that the neighbours see."""
         touched = np.zeros(count + 1, bool)
         for plane in planes.values():
             touched[plane if count else 0] = True
@@ -39,8 +41,9 @@ class Side(NamedTuple):
 
 Pairs = tuple[Column, Column]
 Pairing = Callable[[Side, Side, Index, list[Index]], Pairs]
-"""Gets two parts, the way from the first to the second, and the offsets to an element's neighbours. Gives the open
-pieces of each, counted from 0, that are one object. Either order of the parts must give the same pairs.
+"""Takes two parts, the direction from the first to the second, and the offsets to an element's neighbours. Returns two
+arrays that pair the open pieces of the first with those of the second that belong to the same object, counted from 0.
+Swapping the parts must give the same pairs.
 """
 
 
@@ -59,7 +62,7 @@ def shared_faces(block: Box, domain: Box, joined: Sequence[bool]) -> Iterator[tu
 
 
 def surface(part: Index, domain: Index, joined: Sequence[bool]) -> int:
-    """The elements on a part's shared faces, at most."""
+    """An upper bound on the number of elements on the faces that a part shares with its neighbours."""
     sides = zip(part, domain, joined, strict=True)
     return sum(2 * math.prod(part) // n for n, whole, free in sides if free and 0 < n < whole)
 
@@ -67,7 +70,7 @@ def surface(part: Index, domain: Index, joined: Sequence[bool]) -> int:
 def border_of(
     pieces: Components | Painted, block: Box, domain: Box, joined: Sequence[bool], links: Column | None = None
 ) -> Border:
-    """With the `links` of a descent, only the elements that those join count as touching."""
+    """The labels on a block's shared faces. With a watershed's `links`, only linked elements count as touching."""
     numbers, shared = np.arange(1, len(pieces.first) + 1, dtype=np.uint32), dict(shared_faces(block, domain, joined))
     relative = tuple(-start for start in block.start)
     border = Border.of(len(numbers), {name: pieces.paint(numbers, box.shift(relative)) for name, box in shared.items()})
@@ -77,7 +80,10 @@ def border_of(
 
 
 def touching(own: Side, other: Side, direction: Index, offsets: list[Index]) -> Pairs:
-    """The Pairing of pieces that touch across faces, edges and corners, and have equal `values` if they have any."""
+    """The usual Pairing: pieces that touch across a face, an edge or a corner.
+
+    If the tables have `values`, as with `multilabel`, the two pieces must also have the same value.
+    """
     from arrayflow.kernels.descent import FLAGS
 
     axis = next(axis for axis, step in enumerate(direction) if step)
@@ -95,7 +101,7 @@ def touching(own: Side, other: Side, direction: Index, offsets: list[Index]) -> 
             a, b = near[here].reshape(-1), far[there].reshape(-1)
             joins = (a > 0) & (b > 0)
             if near_links is None or far_links is None:
-                joins[1:] &= (a[1:] != a[:-1]) | (b[1:] != b[:-1])  # Most repeats are side by side.
+                joins[1:] &= (a[1:] != a[:-1]) | (b[1:] != b[:-1])  # Drop repeats early; most are consecutive.
             else:
                 linked = near_links[here] >> FLAGS + k | far_links[there] >> FLAGS + len(offsets) - 1 - k
                 joins &= linked.reshape(-1) & 1 != 0
@@ -106,17 +112,18 @@ def touching(own: Side, other: Side, direction: Index, offsets: list[Index]) -> 
 
 
 def unpaired(packed: Column) -> Pairs:
-    """From two labels in the halves of each number."""
+    """Split each 64-bit number into the two labels in its halves, and count them from 0 instead of 1."""
     return (packed >> 32) - 1, (packed & 0xFFFFFFFF) - 1
 
 
 def links(
     blocks: Grid, position: Index, offsets: list[Index], load: Callable[[Box], Table], pairing: Pairing
 ) -> dict[str, Column]:
-    """Which pieces of one block are joined to which of its neighbours'.
+    """Find which pieces of one block are joined to which pieces of its neighbours.
 
-    The result has the block's table, and for each neighbour that it touches: its offset, the number of `edges` to it
-    and how many pieces it was `known` to have. An edge is the numbers of two pieces, `mine` and `theirs`.
+    The result has the block's table. For each neighbour that it touches, it also has that neighbour's offset, the
+    number of `edges` to it, and how many open pieces it was `known` to have. Each edge is a pair of piece numbers: one
+    in `mine`, and one in `theirs`.
     """
     block = blocks.box(position)
     own = load(block)

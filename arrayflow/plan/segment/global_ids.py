@@ -1,4 +1,8 @@
-"""A labelling whose objects are made of the pieces that each part finds: find, merge, and write."""
+"""Gives each object one id over the whole domain, from the pieces that each part finds.
+
+A **piece** is what one part sees of an object. A piece is **open** if a neighbouring part sees it too, so that it may
+have to be joined with pieces there.
+"""
 
 from __future__ import annotations
 
@@ -23,37 +27,42 @@ from arrayflow.runtime.operation import Stage, TaskIO
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Components, Painted
 
-OBJECT_BYTES = 84  # for its run, and its row in each table and temporary
+OBJECT_BYTES = 84  # for each piece: its run, and its row in each table and temporary array
 _PIECE_BYTES, _OWN_PIECE_BYTES = 32, 300  # for a piece on a face while it is stitched, as measured
-_SLACK = 2**21  # So little is not worth refusing a small budget for.
+_SLACK = 2**21  # bytes left out of the merge's estimate, as too few to refuse a small budget for
 
 
 class Found(NamedTuple):
+    """The pieces of one part, and what its neighbours need to know about them."""
+
     pieces: Components | Painted
     border: faces.Border
 
 
 @dataclass(eq=False, kw_only=True)
 class GlobalIds(BlockwiseLabelling):
+    """A labelling in three steps: find each part's pieces, merge them into objects, and write the objects' ids."""
+
     connectivity: int
     min_size: int
     stable: bool
 
     @abstractmethod
     def _find(self, position: Index, io: TaskIO) -> Found:
-        """A part's pieces, and what its neighbours need to know of them. It saves the scratch `_kinds`."""
+        """Label one part. It also saves a scratch object of each kind in `_kinds`."""
 
     @abstractmethod
     def _find_again(self, position: Index, saved: Table, io: TaskIO) -> Components | Painted:
-        """The same pieces. `saved` is the part's table from when they were first found."""
+        """Recover the pieces that `_find` gave, in order to write them. `saved` is the part's table from that time."""
 
     @property
     def _kinds(self) -> tuple[str, ...]:
+        """The kinds of scratch that `_find` saves for each part."""
         return ()
 
     @property
     def _pieces_touch(self) -> bool:
-        """Whether two objects can lie side by side."""
+        """Whether two different objects can touch, with no background between them."""
         return True
 
     @property
@@ -61,7 +70,7 @@ class GlobalIds(BlockwiseLabelling):
         return Numbering(self.region, self.min_size, self.stable)
 
     def _labelling(self, region: Box, reads: tuple[bool, bool], scratch: int) -> list[Stage]:
-        """`reads` says whether finding, and finding again, read the source."""
+        """The stages that label, merge and write. `reads` says whether `_find` and `_find_again` read the source."""
         merging = self._merging(self.numbering)
         surface = sum(2 * self.region.size // n for n, free in zip(self.parts.cell, self.joined, strict=True) if free)
         return [
@@ -94,7 +103,10 @@ class GlobalIds(BlockwiseLabelling):
         return pieces.paint(ids.astype(self.main.dtype), wanted)
 
     def _rows(self, pieces: Components | Painted, open: Column, part: Box) -> tuple[Table, Column]:
-        """A row for each piece, and its row in the part's table. `open` is a flag for each, or their first elements."""
+        """A table with a row for each piece, and for each piece the row of the part's summary that it goes into.
+
+        `open` is either a flag for each piece, or the flat indices of the open pieces' first elements.
+        """
         first = self.numbering.flat(pieces.first, part)
         if open.dtype != bool:
             chosen, open = np.searchsorted(first, open), np.zeros(len(first), bool)
@@ -103,7 +115,7 @@ class GlobalIds(BlockwiseLabelling):
         return rows, self.numbering.groups(first, open, part)
 
     def _merge_memory(self, part: Index) -> int:
-        """For the worst data. A part's task then holds the pieces on the faces of all its neighbours."""
+        """The peak memory of merging, for the worst data. A task holds the pieces on all its neighbours' faces."""
         sides = zip(part, self.region.shape, self.joined, strict=True)
         around = math.prod(min(-(-whole // max(n, 1)), 3) for n, whole, free in sides if free)
         surface = min(faces.surface(part, self.region.shape, self.joined), math.prod(part))
@@ -113,6 +125,6 @@ class GlobalIds(BlockwiseLabelling):
 
 
 def content_of(pieces: Components | Painted) -> Column:
-    """A hash, to tell whether a second labelling saw the same source."""
+    """A hash of the pieces, to tell whether a second labelling of a part saw the same source as the first."""
     parts = "".join(checksum(np.ascontiguousarray(part).reshape(-1).data) for part in pieces.content)
     return np.frombuffer(checksum(parts.encode()).encode(), np.uint8)

@@ -17,23 +17,24 @@ from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 from arrayflow.runtime.receipts import box_key
 
 SCRATCH_FORMAT = 1
-"""Part of each task's signature, so that after a change to the scratch no old receipt vouches for it."""
+"""Part of each task's signature. Raise it when the layout of the scratch changes, so that old receipts stop matching.
+"""
 
-_HELD = 81  # the parts whose scratch a task keeps, since each is needed by all its neighbours
+_HELD = 81  # how many parts' scratch a task caches, since all neighbours of a part need it
 _FEW_EDGES = 8192
 
 
 @dataclass(frozen=True, slots=True)
 class Merging:
-    """It starts from each part's scratch "table-0", and ends with its "ids-0"."""
+    """The stages that turn each part's scratch "table-0" into its scratch "ids-0"."""
 
     tree: list[Grid]
     numbering: Numbering
     joined: tuple[bool, ...]
     connectivity: int
     pairing: faces.Pairing = faces.touching
-    prefix: str = ""  # of the stages and scratch of a merge that only prepares another
-    held: int = _HELD  # the tables that a task keeps while it links
+    prefix: str = ""  # for the names of the stages and scratch, in a merge that only prepares another
+    held: int = _HELD  # how many parts' tables a task caches while it links
 
     def stages(self) -> list[Stage]:
         def over(name: str, level: int, task: Callable[[int, Box], Task], requests: int) -> Stage:
@@ -49,7 +50,7 @@ class Merging:
         ]
 
     def ids(self, position: Index, open: Column, io: TaskIO) -> Column:
-        """The ids for the rows of a part's table, of which some are `open`."""
+        """The id for each row of a part's table. `open` flags the rows that are open pieces."""
         load = self._loader("ids", io)
         own = load(self.tree[0].box(position))
         ids, pieces = np.array(own["ids"]), self._stitching.piece_ids(position, own, load)
@@ -94,7 +95,7 @@ class Merging:
         return self._task(box, run, [merged_name, result_name, *stitched])
 
     def _stitched(self, position: Index, links: Load, io: TaskIO) -> Table:
-        """A part's table once its short objects are finished. That is a merge with one child."""
+        """A part's table after its short objects are settled. The tree treats this step as a merge with one child."""
         part, (stitched, loans) = self.tree[0].box(position), self._stitching.stitch(position, links)
         table, merged = self.numbering.merge([stitched], part)
         io.save(self._name("merged", 0, part), merged | loans | {"is_piece": stitched["open"]})

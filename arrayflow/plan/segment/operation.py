@@ -1,4 +1,4 @@
-"""`segment`'s pieces: the connected components of each part."""
+"""The operation behind `segment`, whose pieces are the connected components of each part."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Segment(GlobalIds):
         if self.multilabel:
             border.arrays["values"] = values.flat[pieces.first[border.open]]
         else:
-            # One bit for each element spares reading the source again.
+            # Saving the foreground, at one bit for each element, spares the write stage reading the source again.
             bits = np.packbits(values) if len(pieces.first) else np.zeros(0, np.uint8)
             io.save(scratch_name("bits", 0, part), {"bits": bits}, carrying=self._reads(part))
         return Found(pieces, border)
@@ -60,7 +60,7 @@ class Segment(GlobalIds):
         part = self.parts.box(position)
         values = self._foreground_again(part, io)
         pieces = label(values, self.joined, self.connectivity)
-        if self.multilabel:  # A piece that kept its shape but not its value joins other neighbours.
+        if self.multilabel:  # A piece with the same shape but a new value would join different neighbours.
             on_faces = np.isin(self.numbering.flat(pieces.first, part), saved["pieces"])
             if not np.array_equal(values.flat[pieces.first[on_faces]], saved["values"]):
                 raise SourceChangedError
@@ -74,7 +74,7 @@ class Segment(GlobalIds):
         return np.unpackbits(bits, count=box.size).view(bool).reshape(box.shape)
 
     def _foreground(self, box: Box, io: TaskIO) -> NDArray[Any]:
-        """Booleans, or the labels of a multilabel source."""
+        """A boolean for each element of the box, or with `multilabel` its label, which is 0 for background."""
         source = self.sources[0]
         keep = self.mask.keep(box, io.trace) if self.mask else None
         nothing = np.broadcast_to(np.zeros((), source.dtype if self.multilabel else bool), box.shape)
@@ -94,5 +94,5 @@ class Segment(GlobalIds):
         return masked(data, inside, 0) if self.multilabel else inside
 
     def _part_memory(self, part: Index) -> int:
-        """Every other element may be an object, or with multilabel every one."""
+        """In the worst case every second element is an object of its own, or with `multilabel` every element."""
         return math.prod(part) * (1 + (OBJECT_BYTES if self.multilabel or not self.joined[-1] else OBJECT_BYTES // 2))

@@ -1,8 +1,8 @@
-"""Settles the short objects that cross faces among neighbours, so that they never go up the tree.
+"""Settles the short objects that cross faces among neighbouring parts, so that they never go up the merge tree.
 
-An object is short if it lies in at most two parts along each axis. Every part that it touches then sees all of it
-among its own neighbours, and they agree on that with no further exchange. The part with the first element counts it,
-and lends its id to the others.
+An object is **short** if it lies in at most two parts along each axis, and **long** otherwise. Every part that a short
+object touches sees all of it among its own neighbours, so those parts agree on it with no further exchange. The part
+that has the object's first element counts it, and lends its id to the other parts.
 """
 
 from __future__ import annotations
@@ -32,7 +32,10 @@ class Stitching:
     joined: tuple[bool, ...]
 
     def stitch(self, position: Index, load: Load) -> tuple[dict[str, Column], dict[str, Column]]:
-        """A part's table with edges for its long objects only, and its loans. `load` gives what `faces.links` did."""
+        """Return a part's table, with edges for its long objects only, and its LOANS.
+
+        `load` gives the result of `faces.links` for any part.
+        """
         from arrayflow.kernels.components import roots
 
         middle = (0,) * len(position)
@@ -42,7 +45,7 @@ class Stitching:
             if any(offset) and (box := self.parts.neighbour(position, offset)).size:
                 around[offset] = load(box)
 
-        # Pieces are numbered through all the parts, this one's first.
+        # Number the pieces of all these parts in one sequence, starting with those of the middle part.
         counts = {offset: len(links["pieces"]) for offset, links in around.items()}
         bounds = np.cumsum([0, *counts.values()])
         starts = dict(zip(around, bounds.tolist(), strict=False))
@@ -68,7 +71,7 @@ class Stitching:
         return table | {"root": pieces, "mine": pieces, "theirs": theirs}, dict(zip(LOANS, loans, strict=True))
 
     def piece_ids(self, position: Index, own: Table, load: Load) -> Column:
-        """The id of each piece of a part, from its loans and what `load` gives for the lenders."""
+        """The id of each open piece of a part. Borrowed ids are looked up in the lenders' tables, through `load`."""
         ids, (borrower, lenders, lent) = np.array(own["piece_ids"]), (own[name] for name in LOANS)
         for offset in set(map(tuple, lenders.tolist())):
             chosen = (lenders == offset).all(axis=1)
@@ -103,7 +106,7 @@ def _edges(around: Around, starts: dict[Index, int], counts: dict[Index, int], r
 
 
 def _totals(combine: np.ufunc, values: Column, root: Column, count: int) -> Column:
-    """For each of the first `count` pieces, the values of all pieces of its object combined."""
+    """For each of the first `count` pieces, combine the `values` of all the pieces of its object."""
     totals = values[:count].copy()
     (others,) = np.nonzero((root < count) & (root != np.arange(len(root), dtype=np.int32)))
     combine.at(totals, root[others], values[others])

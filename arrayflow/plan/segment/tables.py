@@ -1,9 +1,11 @@
-"""How objects are joined and numbered in a tree of boxes, with no box seeing the objects of the others.
+"""Joins and numbers objects in a tree of boxes, so that no task has to see all objects.
 
-An object is known by the flat index of its first element. It is open while it may go on outside a box. On the
-way up, each box hands its parent a table in the order of those indices: a row for each open object, and between
-them rows that only count finished ones. On the way down, each row gets back its object's id, or the first id of
-the objects that it counts.
+An object is identified by the flat index of its first element. It is **open** in a box if it may continue outside that
+box, and **finished** otherwise.
+
+On the way up, each box hands its parent a table that is sorted by those indices. It has a row for each open object, and
+between them rows that only count finished objects. On the way down, the row of an open object gets back that object's
+id, and a counting row gets the first id of the objects that it counts.
 """
 
 from __future__ import annotations
@@ -25,10 +27,12 @@ Table = Mapping[str, Column]
 ROWS = ("first", "count", "size", "open")
 
 LAST = 2**62
-"""Added to the index that a piece is known by, so that any other piece of its object comes before it."""
+"""Adding this to the index that identifies a piece sorts it after the other pieces of its object."""
 
 EDGES = ("root", "mine", "theirs")
-"""Pieces in two blocks that touch, and the object that `mine` is part of so far. Both sides list the edge."""
+"""The columns of an edge. The pieces `mine` and `theirs` touch across two blocks, and `root` is the object that `mine`
+belongs to so far. Both blocks list the edge.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +42,7 @@ class Numbering:
     stable: bool
 
     def flat(self, indices: Column, box: Box) -> Column:
-        """Flat indices in the domain, from flat indices in `box`."""
+        """Convert flat indices in `box` to flat indices in the domain."""
         result, rest, stride = np.zeros_like(indices), indices, 1
         for axis in reversed(range(box.ndim)):
             rest, index = np.divmod(rest, box.shape[axis])
@@ -47,6 +51,7 @@ class Numbering:
         return result
 
     def inside(self, flat: Column, box: Box) -> Column:
+        """Whether each flat index of the domain lies in `box`."""
         found, flat = np.ones(len(flat), bool), flat % LAST
         relative = box.shift(-start for start in self.domain.start)
         for axis in reversed(range(box.ndim)):
@@ -55,7 +60,7 @@ class Numbering:
         return found
 
     def groups(self, first: Column, open: Column, box: Box) -> Column:
-        """The row of the box's table that each of its objects, or of its children's rows, goes into."""
+        """For each object of a box, or each row of its children's tables, the row of the box's table that it joins."""
         if self.stable:
             return np.where(open, np.cumsum(open), 0)  # Order does not matter, so row 0 counts all finished objects.
         # Finished objects share a row if no element of another box comes between them.
@@ -66,7 +71,7 @@ class Numbering:
         return np.cumsum(begins)
 
     def summary(self, rows: Table, groups: Column) -> dict[str, Column]:
-        """The table for the parent."""
+        """The table that a box hands to its parent, with one row for each group of `rows`."""
         length, open = int(groups.max(initial=-1)) + 1, rows["open"]
         table = {name: np.zeros(length, bool if name == "open" else np.int64) for name in ROWS}
         np.add.at(table["count"], groups, rows["count"])
@@ -114,12 +119,15 @@ class Numbering:
         }
 
     def start(self, table: Table) -> Column:
-        """The ids for the rows of the whole domain's table."""
+        """The first id for each row of the table at the top of the tree, which covers the whole domain."""
         ids: Column = 1 + np.cumsum(table["count"]) - table["count"]
         return ids
 
     def ids(self, rows: Table, groups: Column, given: Column) -> Column:
-        """The id, or first id, of each of `rows`, from those `given` to their groups. A dropped object gets 0."""
+        """The id of each of `rows`, or for a counting row its first id. An object below `min_size` gets 0.
+
+        `given` has the ids that the parent gave to the groups of those rows.
+        """
         count, open = rows["count"], rows["open"]
         if self.stable:
             ids = np.where(open, given[groups], rows["first"] + 1)
@@ -129,7 +137,7 @@ class Numbering:
         return np.where(open | (count > 0), ids, 0)
 
     def hand_down(self, merged: Table, given: Column) -> list[Column]:
-        """The ids for each child's table."""
+        """Turn the ids that a box was `given` into the ids for the rows of each child's table."""
         ids = self.ids(merged, merged["groups"], given)[merged["root"]]
         if self.stable:
             ids *= merged["was_open"]  # A child's ids then change only when one of its own objects does.

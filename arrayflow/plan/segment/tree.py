@@ -1,8 +1,9 @@
-"""The shape of the tree in which parts merge.
+"""Chooses the shape of the tree in which parts merge.
 
-A box's table has a row for each stretch of elements that are consecutive in the domain, to count finished objects,
-and rows for the long objects that cross its faces. The first number is known and is kept within the budget. The
-second depends on the data, so boxes grow in the way that keeps their faces small.
+A box's table has two kinds of rows. To count finished objects, it has one for each stretch of its elements that is
+consecutive in the domain's C order. That number is known, and is kept within the budget. It also has rows for the long
+objects that cross the box's faces. That number depends on the data, so boxes grow in the way that keeps their faces
+small.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from dataclasses import dataclass, replace
 from arrayflow.geometry import Grid, Index
 
 FAN_IN = 32
-_ROW_BYTES = 160  # that a merge takes for each row of its children
+_ROW_BYTES = 160  # the memory that a merge takes for each row of its children's tables
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +23,10 @@ class Shaping:
     joined: tuple[bool, ...]
     stable: bool
     budget: int
-    face_elements: int = 128  # for each row of a long object, as a guess
+    face_elements: int = 128  # a guess at how many elements on a face there are for each row of a long object
 
     def tree(self, parts: Grid) -> list[Grid]:
-        """Grids from the parts up to one box."""
+        """The grid of boxes at each level, from the parts at the bottom to a single box at the top."""
         tree = [parts]
         while len(tree) == 1 or tree[-1].count > 1:
             grid, fan = tree[-1], 1

@@ -100,7 +100,7 @@ def watershed(
             "dropped": dropped,
             "invert": bool(invert or affinities),
             "threshold": building.checked_threshold(threshold),
-            # A part needs to know which elements around it are flat, which their own neighbours decide.
+            # A part must know which of the elements around it are flat, and that depends on their neighbours too.
             "halo": tuple((3 if affinities else 2) * free for free in joined),
         }
         if seeds is None:
@@ -123,7 +123,7 @@ def watershed(
 
 
 def _channel(view: View) -> int:
-    """The axis that is named so, or else the first."""
+    """The axis of the affinities' channels: the one that is named as a channel, or else the first."""
     if view.box.ndim < 2:
         raise ConfigError("affinities=True needs a channel axis, and one other or more")
     return next((axis for axis in range(view.box.ndim) if view.frame.role(axis) == "channel"), 0)

@@ -1,4 +1,8 @@
-"""The plain watershed is two merges: one finds each plateau's first exit, and the next joins the basins."""
+"""The watershed with no seeds and no `min_depth`.
+
+It takes two merges. The first finds each plateau's first exit, which is an element through which the plateau can drain.
+The second joins the pieces of each basin.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,11 @@ class Basins(SteepestDescent, GlobalIds):
 
     @cached_property
     def _plateaus(self) -> Merging:
-        """A piece of a plateau is known by its first exit, so the plateau's stable id tells which exit it takes."""
+        """The merge that chooses each plateau's exit.
+
+        Each piece of a plateau is identified by the index of its first exit. The plateau's stable id comes from the
+        least of those indices, and so names the exit that the whole plateau takes.
+        """
         return self._merging(Numbering(self.region, 0, True), _PLATEAU)
 
     @property
@@ -53,7 +61,7 @@ class Basins(SteepestDescent, GlobalIds):
         plateaus = descent.components(links, self._offsets, descent.FLAT)
         border = faces.border_of(plateaus, part, self.region, self.joined, links)
 
-        # Each plateau's first exit, and of its bits the lowest.
+        # Find each plateau's first exit, and of the directions in which that drains keep the one with the lowest bit.
         at = np.flatnonzero(exits)
         drained, earliest = np.unique(plateaus.labels.flat[at], return_index=True)
         at, drained = at[earliest], drained - 1
@@ -93,11 +101,12 @@ class Basins(SteepestDescent, GlobalIds):
         return descent.components(_opened(stored, exits), self._offsets, descent.INSIDE)
 
     def _part_memory(self, part: Index) -> int:
-        """Every other element may be a minimum, or with `per` on the last axis too."""
+        """In the worst case every second element is a minimum, also with `per` on the last axis."""
         return max(self._terrain_memory(part) + 8 * math.prod(part), math.prod(part) * (16 + OBJECT_BYTES // 2))
 
 
 def _opened(stored: Table, exits: Table) -> Column:
+    """The stored links of a part, with the chosen exits of its plateaus added."""
     links = np.array(stored["links"])
     links.flat[exits["at"]] |= exits["bits"]
     return links

@@ -1,4 +1,4 @@
-"""The watersheds in which some basins overflow into others: from seeds, and with a least depth."""
+"""The watersheds in which some basins overflow into others: the one with `seeds`, and the one with `min_depth`."""
 
 from __future__ import annotations
 
@@ -25,14 +25,16 @@ if TYPE_CHECKING:
     from arrayflow.kernels.components import Components, Painted
 
 _NODE_BYTES, _CROSSING_BYTES = 240, 160
-_FACE_ELEMENTS = 1  # for each row that goes up the tree, in noisy data
+_FACE_ELEMENTS = 1  # elements on a face for each row that goes up the tree, in noisy data
 
 
 @dataclass(eq=False, kw_only=True)
 class FloodWatershed(SteepestDescent):
+    """A watershed that finds the basins of each part by descent, and then floods them as `flooding.py` describes."""
+
     @abstractmethod
     def _sources(self, terrain: Terrain, pieces: Painted, part: Box) -> tuple[Column, Column, Column]:
-        """The pieces that have an edge to the ground, with its weight and label."""
+        """The pieces from which water starts, with the weight and the label of each one's edge to the ground."""
 
     def _flooding(self, prefix: str = "") -> Flooding:
         tree = Shaping(self.region.shape, self.joined, True, self.budget, _FACE_ELEMENTS).tree(self.parts)
@@ -54,13 +56,16 @@ class FloodWatershed(SteepestDescent):
         return [first, *flooding.stages()]
 
     def _flooded(self, part: Box, io: TaskIO, prefix: str = "") -> tuple[Column, Column, Column]:
-        """The part's pieces, from 1, and the label and water level of each, after those of no piece."""
+        """The part's array of pieces, numbered from 1, and the label and the water level of each piece.
+
+        Index 0 of the labels and the levels is for the elements that belong to no piece.
+        """
         stored, given = (io.load(scratch_name(prefix + kind, 0, part)) for kind in ("pieces", "water"))
         labels, levels = water(stored, given)
         return stored["pieces"], np.insert(labels, 0, 0), np.insert(levels, 0, np.inf)
 
     def _lakes(self, part: Box, io: TaskIO) -> Column:
-        """The heights around a part that the stage "fill" has stored."""
+        """The heights of a part and its halo after the stage "fill" has raised them to the water level."""
         box = part.grow(self.halo)
         heights: Column = np.full(box.shape, np.nan, self._floats)
         heights[part.within(box)] = io.load(scratch_name("lakes", 0, part))["heights"]
@@ -113,7 +118,7 @@ class FloodWatershed(SteepestDescent):
         return pieces, graph_of(edges, [column[order] for column in crossings])
 
     def _part_memory(self, part: Index) -> int:
-        """Every other element may be a minimum."""
+        """In the worst case every second element is a minimum."""
         across = sum(math.comb(sum(self.joined) - 1, n) * 2**n for n in range(self.connectivity))
         crossings = across * faces.surface(part, self.region.shape, self.joined)
         return self._terrain_memory(part) + math.prod(part) * (20 + _NODE_BYTES // 2) + crossings * _CROSSING_BYTES
@@ -121,7 +126,11 @@ class FloodWatershed(SteepestDescent):
 
 @dataclass(eq=False, kw_only=True)
 class DeepBasins(FloodWatershed, GlobalIds):
-    """Each piece is a source that starts `min_depth` above its floor, unless other water has come by then."""
+    """The watershed with `min_depth`.
+
+    Each piece is a source whose water starts `min_depth` above its floor. A piece that other water reaches below that
+    level takes the other water's label.
+    """
 
     min_depth: float
 
@@ -157,8 +166,11 @@ class DeepBasins(FloodWatershed, GlobalIds):
 
 @dataclass(eq=False, kw_only=True)
 class Seeded(FloodWatershed):
-    """A slope goes to the seed whose water reaches its foot first, which may not be where it is steepest. So a first
-    flood fills the basins that have no seed, and a second follows the descent on those lakes. Edges need only one.
+    """The watershed with `seeds`.
+
+    An element on a slope goes to the seed whose water reaches it first from below, which may not be along its steepest
+    descent. So a first flood fills the basins that have no seed, which makes them lakes, and a second flood follows the
+    descent on the filled heights. Affinities need only one flood.
     """
 
     def stages(self, region: Box) -> list[Stage]:

@@ -1,8 +1,9 @@
 """Floods the pieces of all parts from their sources, in a tree of boxes.
 
-The pieces are the nodes of a graph, whose edges are the passes between them. A source is an edge to the ground, with a
-label. In the minimum spanning forest each node has one way to the ground, which gives its label, and the highest edge
-on that way is its water level. A box settles what it can, and hands up a forest of the nodes on its faces.
+The pieces are the nodes of a graph, whose edges are the passes between them. A source is a labelled edge to one extra
+node, the **ground**. In the minimum spanning forest each node has one path to the ground. That path gives the node its
+label, and its highest edge is the node's water level. Each box settles the nodes that it can, and hands its parent a
+forest of the nodes on its faces.
 """
 
 from __future__ import annotations
@@ -18,17 +19,21 @@ from arrayflow.plan.segment.tables import Column, Numbering, SourceChangedError,
 from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 
 EDGES = ("a", "b", "weight", "number", "label")
-"""Between nodes of one box. Edges of equal weight go by their numbers, and those of sources, which are -1, first."""
+"""The columns of the edges between nodes of one box. Edges of equal weight are ordered by `number`, so the edges of
+sources, whose number is -1, come first.
+"""
 
 CROSSINGS = ("node", "far", "cost", "name", "linked")
-"""The edges that leave a box, to the element `far`. Both sides list them, with one weight and number."""
+"""The columns of the edges that leave a box, each to the element `far`. Both boxes list such an edge, with the same
+`cost` (its weight) and `name` (its number).
+"""
 
 Graph = dict[str, Column]
 
 
 @dataclass(frozen=True, slots=True)
 class Flooding:
-    """It starts from each part's scratch "graph-0", and ends with its "water-0"."""
+    """The stages that turn each part's scratch "graph-0" into its scratch "water-0"."""
 
     tree: list[Grid]
     joined: tuple[bool, ...]
@@ -75,7 +80,7 @@ class Flooding:
         return Task(box, run, saves=saves, detail=(SCRATCH_FORMAT, self.tree))
 
     def _thinned(self, position: Index, io: TaskIO) -> Graph:
-        """A part's graph, with only the first crossing to each piece of a neighbour."""
+        """A part's graph, keeping only the best crossing between each of its pieces and each piece of a neighbour."""
         from arrayflow.kernels.components import neighbours
 
         parts = self.tree[0]
@@ -97,7 +102,11 @@ class Flooding:
         return graph | {name: graph[name][chosen] for name in CROSSINGS}
 
     def _united(self, graphs: list[Graph], counts: Column, box: Box) -> tuple[int, Graph, tuple[Column, Column]]:
-        """The children's graphs as one, in which the crossings between them are edges or links. It empties `graphs`."""
+        """Combine the children's graphs, and return the count of nodes, the graph and the links for `settle`.
+
+        A crossing between two children becomes an edge, or a link if it joins two pieces of one basin. To save memory,
+        this empties the dicts in `graphs`.
+        """
         for graph, start in zip(graphs, np.cumsum(counts) - counts, strict=True):
             graph |= {name: np.where(graph[name] < 0, graph[name], graph[name] + start) for name in ("a", "b", "node")}
         whole = {name: np.concatenate([graph.pop(name) for graph in graphs]) for name in (*EDGES, *CROSSINGS)}
@@ -121,7 +130,10 @@ def graph_of(edges: Sequence[Column], crossings: Sequence[Column]) -> Graph:
 
 
 def settle(count: int, graph: Graph, links: tuple[Column, Column] | None = None) -> tuple[Graph, Graph]:
-    """The graph for the parent, and the fate of each node, which `water` takes. Nodes with `links` are one."""
+    """Contract a box's graph to the nodes on its faces. Each pair of nodes in `links` counts as one node.
+
+    Returns the graph for the parent, and the fate of each node, from which `water` later works out its label.
+    """
     from arrayflow.kernels.components import roots
     from arrayflow.kernels.forests import GROUND, contract
 
@@ -133,7 +145,7 @@ def settle(count: int, graph: Graph, links: tuple[Column, Column] | None = None)
     anchors, labels, levels, kept = contract(order, a, b, graph["weight"], graph["label"], is_open)
     anchors = np.append(np.cumsum(is_open) - 1, GROUND)[np.append(anchors, GROUND)]
     a, b = a[kept], b[kept]
-    # What is settled stands for the ground, with its label.
+    # An edge to a settled node becomes an edge to the ground, with that node's label.
     label = np.where(b == GROUND, graph["label"][kept], np.where(anchors[a] == GROUND, labels[a], labels[b]))
     ends = np.maximum(anchors[a], anchors[b]), np.minimum(anchors[a], anchors[b])
     edges = *ends, graph["weight"][kept], graph["number"][kept], label
@@ -143,7 +155,7 @@ def settle(count: int, graph: Graph, links: tuple[Column, Column] | None = None)
 
 
 def water(fates: Table, given: Table) -> tuple[Column, Column]:
-    """The label and water level of each node, from those that the parent has `given` to the open ones."""
+    """The label and the water level of each node of a box, from those that its parent has `given` to the open nodes."""
     anchors, labels, levels = fates["anchor"], given["label"], given["level"]
     if anchors.max(initial=-1) + 1 != len(labels):
         raise SourceChangedError

@@ -1,4 +1,4 @@
-"""A part's heights with their halo, and where each element goes from there."""
+"""Reads a part's heights with their halo, and finds the neighbour to which each element descends."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from arrayflow.runtime.operation import TaskIO
 
 
 class Terrain(NamedTuple):
-    """The arrays of `kernels.descent`, for the part with all of its halo, beyond the domain too."""
+    """The flat arrays of `kernels.descent`. They cover the part and its whole halo, even beyond the domain."""
 
     box: Box
     heights: Column
@@ -28,12 +28,15 @@ class Terrain(NamedTuple):
     steps: Column
 
     def of(self, values: Column, part: Box) -> Column:
+        """A view of the elements of `part` in one of the flat arrays."""
         own: Column = values.reshape(self.box.shape)[part.within(self.box)]
         return own
 
 
 @dataclass(eq=False, kw_only=True)
 class SteepestDescent(BlockwiseLabelling):
+    """The base of all watersheds: each element of a part is linked to its lowest neighbour."""
+
     connectivity: int
     invert: bool
     threshold: float | None
@@ -49,7 +52,7 @@ class SteepestDescent(BlockwiseLabelling):
         return np.dtype(np.float32 if np.can_cast(self.inputs[0].dtype, np.float32) else np.float64)
 
     def _terrain(self, part: Box, io: TaskIO, heights: Column | None = None) -> Terrain | None:
-        """Of the source, or of other `heights`. None if the part has no element."""
+        """The terrain of a part, from the source or else from the given `heights`. None if it is all background."""
         from arrayflow.kernels import descent
 
         box, weights = part.grow(self.halo), np.zeros((0, 0), self._floats)
@@ -78,7 +81,11 @@ class SteepestDescent(BlockwiseLabelling):
         return heights
 
     def _edges(self, part: Box, io: TaskIO) -> tuple[Column | None, Column]:
-        """The weight of each element's edges to earlier ones, and as its height the least of all its edges."""
+        """Read affinities as heights and weights.
+
+        The weights are those of each element's edges to the elements before it. An element's height is the least weight
+        among all its edges.
+        """
         box, around = part.grow(self.halo), self._around(part)
         weights = np.full((sum(self.joined), *box.shape), np.nan, self._floats)
         if (keep := self._keep(part, io)) is None:
@@ -103,7 +110,7 @@ class SteepestDescent(BlockwiseLabelling):
         return keep if self.mask is None or (keep is not None and keep[part.within(around)].any()) else None
 
     def _put(self, values: Column, keep: Column, out: Column, box: Box) -> None:
-        """Turn the values into heights, which are finite, or NaN where there is no element."""
+        """Write source values into `out` as heights, which are finite, or NaN for background."""
         source, url = self.inputs[0], self.inputs[0].volume.url
         keep = keep & source.present(values) if source.meaning else keep
         if values.dtype.kind == "f" and (unknown := np.isnan(values) & keep).any():
