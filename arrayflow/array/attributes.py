@@ -17,7 +17,10 @@ from arrayflow.stores import Store
 
 
 class Attributes(MutableMapping[str, Any]):
-    """What the store held when this was made. Each change is a commit, so writers of other keys keep theirs."""
+    """The attributes as they were when this object was made.
+
+    Each change is committed at once, and merged so that other writers' keys are kept.
+    """
 
     def __init__(self, volume: Volume) -> None:
         self._volume = volume
@@ -59,13 +62,13 @@ class Attributes(MutableMapping[str, Any]):
 
 
 def planned_target(view: View) -> Any:
-    """The target of the plan that creates the view's volume, if it is one."""
+    """If the view's volume is an array that a plan creates, that plan's target for it. Otherwise None."""
     targets = view.producer.targets if view.producer else ()
     return next((each for each in targets if each.store.url == view.volume.url and each.documents is not None), None)
 
 
 def source_attributes(view: View) -> dict[str, Any]:
-    """The attributes of a view's own volume, which for a plan's output are those that it will have."""
+    """The attributes of a view's volume. For a plan's output, these are the ones that the plan will give it."""
     volume = view.volume
     if target := planned_target(view):
         return {**volume.attributes, **target.attributes}
@@ -74,7 +77,7 @@ def source_attributes(view: View) -> dict[str, Any]:
 
 
 def writable(volume: Volume) -> StoredVolume:
-    """The volume, if it is a stored array that may be changed."""
+    """Return the volume if it is a stored array that may be changed, and raise ConfigError if not."""
     volume.check_writable()
     if not isinstance(volume, StoredVolume):
         given = volume.url if volume.inputs else "one in a transaction"

@@ -22,7 +22,7 @@ _READER, _WRITER = "arrayflow-read", "arrayflow-write"
 
 
 class Future(concurrent.futures.Future[T]):
-    """Take its outcome with `result()`, or with `await`."""
+    """A future whose outcome can be taken with `result()` or with `await`. A failure that nobody takes is logged."""
 
     _is_seen = False
     _removed: tuple[object, ...] = ()
@@ -33,7 +33,7 @@ class Future(concurrent.futures.Future[T]):
         return asyncio.wrap_future(self).__await__()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
-        """One that is added in a running event loop is called in that loop, as `asyncio.wait` counts on."""
+        """A callback that is added inside a running event loop is called in that loop, as `asyncio.wait` expects."""
         asyncio = sys.modules.get("asyncio")
         try:
             loop = asyncio and asyncio.get_running_loop()
@@ -74,7 +74,10 @@ class Future(concurrent.futures.Future[T]):
 
 
 class _Queue:
-    """Work starts in order, so whatever waits for an earlier write waits for one that has a thread."""
+    """Runs reads and writes in the order of their calls.
+
+    So any earlier write that a call waits for already has a thread, and the waiting cannot deadlock.
+    """
 
     def __init__(self) -> None:
         # Two pools, since a read's callback may wait for room that only writes can make.
@@ -89,7 +92,10 @@ class _Queue:
             return self._start(_places(view), work, None)
 
     def write(self, view: View, size: int, prepare: Callable[[], Callable[[], None]]) -> Future[None]:
-        """Waits until `size` more bytes may be in flight. `prepare` then copies them, and gives the work."""
+        """Wait until `size` more bytes may be in flight, and then queue a write.
+
+        `prepare` copies the data, and returns the function that writes the copy.
+        """
 
         def has_room() -> bool:
             held = sum(size for size, _ in self._writes.values())
@@ -97,14 +103,15 @@ class _Queue:
 
         places, ended = _places(view), threading.Event()
         with self._room:
-            if not threading.current_thread().name.startswith(_WRITER):  # Its callback follows a write that has ended.
+            # A writer's thread gets here only in the callback of a write that has ended. It must not wait for room.
+            if not threading.current_thread().name.startswith(_WRITER):
                 self._room.wait_for(has_room)
             future = self._start(places, prepare(), ended)
             self._writes[ended] = size, places
         return future
 
     def wait_for(self, view: View) -> None:
-        """Until the writes in flight that overlap it have ended."""
+        """Wait until the writes in flight that overlap `view` have ended."""
         with self._room:
             earlier = self._overlapping(_places(view))
         for event in earlier:
@@ -158,4 +165,4 @@ def _reset() -> None:
 
 
 queue = _Queue()
-on_fork(after_in_child=_reset)  # A child has the pool, but none of its threads.
+on_fork(after_in_child=_reset)  # A forked child inherits the pools, but none of their threads.

@@ -32,7 +32,7 @@ class BatchWriter:
         pinned, key_of = self.trace.pinned.get(self.identity), self.chunks.layout.key
         keyed = [(strip, list(map(key_of, strip.cells))) for strip in batch]
         keys = [key for _, own in keyed for key in own]
-        # A lone object is looked at by the commit loop anyway.
+        # For a single object, the commit loop looks up the version anyway.
         versions = self.known or (self.store.versions(keys) if len(keys) > 1 else {})
         new = [(strip, own) for strip, own in keyed if all(versions.get(key) == ABSENT for key in own)]
         stamps = commit_new(self.store, self._new(new), self.trace) if new else {}
@@ -53,7 +53,8 @@ class BatchWriter:
             return merge
         if tuple(map(len, piece.ranges)) == spec.object_shape or not self.chunks.layout.resizable:
             return merge(None)
-        # The array may have grown, and another writer filled the rest, up to when the object was pinned or is read.
+        # An edge chunk: another writer may have grown the array and filled the rest of the chunk. So check the shape
+        # after the object's version was pinned, or after the object is read.
         if self.identity in self.trace.pinned:
             return merge(None) if covers(piece, spec.object_shape, self.shape()) else merge
         return lambda old: merge(None if old is None or covers(piece, spec.object_shape, self.shape()) else old)

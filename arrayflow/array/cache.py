@@ -1,4 +1,4 @@
-"""Decoded chunks that are kept, in memory and perhaps on a local disk, each with the version that it came from."""
+"""The cache of decoded chunks, in memory and optionally on a local disk, and the reads that go through it."""
 
 from __future__ import annotations
 
@@ -36,10 +36,12 @@ _caches: weakref.WeakValueDictionary[str, Cache] = weakref.WeakValueDictionary()
 
 
 class Kept(NamedTuple):
+    """A cached chunk, with the version of the stored object that it came from."""
+
     values: NDArray[Any]
     version: Version
-    checked: float  # a time at or after which that was the object's version
-    checksum: str = ""  # of the read that gave the values, unless they came from the cache on disk
+    checked: float  # the version was confirmed at or after this time
+    checksum: str = ""  # noted by the read that gave the values; empty if they came from the cache on disk
 
     @property
     def size(self) -> int:
@@ -72,7 +74,7 @@ class Cache:
     _held: int
     _staleness: float
     _spill: Spill | None
-    _name: str  # by which its copies in another process find each other
+    _name: str  # unique, so that all unpickled copies in one process become the same Cache
 
     def __init__(
         self,
@@ -96,7 +98,7 @@ class Cache:
         return _restore, (self._name, self._size, self._staleness, self._spill)
 
     def _doubt(self, volume: Volume) -> None:
-        """Have the array's chunks checked before their next use, whatever the staleness allows."""
+        """Make the next read of each of the array's chunks check its version, whatever `staleness` allows."""
         self._doubted[volume.identity] = clock()
 
     def _trusted_since(self, volume: Volume) -> float:
@@ -120,7 +122,10 @@ class Cache:
 
     @contextmanager
     def _turn(self, name: Hashable) -> Iterator[list[Kept]]:
-        """One reader of a chunk at a time. The list hands its result to those who wait, even if it is too large."""
+        """Let one thread at a time read a chunk.
+
+        The thread puts the chunk in the yielded list, so that those who wait get it even if it is too large to cache.
+        """
         with self._lock:
             turn = self._turns.setdefault(name, _Turn())
         with turn.lock:
@@ -147,7 +152,7 @@ def read_cached(volume: Volume, cache: Cache, ranges: Ranges, out: NDArray[Any],
     for attempt in retry.attempts():
         since = clock() if attempt or trace.needs_latest else cache._trusted_since(volume)
         seen = _Read(volume, cache, trace, since).run(ranges, out)
-        if CHANGED not in seen.seen[volume.identity].values():  # Otherwise, a shard's chunks are of two versions.
+        if CHANGED not in seen.seen[volume.identity].values():  # If not, a shard was seen at two versions.
             return trace.take(seen)
     raise ConflictError(f"{volume.url} kept changing while it was read; read it when writers pause")
 
@@ -160,7 +165,7 @@ class _Read:
         self._grid = Grid.over(Box.of(volume.spec.shape), _cell(volume))
         self._array = volume.identity, store and store.service, volume.encoding, str(volume.spec.dtype)
         self._spill = cache._spill if self._lanes > 1 and volume.spec.dtype.kind not in "OT" else None
-        self._versions: dict[str, Version] = {}  # as they were at `_started` or later
+        self._versions: dict[str, Version] = {}  # the objects' versions, looked up at `_started` or later
         self._started = clock()
 
     def run(self, ranges: Ranges, out: NDArray[Any]) -> Trace:
@@ -215,9 +220,8 @@ class _Read:
         volume, trace, started = self._volume, Trace(threads=1), clock()
         trace.aliases = {}  # A task may come to use this chunk, and need its checksum.
         self._trace.check()
-        trace.shapes[volume] = (
-            volume.spec.shape
-        )  # What is wanted is confirmed, though the chunk may reach past the end.
+        # The wanted elements are known to be inside the array, though the chunk may reach past its end.
+        trace.shapes[volume] = volume.spec.shape
         volume.load(own, values := np.empty(tuple(map(len, own)), volume.spec.dtype, volume.order), trace)
         self._trace.count("bytes_read", trace.counts["bytes_read"])
         version, noted = trace.seen[volume.identity][key], trace.checksums[volume.identity].get(key, "")
@@ -225,7 +229,7 @@ class _Read:
 
 
 def _cell(volume: Volume) -> Index:
-    """A chunk, or several of a file whose chunks are only rows."""
+    """The shape of one cache entry: a chunk, or several chunks of a source file whose chunks are only rows."""
     spec, cell = volume.spec, list(volume.spec.chunks)
     for axis in volume.axes_in_a_file:
         fitting = _LEAST_BYTES // (math.prod(cell) * spec.dtype.itemsize)

@@ -38,7 +38,7 @@ class Coding:
         kind = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower()) if dtype.kind != "f" else None
         signed, missing = np.dtype(f"{kind or dtype.kind}{dtype.itemsize}"), []
         for value in (item for name in MISSING for item in np.ravel(attrs.get(name, ()))):
-            for meant in (dtype, signed):  # One that neither can hold marks no element.
+            for meant in (dtype, signed):  # A value that neither dtype can hold marks no element as missing.
                 with suppress(ConfigError):
                     missing.append(cast(np.asarray(value), meant, where).view(dtype)[()])
         scale, offset = (_factor(attrs, name, where) for name in ("scale_factor", "add_offset"))
@@ -71,7 +71,10 @@ class Coding:
         return values
 
     def encode(self, values: NDArray[Any], where: str) -> NDArray[Any]:
-        """A value that would come back as another, beyond the rounding to the scale factor, is an error."""
+        """Convert values to stored numbers.
+
+        It is an error if a value would be read back as another one, apart from rounding to the scale factor.
+        """
         if self.is_plain or values.dtype.kind not in "biuf":
             return cast(values, self.dtype, where)
         absent, numbers = np.asarray(values != values), values
@@ -108,7 +111,7 @@ def plain(dtype: np.dtype[Any]) -> Coding:
 
 
 def recoded(view: View, before: Coding, after: Coding, where: str) -> View:
-    """The numbers that stand for the same values in another coding. `where` names their destination."""
+    """A view of the numbers that stand for the same values in another coding. Errors name the destination `where`."""
     return view if before == after else View.of(Recoded(view, before, after, where))
 
 
@@ -124,7 +127,7 @@ class Recoded(DerivedVolume):
         self.url = source.volume.url
 
     def meaning(self, own: Container[str] = ()) -> tuple[object, ...]:
-        """It does not change when the source grows."""
+        """The part of the fingerprint that describes this volume. It stays the same when the source grows."""
         return self._detail, self.inputs[0].volume.meaning(), self.inputs[0].placement
 
     @property

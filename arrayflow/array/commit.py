@@ -1,8 +1,8 @@
-"""The one commit loop: read, merge, write if the version is unchanged, else try again.
+"""The one commit loop: read an object, merge, write it if its version is unchanged, and otherwise try again.
 
-An update with a token takes effect once. Its write carries the token as the object's tag, and whoever replaces
-a tagged object first leaves a marker for that tag. So at any moment an update that has landed shows either as
-the tag or as a marker, and no ledger is shared between objects.
+An update with a token takes effect once. Its write stores the token as the object's **tag**. Whoever replaces a tagged
+object first writes a **marker**, a small object that records that tag. So an update that has landed always shows as
+either the tag or a marker, and objects need no shared ledger.
 """
 
 from __future__ import annotations
@@ -41,11 +41,15 @@ def commit(
     token: str | None = None,
     strict: bool = False,
 ) -> Stamp:
-    """Store `content`, or what it makes of the object's present bytes. Unchanged bytes are not rewritten.
+    """Store one object. If it already holds the same bytes, it is not written again.
 
-    `blank` gives the bytes to store in place of None where the object has to exist to carry a tag.
-    With `pinned`, an object that has moved on to other content raises OvertakenError, and with `strict` one that has
-    moved on at all.
+    Args:
+        content: The new bytes, or a function from the object's present bytes to the new ones.
+        blank: Gives the bytes to store in place of None, where the object has to exist to carry a tag.
+        pinned: The state in which the caller saw the object. If it has since changed to content other than the new
+            bytes, this raises OvertakenError.
+        token: Makes the write take effect only once.
+        strict: With `pinned`, raise OvertakenError for any change of the object's version.
     """
     for attempt in retry.attempts():
         trace.check()
@@ -53,11 +57,12 @@ def commit(
             trace.count("bytes_read", len(found.data))
             if strict and pinned and found.version != pinned.version:
                 raise OvertakenError(f"{store.locate(key)} was changed by another writer")
-            # After the read: a marker is written before the tag that it stands for goes away.
+            # Look for the marker after reading the object: a marker is written before its tag goes away.
             if token and found.tag == token:
                 return Stamp(found.version)
             if token and store.head(_marker(key, token)).version:
-                return Stamp(store.head(key).version)  # What we read may be from before a twin's update.
+                # Another run of this update may have landed since we read, so ask for the version again.
+                return Stamp(store.head(key).version)
 
             data = content(found.data if found.version else None) if callable(content) else content
             tag = token or (found.tag and NEUTRAL)
@@ -100,9 +105,9 @@ def commit(
 
 
 def commit_new(store: Store, contents: Iterable[tuple[str, Content]], trace: Trace) -> dict[str, Stamp]:
-    """The loop's first try for many objects that were seen absent, which a store can make far cheaper together.
+    """Create many objects that were seen to be absent. A store can do that far more cheaply than one by one.
 
-    Those that it gives no stamp for have been created by a rival, and go through `commit`.
+    An object that has no stamp in the result was created by another writer, and must go through `commit`.
     """
     stamps: dict[str, Stamp] = {}
     sent: dict[str, tuple[str, int]] = {}
@@ -123,7 +128,7 @@ def commit_new(store: Store, contents: Iterable[tuple[str, Content]], trace: Tra
 
 
 def require_conditions(store: Store, purpose: str, way_out: str) -> None:
-    """Refuse a change that builds on what is stored, where a rival's write could slip in unseen."""
+    """Refuse a read-modify-write on a store with no conditional writes, where it could undo another writer's change."""
     if not store.conditional:
         raise UnwritableError(f"{store.url} has no conditional writes, which {purpose} needs; {way_out}")
 

@@ -1,4 +1,4 @@
-"""Keeps Zarr's consolidated metadata true. Readers that find it look at nothing else."""
+"""Keeps Zarr's consolidated metadata up to date. A reader that finds it ignores the metadata of the members."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _INLINE = {"kind": "inline", "must_understand": False}
 
 
 def refresh(store: Store, format: str, members: Sequence[str] = (), *, complete: bool = True) -> None:
-    """After the node at `store` or its `members` have changed, update each group above that has consolidated them.
+    """Update the consolidated metadata of each group above a node, after the node or its `members` have changed.
 
-    With `complete`, the node has no other members.
+    `complete` says that the node has no other members, so entries for any others are removed.
     """
     group, path = (store, "") if members else (store.parent(), store.name)
     while group is not None and format in ZARR_FORMATS:
@@ -50,7 +50,7 @@ def listed(group: Store, format: str) -> list[str]:
 
 
 def _look(store: Store, format: str) -> tuple[bool, bool]:
-    """Whether it is a group, and whether it has consolidated metadata."""
+    """Whether `store` is a group, and whether it has consolidated metadata."""
     if format == "zarr2":
         is_group = bool(store.head(".zgroup").version)
         return is_group, is_group and bool(store.head(V2_KEY).version)
@@ -75,7 +75,7 @@ def _record(
         elif not document.get("consolidated_metadata"):
             document["consolidated_metadata"] = dict(_INLINE)
         table = (document if format == "zarr2" else document["consolidated_metadata"]).setdefault("metadata", {})
-        # Read after the table was, so that of two writers the later one has seen both changes.
+        # Read the members after the table, so that of two racing writers the later one has seen both changes.
         found = _entries(group, format, [*_lineage(path), *(_join(path, member) for member in members)])
         inside = [key for key in table if complete and key.startswith(f"{path}/" if path else "")]
         for key in {*inside, *found}:

@@ -108,7 +108,10 @@ def create(
 
 
 def erase(store: Store) -> None:
-    """Delete an array or an image. Metadata goes first, or a kill would leave an array whose holes read as fill."""
+    """Delete an array or an image.
+
+    The metadata goes first. Otherwise a kill could leave an array whose deleted chunks read as fill.
+    """
     store.check_removable()
     names = store.names()
     is_group = False
@@ -179,7 +182,7 @@ def create_groups(store: Store, format: str) -> None:
 
 
 def put_documents(store: Store, documents: Mapping[str, bytes]) -> None:
-    """The last document decides a race."""
+    """Create the metadata documents in order. Of two racing writers, the one that creates the last document wins."""
     for number, (key, document) in enumerate(documents.items(), 1):
         try:
             store.put(key, document, expect=ABSENT)
@@ -194,7 +197,7 @@ def encoded_group(format: str) -> dict[str, bytes]:
 
 
 def _check_outside(store: Store, folders: list[Store]) -> None:
-    """Of the chunks of any N5 dataset or precomputed volume, whose folders have numbers for names."""
+    """Refuse a place among the chunks of an N5 dataset or a precomputed volume, whose folders are named by numbers."""
     for inner, folder in itertools.pairwise([store, *folders]):
         node = None
         with if_readable():
@@ -216,7 +219,7 @@ def _enclosing(store: Store) -> tuple[list[Store], Node | None]:
     folder = store.parent()
     while folder is not None:
         folders.append(folder)
-        with if_readable():  # What we may not read is not ours to join.
+        with if_readable():  # A group that we may not read is not one that the new array should join.
             if node := read_node(folder, *ZARR_FORMATS):
                 return folders, node
         folder = folder.parent()
@@ -224,7 +227,7 @@ def _enclosing(store: Store) -> tuple[list[Store], Node | None]:
 
 
 def blank_spec(shape: Any, dtype: Any) -> Spec:
-    """For an array that takes after none."""
+    """The spec to start from for an array that inherits from no other."""
     shape = _shape(shape)
     return Spec.plain("new", shape, checked_dtype(dtype), shape, Frame.plain(len(shape)))
 

@@ -23,11 +23,14 @@ def object_cell(layout: Layout, chunk: Index) -> Index:
 
 
 class Editing:
-    """
+    """Groups edits by the stored object that they change, so that each object is committed once.
+
     Args:
-        token: makes the edits take effect once.
-        complete: says that the edits replace every chunk of shards that are no boxes.
-        read: the versions that the edits were made from. An object that has another raises ConflictError.
+        token: Makes the edits take effect only once.
+        complete: For hash-sharded precomputed, where a shard holds chunks from all over the volume: whether the edits
+            replace every chunk of their shards.
+        read: The versions of the objects that the edits were made from. If an object has another version by now, the
+            commit raises ConflictError.
     """
 
     def __init__(

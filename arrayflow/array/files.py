@@ -1,4 +1,4 @@
-"""A volume that is one file, with one version."""
+"""A volume that is read from one source file, such as a TIFF. The file's version stands for all of its values."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class FileVolume(Volume):
 
 def values_checksum(ranges: Ranges, values: NDArray[Any], order: Order) -> str:
     """A file may be far larger than what a task reads of it, so the checksum is of the values that were read."""
-    values = values.T if order == "F" else values  # That is how they mostly lie in memory.
+    values = values.T if order == "F" else values  # This is usually their order in memory, which spares a copy.
     content = digest(values.tolist()) if values.dtype.hasobject else array_checksum(values)
     return f"{','.join(f'{r.start}:{r.stop}:{r.step}' for r in ranges)}={digest(str(values.dtype), content)}"
 
@@ -144,7 +144,7 @@ def _refuse_foreign(store: Store) -> None:
 
 
 def _reader(format: str, file: ObjectFile, choice: Choice) -> FileReader:
-    """Parsed once in each process, for each version of the file."""
+    """The reader for a file. Each process parses each version of a file only once."""
     key = format, file.store.identity, file.store.service, file.version, choice
     if (reader := _readers.get(key)) is None:
         if len(_readers) >= _MOST_READERS:
@@ -155,6 +155,7 @@ def _reader(format: str, file: ObjectFile, choice: Choice) -> FileReader:
             name, number = ("series", choice.series) if choice.series else ("level", choice.level)
             raise NotFoundError(f"{file.store.url} is read as one array, and has no {name} {number!r}; leave that out")
         reader = OPENERS[format](file, choice)
-        if not (isinstance(reader, Described) and isinstance(reader.values, LinkedReader)):  # That depends on others.
+        # A LinkedReader depends on other files too, so this file's version cannot vouch for it.
+        if not (isinstance(reader, Described) and isinstance(reader.values, LinkedReader)):
             _readers[key] = reader
     return reader

@@ -16,13 +16,13 @@ from arrayflow.formats.spec import N5_DTYPES, PRECOMPUTED_DTYPES, WRITABLE_FORMA
 from arrayflow.geometry import Box, IndexMap
 
 Arrangement = tuple[int | None, ...]
-"""For each stored axis, the one that the caller has it as, or None for one of size 1 that the caller lacks."""
+"""For each stored axis, its position among the caller's axes. None is an axis of size 1 that the caller lacks."""
 
 _DTYPES = {"n5": N5_DTYPES, "precomputed": PRECOMPUTED_DTYPES}
 
 
 def chosen_format(like: Spec, options: Mapping[str, Any]) -> str:
-    """The one that is asked for, or else that of `like` if it can hold the array."""
+    """The format that the options ask for, or else that of `like` if it can hold the array, or else Zarr v3."""
     if format := options.get("format"):
         if format not in WRITABLE_FORMATS:
             raise ConfigError(f"arrayflow cannot write format={format!r}; choose from {', '.join(WRITABLE_FORMATS)}")
@@ -47,7 +47,7 @@ def seen_as(box: Box, axes: Arrangement) -> IndexMap:
 
 
 def fitted(spec: Spec, like: Spec, options: Mapping[str, Any]) -> Spec:
-    """Without what it has inherited that its format cannot have."""
+    """The spec without the inherited settings that its format cannot have."""
     if options.get("sharding") is not None and (spec.format != "precomputed" or options.get("shards") is not None):
         raise ConfigError("sharding= is for format='precomputed', in place of shards=; leave one out")
     if spec.format in ZARR_FORMATS:
@@ -68,7 +68,7 @@ def fitted(spec: Spec, like: Spec, options: Mapping[str, Any]) -> Spec:
 def usual_compression(spec: Spec, like: Spec) -> Compression | None:
     own = like.compression
     if spec.format != "precomputed":
-        # Raw is precomputed's default, and no one's choice.
+        # A raw precomputed source is only using its format's default, so that is not inherited.
         is_kept = like.format in (*ZARR_FORMATS, "n5") and (own is None or own.suits(spec.format))
         return own if is_kept else Compression.usual("gzip" if spec.format == "n5" else "zstd")
     stored = spec.take(arrangement(spec))

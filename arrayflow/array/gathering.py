@@ -1,4 +1,4 @@
-"""The view that an index with arrays gives. It reads and writes only the chunks that hold its elements."""
+"""Views that are indexed by integer or boolean arrays. They read and write only the chunks that hold their elements."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def indexed(view: View, key: Any, outer: bool = False) -> View:
 
 class Gathered(DerivedVolume):
     def __init__(self, spec: Spec, source: View, selection: Selection) -> None:
-        """`source` is all of a volume."""
+        """`source` must be a view of a whole volume."""
         items = [
             item if isinstance(item, Line) else (item.shape, checksum(np.ascontiguousarray(item).reshape(-1).data))
             for item in selection.items
@@ -96,7 +96,7 @@ class Gathered(DerivedVolume):
             yield from source.edits(share.ranges, Patch(functools.partial(scatter, share), is_dense=False))
 
     def _tile(self) -> Index:
-        """One chunk where arrays index, and several along the lines."""
+        """The shape that is read at a time: one chunk along axes that arrays index, and several along sliced axes."""
         spec = self.inputs[0].volume.spec
         tile = list(spec.chunks)
         for axis, item in reversed(list(enumerate(self.selection.items))):
@@ -107,7 +107,11 @@ class Gathered(DerivedVolume):
 
 
 def _result_spec(view: View, selection: Selection) -> Spec:
-    """Sliced axes keep their coordinates. One that a single array indexes keeps its name, and the others have none."""
+    """The spec of a selection from `view`.
+
+    Sliced axes keep their coordinates. An axis that a single array indexes keeps its name, and the other axes have no
+    name.
+    """
     lines = {item.axis: axis for axis, item in enumerate(selection.items) if isinstance(item, Line)}
     spec = view.spec.take(tuple(map(lines.get, range(len(selection.shape)))))
     dims, chunks = list(spec.frame.dims), list(spec.chunks)

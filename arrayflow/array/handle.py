@@ -542,7 +542,7 @@ def _as_key(key: Any) -> Any:
 
 
 def _compact(values: NDArray[Any]) -> NDArray[Any]:
-    """Without the repeats of broadcasting."""
+    """The values with each broadcast axis cut down to length one."""
     index: tuple[Any, ...] = tuple(slice(None if stride else 1) for stride in values.strides)
     return values[(*index, ...)]
 
@@ -552,6 +552,6 @@ def view_of(array: Array) -> View:
 
 
 def xarray_support() -> ModuleType:
-    """Loaded by name, like the engines, since it imports this layer."""
+    """The module behind `to_xarray`. It is imported by name, as the engines are, because it imports this layer."""
     require("xarray", "xarray", "Making an xarray object")
     return importlib.import_module("arrayflow.xarray.lazy")

@@ -1,4 +1,4 @@
-"""Views that lie end to end."""
+"""`af.concatenate` and `af.stack`: views that join other views end to end."""
 
 from __future__ import annotations
 
@@ -72,7 +72,11 @@ def stack(arrays: Sequence[Array | NDArray[Any]], axis: int = 0, *, dim: str | N
 
 
 class Joined(DerivedVolume):
-    """Each input is like an object with a version, so adding or replacing one leaves the tasks on the others done."""
+    """A concatenation of views.
+
+    Receipts track each input as if it were a stored object with a version. So after one input is added or replaced, the
+    tasks that read only the others stay done.
+    """
 
     is_join = True
 
@@ -141,7 +145,10 @@ class Joined(DerivedVolume):
             view.update(view.box, functools.partial(change_part, view, places[self.axis].start), own, trace)
 
     def _note(self, keys: list[str], trace: Trace) -> dict[str, str]:
-        """An input's checksum is like its version, with its position among the plan's inputs in place of its URL."""
+        """Record in the trace that these inputs were read, and return their checksums.
+
+        An input's checksum is like its version, but has its position among the plan's inputs in place of its URL.
+        """
         checksums = {
             key: digest(self.inputs[int(key)].volume.meaning(), *self._place(int(key)), aliases=trace.aliases)
             for key in (keys if trace.takes_checksums else ())
@@ -162,7 +169,7 @@ class Joined(DerivedVolume):
             yield view.remap(view.map.index(as_slices(own))), places
 
     def _cut(self, ranges: Ranges) -> Iterator[tuple[int, View, Ranges, tuple[Any, ...]]]:
-        """Each input that `ranges` touch with its number, its indices, and their place among all."""
+        """For each input that `ranges` touch: its number, its view, its indices, and their place in the output."""
         axis, indices, done = self.axis, ranges[self.axis], 0
         while done < len(indices):
             number = bisect.bisect_right(self._ends, indices[done])
@@ -194,7 +201,7 @@ def _joined(views: list[View], axis: int, dim: str | None = None) -> Array:
 
 
 def _flattened(view: View, axis: int) -> Sequence[View]:
-    """So that adding to a concatenation in a loop does not nest."""
+    """The inputs of a whole concatenation along `axis`, or else the view itself. So joins in a loop do not nest."""
     volume = view.volume
     is_whole = isinstance(volume, Joined) and volume.axis == axis and view.map == View.of(volume).map
     return volume.inputs if is_whole and not view.casts else [view]

@@ -28,7 +28,7 @@ class Opened(NamedTuple):
     store: Store
     layout: Layout
     spec: Spec  # with the coordinates that its group gives it
-    attributes: Document  # those that its group gives it
+    attributes: Document  # the attributes that the array inherits from its group
 
     def volume(self, *, writable: bool = False, strict: bool = False) -> StoredVolume:
         volume = StoredVolume(self.store, self.layout, writable=writable, strict=strict, spec=self.spec)
@@ -38,7 +38,10 @@ class Opened(NamedTuple):
 
 @contextmanager
 def if_readable() -> Iterator[None]:
-    """For a look around an array, which is whole without it. An outage must not change what is seen, though."""
+    """Ignore damaged or forbidden metadata while looking around an array, which is usable without it.
+
+    An outage still raises, since it must not change how the array is read.
+    """
     try:
         yield
     except (TransientError, NoBucketError):
@@ -48,7 +51,7 @@ def if_readable() -> Iterator[None]:
 
 
 def level_paths(group: Store, node: Node) -> list[str]:
-    """Finest first; none if the group is no image."""
+    """The paths of a group's levels, finest first. The list is empty if the group is not a multiscale image."""
     if node.format in ZARR_FORMATS:
         return [level.path for level in ome.read_levels(node.attributes, group.url)]
     with parsing(group.locate("info" if node.format == "precomputed" else "attributes.json")):
@@ -69,12 +72,12 @@ def open_level(group: Store, node: Node, path: str) -> Opened:
 
 
 def open_alone(store: Store, node: Node) -> Opened:
-    """An array that is opened by its own path, which may be a level all the same."""
+    """Open an array by its own path. If it is a level of an image, it still gets its coordinates from the group."""
     parent, around = store.parent(), None
     with if_readable():
         group = read_node(parent, node.format) if parent else None
         if group and group.format in ZARR_FORMATS:
-            ome.read_levels(group.attributes, store.url)  # An array opens without a group that does not parse.
+            ome.read_levels(group.attributes, store.url)  # If the group does not parse, the array opens without it.
         around = group if group and group.is_group else None
     return _placed(store, node, parent, around, store.name)
 
@@ -112,7 +115,7 @@ def label_names(image: Store, *formats: str) -> list[Any]:
 
 
 def _is_listed_as_labels(image: Store) -> bool:
-    """The field that says so in the image itself is optional."""
+    """Whether the image's parent lists it as labels. The field that says so in the image itself is optional."""
     folder = image.parent()
     owner = folder.parent() if folder and folder.name == ome.LABELS else None
     return bool(owner and image.name in label_names(owner))

@@ -1,4 +1,4 @@
-"""NumPy's masked arrays, whose mask `np.asarray` drops in silence."""
+"""Converts NumPy's masked arrays, whose mask `np.asarray` would silently drop."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def unmasked(data: Any) -> NDArray[Any]:
 
 
 def with_nodata(data: Any) -> tuple[NDArray[Any], Any]:
-    """A masked array's values, and the number that now marks its masked elements."""
+    """A masked array's values with its masked elements replaced by an unused number, and that number."""
     if data.dtype.kind not in "iu":
         return unmasked(data), np.nan
     limits, present = np.iinfo(data.dtype), data.compressed()

@@ -1,4 +1,4 @@
-"""Which of an array's numbers stand for no value, and which lie on a circle."""
+"""Which of an array's numbers mean that a value is missing, and whether its values wrap around, as angles do."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ class Meaning:
     low: Any = None  # Smaller numbers are missing too,
     high: Any = None  # and so are larger ones.
     period: float | None = None  # 360 for longitudes
-    is_presumed: bool = False  # Nothing declares its only missing number, NetCDF's default, and it is rarely there.
+    # Set if the only missing number is NetCDF's default fill, which the file does not declare and rarely holds.
+    is_presumed: bool = False
 
     HASHED_AS = "Meaning(missing={missing}, low={low}, high={high}, period={period})"
 
@@ -27,11 +28,11 @@ class Meaning:
         return bool(self.missing) or self.low is not None or self.high is not None
 
     def or_none(self) -> Meaning | None:
-        """None if it says nothing."""
+        """This meaning, or None if it has neither missing values nor a period."""
         return self if self.has_gaps or self.period else None
 
     def without_nan(self) -> Meaning | None:
-        """For an operation that leaves NaN out in any case."""
+        """This meaning without NaN among its missing values, for an operation that leaves NaN out in any case."""
         return replace(self, missing=tuple(each for each in self.missing if each == each)).or_none()
 
     def absent(self, data: NDArray[Any]) -> NDArray[np.bool_]:
@@ -61,6 +62,6 @@ class Meaning:
         return np.where(absent, np.asarray(value).astype(data.dtype), data) if absent.any() else data
 
     def matters_to(self, data: NDArray[Any]) -> bool:
-        """Whether to ignore this meaning could change a result that is made of `data`."""
+        """Whether ignoring this meaning could change a result that is computed from `data`."""
         steps = (np.abs(np.diff(data, axis=axis)) for axis in range(data.ndim) if self.period)
         return bool(self.absent(data).any()) or any((each > (self.period or 0) / 2).any() for each in steps)

@@ -27,7 +27,7 @@ def lined_up(views: list[View]) -> list[View]:
 
 
 def without_extra_axes(view: View, dims: Dims) -> View:
-    """The view less the axes of size one that it has beyond `dims`, such as the channel of a precomputed volume."""
+    """Drop the view's axes of size one that `dims` lacks, such as the channel of a precomputed volume."""
     own, extra = view.frame.dims, view.box.ndim - len(dims)
     ones = [axis for axis, n in enumerate(view.box.shape) if n == 1 and (own[axis] is None or own[axis] not in dims)]
     dropped = sorted(ones, key=lambda axis: view.frame.role(axis) == "space")[: max(extra, 0)]
@@ -39,7 +39,7 @@ def without_extra_axes(view: View, dims: Dims) -> View:
 
 
 def fitted_to(view: View, shape: Index, dims: Dims) -> View:
-    """The view with the axes of another array, as far as it takes only names and axes of size one to get there."""
+    """Give the view the axes of another array, as far as reordering by name and axes of size one can do that."""
     view = without_extra_axes(view, dims)
     own = view.frame.dims
     ones = [axis for axis, n in enumerate(shape) if n == 1 and (dims[axis] is None or dims[axis] not in own)]
@@ -52,7 +52,7 @@ def fitted_to(view: View, shape: Index, dims: Dims) -> View:
 
 
 def named_like(data: Any, dims: Dims, url: str) -> NDArray[Any]:
-    """The values of `data`. If it names all its axes too, as an Array or xarray can, they follow `dims`."""
+    """The values of `data`, with its axes put in the order of `dims` if both name all their axes."""
     own = getattr(data, "dims", None)
     if not all(dims) or not isinstance(own, tuple) or not all(own) or own == tuple(f"dim_{n}" for n in range(len(own))):
         return unmasked(data)

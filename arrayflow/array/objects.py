@@ -74,11 +74,11 @@ class Chunks:
             assign(window, strip.inside(stack))
 
     def is_whole(self, strip: Strip) -> bool:
-        """Whether it is several chunks, each with all of its elements."""
+        """Whether the strip has several chunks, and covers every element of each."""
         return strip.length > 1 and tuple(map(len, strip.first.ranges)) == self.spec.chunks
 
     def encode_whole(self, strip: Strip, data: NDArray[Any], ready: Sequence[Content] = ()) -> Iterator[Content]:
-        """The chunks of a strip that `is_whole`, of which some may be `ready`."""
+        """Encode the chunks of a strip that `is_whole`. `ready` has the bytes of any that are encoded already."""
         window = strip.window(data)
         corners: tuple[Any, ...] = (slice(None), *[0] * (window.ndim - 1))
         suspects = self.spec.equals_fill(strip.stacked(window)[corners]).tolist()
@@ -97,7 +97,7 @@ class Chunks:
             yield None if drop else made[n] or together[n] or codec.encode(stack[n])
 
     def encode(self, piece: Piece, data: NDArray[Any], old: Buffer | None, url: str) -> Content:
-        """The chunk `old`, with its piece of `data`."""
+        """Encode the chunk whose bytes were `old`, after writing its piece of `data` into it."""
         spec, values = self.spec, data[piece.places]
         if values.shape == spec.chunks:
             chunk = values
@@ -109,7 +109,7 @@ class Chunks:
         return self._encode(piece.cell, chunk)
 
     def edit(self, edits: Sequence[Edit], old: Buffer | None, url: str) -> Content:
-        """The chunk `old`, after these edits."""
+        """Encode the chunk whose bytes were `old`, after applying the edits to it."""
         cell = edits[0].cell
         chunk = self._editable(cell, None if any(edit.replaces for edit in edits) else old, url)
         for edit in edits:
@@ -139,9 +139,10 @@ class Chunks:
 
 
 class StoredObject:
-    """One chunk or shard. An unsharded chunk is handled as a shard of one chunk with no index.
+    """One stored chunk or shard. An unsharded chunk is handled as a shard of one chunk with no index.
 
-    It has one piece of a selection, or several if it is a shard that is no box.
+    It has one piece of a selection. Only a hash-sharded precomputed shard, which holds chunks from all over the volume,
+    can have several.
     """
 
     __slots__ = ("_chunks", "_layout", "_pieces", "url")
@@ -194,7 +195,7 @@ class StoredObject:
         return self._pack(chunks, itertools.chain.from_iterable(each(replace, found)), len(before))
 
     def edit(self, edits: Iterable[Sequence[Edit]], old: bytes | None, each: Mapper = map) -> Content:
-        """The object's bytes after the edits of each of some of its chunks."""
+        """The object's new bytes. `edits` has one sequence of edits for each chunk that changes."""
         sharding = self._layout.sharding
         if sharding is None:
             return self._chunks.edit(next(iter(edits)), old, self.url)
@@ -228,7 +229,7 @@ def covers(piece: Piece, cell: Index, shape: Index) -> bool:
 
 
 class decoding:
-    """Whatever a decoder raises means that the object is damaged."""
+    """A context that reports a decoder's errors as CorruptDataError, since they mean that the object is damaged."""
 
     __slots__ = ("_url",)
 

@@ -169,7 +169,7 @@ def _find(store: Store, format: str | None, choice: Choice) -> Volume | Opened:
 
 
 def _open_files(store: Store, files: FileSet, format: str | None, choice: Choice) -> Volume:
-    """Files that each hold an array are its slices. Those that each hold a group are one dataset."""
+    """Open files that each hold an array as slices of one volume. Files that hold groups are a dataset: GroupError."""
     many = GroupError(
         f"{store.url} is a dataset in {len(files.names):,} files, not an array; give it to a plan that takes datasets, "
         "with variables=, or to xr.open_dataset with engine='arrayflow'",
@@ -201,7 +201,11 @@ def _check_alone(store: Store, choice: Choice) -> None:
 
 
 def _node(store: Store, format: str | None) -> Node | None:
-    """A public bucket that may not be listed refuses requests for absent objects, so one refusal ends nothing."""
+    """Read the metadata at `store`, trying each format in turn.
+
+    A public bucket that may not be listed refuses requests for absent objects, so a refusal is raised only if no format
+    is found.
+    """
     refusal = None
     for each in (format,) if format else WRITABLE_FORMATS:
         try:

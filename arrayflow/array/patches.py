@@ -12,10 +12,13 @@ from arrayflow.geometry import Index, Ranges
 
 
 class Patch(NamedTuple):
-    """Values, and which of them count. They are made when needed, since two points can span a whole chunk."""
+    """Values to write, with a mask of the elements to set.
+
+    `make` builds both only when they are needed, since two scattered points can span a whole chunk.
+    """
 
     make: Callable[[], tuple[NDArray[Any], NDArray[np.bool_] | None]]
-    is_dense: bool  # whether all count
+    is_dense: bool  # whether every element is set, so that there is no mask
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> Patch:
@@ -42,8 +45,8 @@ class Edit(NamedTuple):
     cell: Index
     ranges: Ranges
     apply: Callable[[NDArray[Any]], None]  # changes the chunk's values at `ranges` in place
-    is_dense: bool = False  # whether it sets all of those, whatever they were
-    replaces: bool = False  # whether nothing that the chunk held is left
+    is_dense: bool = False  # whether it sets every element at `ranges`, regardless of the old values
+    replaces: bool = False  # whether it overwrites the whole chunk
 
 
 def as_slices(ranges: Iterable[range]) -> tuple[Any, ...]:

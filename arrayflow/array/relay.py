@@ -1,4 +1,4 @@
-"""Hands chunks from a read to a write as they are, where both arrays would encode them alike."""
+"""Passes encoded chunks from a read to a write without encoding them again, if both arrays encode alike."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from arrayflow.stores import Buffer
 
 @dataclass(frozen=True, slots=True)
 class Relay:
-    """Good for one read, and one write of the values that it gave."""
+    """The encoded chunks of one read. They are valid only for one write of the unchanged values of that read."""
 
     source: str  # the identities of the volumes
     target: str
-    shift: Index  # from a source's cell to the target's
+    shift: Index  # added to a chunk's position in the source to get its position in the target
     _chunks: dict[Index, Buffer | None] = field(default_factory=dict)
 
     def offer(self, volume: str, cells: list[Index], encoded: list[Buffer | None]) -> None:

@@ -1,7 +1,8 @@
 """Changes an array's shape while others may write to it, or resize it too.
 
-A shrink publishes the shape and then clears what lies outside. A write that was under way, or a kill, can leave values
-there, so the largest shape before a shrink is noted, and a growth first clears what it uncovers of that.
+A shrink publishes the new shape and then clears what lies outside it. A write that was under way, or a kill, can still
+leave values out there. So the largest shape before any shrink is recorded, and a growth first clears the part of that
+shape which it is about to uncover.
 """
 
 from __future__ import annotations
@@ -37,7 +38,11 @@ _WORTH_LISTING = 10_000
 
 
 def resize(volume: StoredVolume, shape: Index) -> StoredVolume:
-    """An axis shrinks only if `shape` is below what this volume knows of it, so no one undoes a growth unawares."""
+    """Resize the array, and return a volume with the new shape.
+
+    An axis shrinks only if `shape` is below the size that `volume` knows, so that nobody undoes another writer's growth
+    by accident.
+    """
     store, layout, known = volume.store, volume.layout, volume.spec.shape
     if not layout.resizable:
         raise ConfigError(f"the chunk names of {volume.url} depend on its size; copy it into a new volume instead")
@@ -81,7 +86,7 @@ def _extent(record: Document, volume: StoredVolume) -> Index:
 
 
 def _clear(volume: StoredVolume, inner: Index, outer: Index) -> None:
-    """Make fill of whatever the objects between two shapes hold outside the array."""
+    """In the objects that lie between the shapes `inner` and `outer`, reset all elements outside the array to fill."""
     layout, chunks = volume.layout, Chunks(volume.layout, strict=False)
     spec, turned = layout.inner, layout.turned
 
@@ -93,7 +98,8 @@ def _clear(volume: StoredVolume, inner: Index, outer: Index) -> None:
         stored = StoredObject(chunks, [Piece(cell, (), ())], volume.store.locate(layout.key(cell)))
 
         def merge(old: bytes | None) -> Content:
-            # After the object is read: values that a rival wrote after growing the array are then inside.
+            # Look up the shape after reading the object. If another writer grew the array and then wrote here, its
+            # values are then inside the array, and are kept.
             array, edits = Box.of(turned(volume.stored_shape())), []
             own = Grid(Box.of((1,) * len(cell), cell).scale(spec.object_shape), spec.chunks, (0,) * len(cell))
             for position in own.positions():
@@ -112,7 +118,7 @@ def _clear(volume: StoredVolume, inner: Index, outer: Index) -> None:
 
 
 def _stored_among(volume: StoredVolume, slabs: list[Grid]) -> Iterator[Index]:
-    """Their cells, or only those that a listing finds, if that is shorter."""
+    """The cells of the slabs. If a listing of the array is much shorter, only the cells that are stored."""
     layout, count, found = volume.layout, sum(slab.count for slab in slabs), []
     if count > _WORTH_LISTING:
         for number, (key, _) in enumerate(volume.store.walk()):

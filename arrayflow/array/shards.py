@@ -17,7 +17,7 @@ from arrayflow.errors import ConflictError, NotFoundError
 from arrayflow.identity.encoding import checksum
 from arrayflow.stores import ABSENT, Buffer, Store, Version, retry
 
-# Chunks are fetched in one request if they lie this close, up to this much.
+# Chunks that are at most _GAP bytes apart are fetched in one request, of up to RUN_BYTES.
 _GAP, RUN_BYTES = 2**16, 2**22
 
 Group = list[tuple[Sequence[int], Strip]]
@@ -28,7 +28,7 @@ class _AbsentError(NotFoundError):
 
 
 class _Shard:
-    """Parts of the version that the first request finds."""
+    """Fetches byte ranges of one shard, and fails if they are not all of the version that the first request saw."""
 
     def __init__(self, store: Store, key: str, trace: Trace) -> None:
         self._store, self._key, self._trace = store, key, trace
@@ -52,7 +52,7 @@ def part_checksum(span: slice, data: Buffer) -> str:
 
 
 def span_of(noted: str) -> slice | None:
-    """The bytes that a `part_checksum` is of, or None for the checksum of a whole object."""
+    """The byte range that a `part_checksum` covers, or None for the checksum of a whole object."""
     span, is_part, _ = noted.partition("=")
     return slice(*(int(end) if end else None for end in span.split(":"))) if is_part else None
 
@@ -60,7 +60,7 @@ def span_of(noted: str) -> slice | None:
 def read_shard(
     store: Store, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Mapper
 ) -> tuple[Version, list[str]]:
-    """Gives the shard's version, and the checksums of the parts that were read."""
+    """Read the pieces of a shard into `out`. Returns its version, and the checksums of the ranges that were read."""
 
     def read_group(shard: _Shard, spans: dict[int, slice], group: Group) -> None:
         chunks: dict[int, Buffer] = {}

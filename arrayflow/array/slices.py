@@ -26,7 +26,9 @@ from arrayflow.stores.lanes import for_each
 from arrayflow.stores.reading import ObjectFile
 
 MOST_CHECKED = 2000
-"""Up to this many local files have their headers compared at once. Otherwise each is when it is read."""
+"""A local series of up to this many files has its headers compared when it is opened. In any other series, each file's
+header is compared when that file is read.
+"""
 
 
 class SlicesVolume(Volume):
@@ -35,7 +37,7 @@ class SlicesVolume(Volume):
     def __init__(self, pattern: Store, series: Series, format: str | None, choice: Choice) -> None:
         self.url, self._pattern, self._series, self._format = pattern.url, pattern, series, format
         self._first = first = FileVolume(series.folder.child(series.names.flat[0]), format, choice)
-        # Not the folder itself, which may well hold a plan's target too.
+        # The store is not the folder itself, because a plan's target may lie in that folder too.
         self.store = series.folder.child("*")
         choice = choice._replace(series=choice.series or None)
         self.identity = digest(series.folder.identity, series.rule, *[tuple(choice)] * (choice != WHOLE))
@@ -186,4 +188,4 @@ class LinkedVolume(SlicesVolume):
 
 
 class _Unreadable(CorruptDataError):
-    """The other slices can be read all the same."""
+    """A file of a series is damaged. The series still opens, since its other slices can be read."""

@@ -1,4 +1,4 @@
-"""From the keywords of `af.create`, and an array to take after, to the spec of a new array."""
+"""Builds the spec of a new array from the keywords of `af.create`, and from an array whose settings it inherits."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def derive_spec(like: Spec, options: Mapping[str, Any]) -> Spec:
         raise ConfigError(f"kind={kind!r} is not known; {suggest(kind, ['image', 'labels'])}")
     dtype = like.dtype if options.get("dtype") is None else checked_dtype(options["dtype"])
     if dtype.kind in "fc" and like.dtype.kind not in "fc" and not options.get("kind"):
-        kind = "image"  # Floats that are made from labels are no labels.
+        kind = "image"  # Floats that are computed from labels are no longer labels.
     named = _frame(like.frame, {"dims": options.get("dims")})
     format = chosen_format(replace(like, dtype=dtype, frame=named), options)
     if format == "precomputed":
@@ -88,7 +88,7 @@ def derive_spec(like: Spec, options: Mapping[str, Any]) -> Spec:
     usual = like.chunks if chunked else _default_chunks(shape, dtype.itemsize, frame)
     chunks = cell_shape("chunks", options.get("chunks"), frame.dims, shape, usual)
     if options.get("shards") is not None and options.get("chunks") is None:
-        # Chunks that nobody chose give way to shards that somebody did.
+        # The user chose the shards but not the chunks, so shrink the chunks until they divide the shards.
         chunks = tuple(map(_divisor, cell_shape("shards", options["shards"], frame.dims, shape, chunks), chunks))
     if format == "precomputed":
         chunks = rules.whole_channels(chunks, frame, shape)
@@ -169,7 +169,7 @@ def _fill_value(like: Spec, given: Any, dtype: np.dtype[Any]) -> Any:
             if like.dtype == dtype or numeric:
                 return cast(like.filled(()), dtype, "fill_value")[()]
         except ConfigError:
-            pass  # NaN, for one, means nothing to integers.
+            pass  # For example, integers cannot inherit a fill value of NaN.
         return np.zeros((), dtype)[()]
     if np.ndim(given) and dtype.names is None:
         raise ConfigError(f"fill_value={given!r} must be one value")

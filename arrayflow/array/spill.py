@@ -30,11 +30,15 @@ on_fork(after_in_child=_after_fork)
 
 @dataclass(slots=True)
 class Spill:
-    """A file is a checksum of the rest, the version on a line, and the values in zstd. Its time is its last use."""
+    """A folder with a file for each cached chunk.
+
+    A file holds a checksum of the rest, the chunk's version on a line, and its values in zstd. Its modification time is
+    that of its last use.
+    """
 
     folder: Path
     size: int
-    _room: int = 0  # what may be written before the folder is counted again
+    _room: int = 0  # the bytes that may be written before the folder is measured again
 
     @classmethod
     def at(cls, folder: object, size: int) -> Spill:
@@ -63,7 +67,7 @@ class Spill:
 
         body = version.encode() + b"\n" + zstd.compress(values, 1)
         size, temporary = _on_disk(len(body) + 32), self.folder / f"{name}.{uuid.uuid4().hex}"
-        with _writing, suppress(OSError):  # Or each thread would count the folder without the others' files.
+        with _writing, suppress(OSError):  # Unlocked, each thread would measure the folder without the others' files.
             if size <= self.size:
                 self._room -= size
                 if self._room < 0:
@@ -72,7 +76,7 @@ class Spill:
                 temporary.replace(self.folder / name)
 
     def _evict(self, wanted: int) -> None:
-        """Leave a tenth free, so that the folder is listed rarely."""
+        """Remove the least recently used files to make room, plus a tenth of the size so that this is rarely needed."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         files = []
         for entry in os.scandir(self.folder):

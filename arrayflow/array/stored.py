@@ -59,7 +59,8 @@ class StoredVolume(Volume):
     def write_overhead(self) -> int:
         """The most memory that a write of one object takes, beside its values."""
         spec = self.spec
-        # A shard that is no box has its values held until its last block is made.
+        # A hash-sharded precomputed shard holds chunks from all over the volume, so its values stay in memory until its
+        # last block is computed.
         scattered = 4 * (spec.box.size * spec.dtype.itemsize >> spec.hashing.shard_bits) if spec.hashing else 0
         return spec.chunk_bytes + 2 * spec.object_bytes + scattered
 
@@ -103,7 +104,10 @@ class StoredVolume(Volume):
             )
 
     def stored_shape(self) -> Index:
-        """Refuses to go on if the array is gone or replaced: its absent chunks would pass for fill."""
+        """The shape that the array has in the store now.
+
+        Raises an error if the array is gone or replaced, because its absent chunks would otherwise read as fill.
+        """
         key, (confirmed, shape) = self.layout.metadata_key, self._confirmed
         if (version := self.home.versions([key])[key]) == confirmed:
             return shape
@@ -138,7 +142,7 @@ class StoredVolume(Volume):
         self.confirm((), trace)
         found: dict[str, Version] = {}
         keys, count = iter(keys), 1
-        # In growing batches, so that where there is data this costs one look.
+        # The batches start with one key and grow, so that a region with data usually costs one look-up.
         while batch := list(itertools.islice(keys, count)):
             if any((versions := self.versions(batch)).values()):
                 return False
@@ -225,7 +229,7 @@ class StoredVolume(Volume):
             edits = [Edit(piece.cell, piece.ranges, functools.partial(change_piece, piece)) for piece in parts]
             return self._hold_or_apply(edits, trace, token=token)
         count, parts = pieces(ranges, spec.object_shape)
-        # Threads only wait for a remote store.
+        # Use several threads only to wait for a remote store.
         lanes = min(self.store.read_lanes, trace.lanes(self.store.read_lanes, count, 2 * self.write_overhead))
         chunks, each = self._chunks(ranges, trace), self._within_shard(trace, lanes)
 
@@ -248,7 +252,7 @@ class StoredVolume(Volume):
     def edits(self, ranges: Ranges, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
         spec, patch = self.layout.inner, patch.seen(self.turned)
         for piece in pieces(self.layout.turned(ranges), spec.chunks)[1]:
-            # The rest of an edge chunk may be someone else's, if the array can grow.
+            # If the array can grow, another writer may have filled the rest of an edge chunk.
             whole = tuple(map(len, piece.ranges)) == spec.chunks
             whole = whole or (not self.layout.resizable and covers(piece, spec.chunks, spec.shape))
             paint = patch.part(piece.places).paint
@@ -264,7 +268,7 @@ class StoredVolume(Volume):
                 editing.commit(lanes, self._within_shard(trace, lanes))
 
     def turned(self, data: NDArray[Any]) -> NDArray[Any]:
-        """From the array's order of axes to that of its chunks, or back."""
+        """Transpose from the array's order of axes to that of its stored chunks, or back."""
         return data.T if self.layout.is_reversed else data
 
     def _hold_or_apply(self, edits: list[Edit], trace: Trace, **how: Any) -> None:
@@ -282,7 +286,7 @@ class StoredVolume(Volume):
                 self.cache._doubt(self)
 
     def _chunks(self, ranges: Ranges, trace: Trace) -> Chunks:
-        # From a remote store, the chunks of a strip would come one after another.
+        # Use no strips on a remote store, where a strip's chunks would be fetched one after another.
         chunks = Chunks(self.layout, self.strict, trace.room if self.store.read_lanes == 1 else 0)
         if chunks.longest > 1 and (count := math.prod(map(len, ranges)) // math.prod(self.spec.chunks)) > 3:
             compiled.expect(count, trace.spare)
@@ -295,7 +299,7 @@ class StoredVolume(Volume):
         )
 
     def _fetching_shard(self, trace: Trace, busy: int) -> Mapper:
-        """The same for reading, where the `busy` shards share the requests that a remote store can have in flight."""
+        """Like `_within_shard`, for reading: the `busy` shards share the requests that a remote store has in flight."""
         if (requests := self.store.read_lanes // max(busy, 1)) <= 1:
             return self._within_shard(trace, busy)
         return lambda work, items: each_result(

@@ -1,7 +1,7 @@
-"""The fast path for chunks that lie side by side, along the last axis if it has a few of them.
+"""The fast path for a **strip**: chunks that lie side by side, preferably along the last axis.
 
-They pass through one reused buffer and move between it and the ndarray in one copy of long rows, which is two to
-three times quicker than a copy for each chunk, and takes less Python.
+The chunks of a strip pass through one reused buffer, and move between it and the ndarray in one copy of long rows. That
+is two to three times quicker than a copy for each chunk, and runs less Python.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from arrayflow.geometry.grid import split_range
 
 MOST_BYTES = 4 * 2**20
 MOST_CHUNKS = 32
-_ENOUGH_CHUNKS = 4  # along an axis, to choose it over an earlier one, whose strips have shorter rows
+_ENOUGH_CHUNKS = 4  # An axis with this many chunks is preferred to an earlier one, whose strips have shorter rows.
 
 _buffers = threading.local()
 
@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """The same part of `length` neighbouring cells along an axis. If there are several, each is whole along that."""
+    """The same piece of `length` neighbouring cells along `axis`. If there are several, each is whole on that axis."""
 
     first: Piece
     length: int
@@ -58,13 +58,13 @@ class Strip(NamedTuple):
         return (Piece(cell, self.first.ranges, self._places(n, n + 1)) for n, cell in enumerate(self.cells))
 
     def window(self, whole: NDArray[Any]) -> NDArray[Any]:
-        """Its part of `whole`, with its axis split by chunk."""
+        """The strip's part of the ndarray `whole`, with its axis split in two: the chunk, and the index in it."""
         part: NDArray[Any] = whole[self._places(0, self.length)]
         axis = self.axis
         return part.reshape(*part.shape[:axis], self.length, -1, *part.shape[axis + 1 :])
 
     def inside(self, chunks: NDArray[Any]) -> NDArray[Any]:
-        """The same elements in a stack of its chunks."""
+        """The strip's elements in a stack of its chunks, with the same axes as `window`."""
         order = (*range(1, self.axis + 1), 0, *range(self.axis + 1, chunks.ndim))
         return chunks[(slice(None), *as_slices(self.first.ranges))].transpose(order)
 
@@ -85,7 +85,7 @@ def pieces(ranges: Ranges, cell: Index) -> tuple[int, Iterator[Piece]]:
 
 
 def strips(ranges: Ranges, cell: Index, most: int, axis: int | None = None) -> tuple[int, Iterator[Strip]]:
-    """Like `pieces`, with up to `most` of them together: along `axis`, or by default one that has many."""
+    """Like `pieces`, but joins up to `most` pieces along `axis`. By default that is an axis with many cells."""
     axes = [split_range(indices, size) for indices, size in zip(ranges, cell, strict=True)]
     lengths: list[Iterable[int]] = [[1] * len(parts) for parts in axes]
     if axes and most > 1:
@@ -100,7 +100,10 @@ def strips(ranges: Ranges, cell: Index, most: int, axis: int | None = None) -> t
 
 
 def within(piece: Piece, outer: Index, cell: Index, most: int) -> Iterator[Strip]:
-    """A piece of a cell of `outer`, as strips of the finer grid. They run along the last axis, as a shard counts."""
+    """Split a piece of a shard of shape `outer` into strips of its chunks of shape `cell`.
+
+    The strips run along the last axis, which is the order in which a shard numbers its chunks.
+    """
     starts = map(int.__mul__, piece.cell, outer)
     ranges = tuple(range(at + r.start, at + r.stop, r.step) for at, r in zip(starts, piece.ranges, strict=True))
     for (position, inner, places), length, axis in strips(ranges, cell, most, len(cell) - 1)[1]:
@@ -109,7 +112,7 @@ def within(piece: Piece, outer: Index, cell: Index, most: int) -> Iterator[Strip
 
 
 def batches(found: Iterable[Strip], most: int) -> Iterator[list[Strip]]:
-    """The strips, with up to `most` cells together."""
+    """Group the strips into lists of up to `most` cells."""
     batch: list[Strip] = []
     cells = 0
     for strip in found:
@@ -128,7 +131,7 @@ def longest(spec: Spec, room: int) -> int:
 
 
 def spare(size: int) -> NDArray[np.uint8]:
-    """At least `size` bytes, or MOST_BYTES, that are good until this thread asks again."""
+    """This thread's reused buffer, of at least `size` bytes but at most MOST_BYTES. The next call overwrites it."""
     size = min(size, MOST_BYTES)
     if not hasattr(_buffers, "spare") or _buffers.spare.size < size:
         _buffers.spare = np.empty(size, np.uint8)
@@ -143,7 +146,10 @@ def stack(spec: Spec, length: int) -> NDArray[Any]:
 
 
 def assign(out: NDArray[Any], values: NDArray[Any]) -> None:
-    """`out[...] = values`, which share no memory. NumPy copies short rows as single items, to spare a loop for each."""
+    """A faster `out[...] = values`, for arrays that share no memory.
+
+    Each row is viewed as a single item, which spares NumPy an inner loop for each short row.
+    """
     size = out.itemsize
     plain = out.ndim > 1 and out.dtype == values.dtype and out.dtype.kind in "biufc"
     if plain and out.strides[-1] == values.strides[-1] == size:
@@ -153,7 +159,7 @@ def assign(out: NDArray[Any], values: NDArray[Any]) -> None:
         row = f"V{out.shape[-1] * size}"
         out, values = out.view(row), values.view(row)
     elif plain and out.strides[-1] == size < values.strides[-1] and 2**16 <= values.nbytes <= MOST_BYTES:
-        values = values.copy("K")  # Axes are turned several times faster once the values lie together.
+        values = values.copy("K")  # Transposing is several times faster once the values are contiguous.
     out[...] = values
 
 

@@ -69,7 +69,7 @@ class Transaction:
         self._atomic, self._is_open, self._lock = atomic, True, threading.RLock()
         self._read = Trace()
         self._refusal: UnwritableError | None = None
-        self._volumes: dict[str, Volume] = {}  # These two are by identity.
+        self._volumes: dict[str, Volume] = {}  # This and `_edits` are keyed by the volume's identity.
         self._edits: dict[str, dict[Index, list[Edit]]] = {}
         self._objects: set[str] = set()
 
@@ -129,7 +129,7 @@ class Transaction:
 
 
 def bound(view: View, transaction: Transaction | None) -> View:
-    """The same view through `transaction`, or through none."""
+    """The same view, reading and writing through `transaction`, or through no transaction if that is None."""
     volume = view.volume.plain if isinstance(view.volume, Staged) else view.volume
     if volume.inputs and not volume.is_computed:
         volume = copy.copy(volume)

@@ -12,14 +12,14 @@ from arrayflow.errors import ConflictError
 Buffer = bytes | bytearray | memoryview
 
 Version = str
-"""Opaque, and changed by every write of other bytes."""
+"""An opaque name for one state of an object. It changes whenever different bytes are written."""
 
 ABSENT: Version = ""
 """The version of a key that holds nothing."""
 
 
 class Entry(NamedTuple):
-    """One state of one object. All of its fields belong to that same state."""
+    """An object as it was at one moment. The version, size, tag and data all come from that same state."""
 
     version: Version
     size: int
@@ -34,24 +34,29 @@ class Store(ABC):
     """A folder of objects. Keys are relative paths with "/"; the key "" is the path of the store itself."""
 
     url: str
-    """Absolute, and free of credentials."""
+    """The absolute path or URL of the folder, without any credentials."""
 
     service: str = ""
-    """The server that the user named for this URL, if any."""
+    """The endpoint that the user gave in `storage_options`, or "" for the scheme's usual one."""
 
     durable: bool = True
 
     conditional: bool = True
-    """Whether `put` checks its condition atomically. If not, the commit loop merges into no object."""
+    """Whether `put` checks its condition atomically. If not, the commit loop refuses to merge into an object."""
 
     deletes_conditionally: bool = True
-    """Whether `delete` does. If not, the commit loop stores an all-fill object in place of deleting one."""
+    """Whether `delete` checks its condition atomically. If not, the commit loop stores an all-fill object in place of
+    deleting one.
+    """
 
     versions_repeat: bool = False
-    """Whether a version follows the bytes alone, so that it comes back with them and does not guard the tag."""
+    """Whether the version depends on the bytes alone, as S3's ETag does. Writing the old bytes again then restores the
+    old version, and a conditional write does not notice that only the tag has changed.
+    """
 
     lists: bool = False
-    """Whether `versions` of many neighbours takes far fewer requests than a `head` of each."""
+    """Whether `versions` uses listings, so that many neighbouring keys take far fewer requests than a `head` of each.
+    """
 
     read_lanes: int = 1
     write_lanes: int = 1
@@ -59,11 +64,14 @@ class Store(ABC):
 
     @abstractmethod
     def get(self, key: str, span: slice | None = None) -> Entry:
-        """The object or the slice `span` of its bytes, without its tag; NOTHING if absent. A failed read raises."""
+        """Read an object, or the slice `span` of its bytes, without its tag.
+
+        An absent object gives NOTHING. A read that fails raises an error.
+        """
 
     @abstractmethod
     def head(self, key: str) -> Entry:
-        """Like `get`, with the tag and without the bytes."""
+        """An object's version, size and tag, without its bytes. An absent object gives NOTHING."""
 
     @contextmanager
     def editing(self, key: str) -> Iterator[Entry]:
@@ -72,15 +80,18 @@ class Store(ABC):
 
     @abstractmethod
     def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
-        """Replace `key` atomically, bytes and tag, or raise ConflictError if it is no longer at `expect`."""
+        """Replace the bytes and the tag of `key` atomically, and return the new version.
+
+        Raises ConflictError if the object's version is no longer `expect`.
+        """
 
     @abstractmethod
     def delete(self, key: str, *, expect: Version) -> None:
-        """Remove `key`, or raise ConflictError if it is no longer at `expect`."""
+        """Remove `key`, or raise ConflictError if its version is no longer `expect`."""
 
     @abstractmethod
     def walk(self, folder: str = "") -> Iterator[tuple[str, Version]]:
-        """Every object at or under `folder`, in any order."""
+        """The key and version of every object at or under `folder`, in any order."""
 
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:
@@ -103,7 +114,7 @@ class Store(ABC):
         return self.url.rpartition("/")[2]
 
     def get_each(self, keys: Sequence[str], usual: int) -> Iterator[tuple[Version, Buffer]]:
-        """The version and bytes of several objects, which are mostly no larger than `usual`."""
+        """The version and the bytes of each of several objects. `usual` is a size in bytes that most do not exceed."""
         return map(self._whole, keys)
 
     def _whole(self, key: str) -> tuple[Version, Buffer]:
@@ -111,7 +122,7 @@ class Store(ABC):
         return entry.version, entry.data
 
     def create(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
-        """Put those of the objects that are absent."""
+        """Store each object whose key is absent, and return the versions of those that were created."""
         created = {}
         for key, data in objects:
             with suppress(ConflictError):
@@ -122,13 +133,13 @@ class Store(ABC):
         """Raise UnwritableError if this store takes no writes at all."""
 
     def check_removable(self) -> None:  # noqa: B027
-        """Raise StoreError if this folder is too much for `clear`, as a home directory or a whole bucket is."""
+        """Raise StoreError if `clear` must not empty this folder, such as a home directory or a whole bucket."""
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {key: self.head(key).version for key in keys}
 
     def drop_folder(self, folder: str) -> None:  # noqa: B027
-        """Remove a folder if it is empty, where the store has such things."""
+        """Remove a folder if it is empty. This does nothing in a store that has no real folders."""
 
     def sweep(self) -> int:
         """Remove what killed writers left behind, and say how many files that was. Live writers lose nothing."""
@@ -141,16 +152,17 @@ class Store(ABC):
 
     @contextmanager
     def draft(self) -> Iterator[Store]:
-        """Like `batch`, for a folder that counts only once the block has ended and that nobody will read soon.
+        """Like `batch`, for a folder that nobody relies on before the block ends, and that nobody will read soon.
 
-        Until then a power cut may damage its objects, in any order, so it is not for updates with tokens. They may be
-        written past the system's cache. Nothing syncs a write to it after the block.
+        Until the block ends, a power cut may damage any of its objects, in any order. So it must not be used for
+        updates with tokens. Objects may be written past the page cache. A write to the yielded store after the block is
+        never synced.
         """
         yield self
 
     @property
     def identity(self) -> str:
-        """Differs for two stores that may hold different objects."""
+        """A name for this folder, which differs between any two stores that may hold different objects."""
         return self.url
 
     def locate(self, key: str) -> str:

@@ -1,4 +1,4 @@
-"""What GCS and S3 share: folders and versions from listings, and writes that know their own."""
+"""What GCS and S3 share: folders and versions come from listings, and a retried write recognises its first copy."""
 
 from __future__ import annotations
 
@@ -48,21 +48,23 @@ class BucketStore(RemoteStore):
         self._may_list = self._may_seek = True
 
     @abstractmethod
-    def _stat(self, key: str) -> tuple[Version, int, Metadata] | None: ...
+    def _stat(self, key: str) -> tuple[Version, int, Metadata] | None:
+        """An object's version, size and metadata, or None if it is absent."""
 
     @abstractmethod
     def _upload(self, key: str, data: Buffer, expect: Version, metadata: Metadata) -> Version | None:
-        """The new version, or None if the condition failed."""
+        """Write an object if its version is `expect`. Returns the new version, or None if the condition failed."""
 
     @abstractmethod
     def _remove(self, key: str, expect: Version | None) -> bool:
-        """Whether the object was there, and at `expect` if that is given."""
+        """Delete an object, and return whether it was there and, if `expect` is given, had that version."""
 
     @abstractmethod
     def _page(self, prefix: str, *, size: int, after: str = "", token: str | None = None, flat: bool = True) -> Page:
-        """Names that start with `prefix`. Unless it is `flat`, it stops at the next "/".
+        """One page of the names that start with `prefix`. Unless `flat` is set, names are cut at the next "/".
 
-        The names come in the server's order. The server may leave out those up to `after`, ignore it, or refuse it.
+        The names come in the server's order. `after` asks to leave out the names up to it, but a server may ignore or
+        refuse that.
         """
 
     def head(self, key: str) -> Entry:
@@ -81,7 +83,7 @@ class BucketStore(RemoteStore):
         return found[0]
 
     def delete(self, key: str, *, expect: Version) -> None:
-        # Where the server may ignore the condition, a look beforehand is the most that can be done.
+        # If the server may ignore the condition, the best we can do is to check the version just before.
         stale = (expect == ABSENT or not self.deletes_conditionally) and self._version(key) != expect
         if stale or (expect != ABSENT and not self._remove(key, expect)):
             raise ConflictError(f"{self.locate(key)} was changed by another writer")
@@ -110,7 +112,7 @@ class BucketStore(RemoteStore):
             for_each(lambda name: bucket._remove(name, None), page.objects, min(self.write_lanes, len(page.objects)))
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
-        """One listing answers for neighbours: all keys if the array is small, or else those of a row."""
+        """Look up versions by listing: all keys at once if the array is small, or else one row of chunks at a time."""
         keys = list(keys)
         found = self._listed(sorted(keys))
         rest = sorted(key for key in keys if key not in found)
@@ -142,7 +144,7 @@ class BucketStore(RemoteStore):
         except TransientError:
             raise
         except StoreError:
-            # Reading an object takes another permission than listing, and that one may have been given.
+            # Listing and reading need different permissions, so we may still be allowed to read each object.
             self._may_seek, self._may_list = False, seeks and self._may_list
             return self._listed(keys)
         known = dict.fromkeys(missing, ABSENT) | page.objects

@@ -1,8 +1,8 @@
-"""Creates many files on a local disk together, for far less than a `put` of each.
+"""Creates many files on a local disk together, which costs far less than a `put` of each.
 
-All are filled first, so that the disk is at work on them by the time they are synced. Those of a folder that is not
-there yet are filled in a temporary folder, and one rename publishes them all. That takes no lock: a rival's lock
-file would be in the folder, and the rename fails if the folder has appeared.
+All files are written before any is synced, so that the disk is already at work on them by then. The files of a folder
+that does not exist yet are written into a temporary folder, and one rename publishes them all. That needs no lock:
+another writer's lock file would be in the real folder, and the rename fails if that folder has appeared.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ class Filled(NamedTuple):
 class Creation:
     def __init__(self, store: LocalStore) -> None:
         self._store, self._suffix = store, disk.temporary("")
-        self._path = store.url  # the one to name in an error
+        self._path = store.url  # the path to name in an error
         self._waiting: dict[str, Filled] = {}  # by path
         self._folders: set[str] = set()
-        self._staged: dict[str, list[str]] = {}  # the folders that a temporary one stands in for, with their paths
+        self._staged: dict[str, list[str]] = {}  # the paths in each new folder that is filled under a temporary name
         self._created: dict[str, Version] = {}
 
     def run(self, objects: Iterable[tuple[str, Buffer]]) -> dict[str, Version]:
@@ -82,13 +82,14 @@ class Creation:
 
     def _fill(self, key: str, data: Buffer) -> None:
         path, filled = self._place(key)
-        # If its folder was cleaned away, the rename finds that too. Made again, it would lack the earlier files.
+        # If a clean-up has removed the temporary folder, the rename will fail too. Do not create the folder again: it
+        # would lack the earlier files.
         with suppress(FileNotFoundError):
             version, _ = disk.fill(filled.temporary, data, sync=system.start_sync if self._store.durable else None)
             self._waiting[path] = Filled(key, filled.temporary, version)
 
     def _fill_together(self, files: Files, objects: list[tuple[str, Buffer]]) -> Iterator[tuple[str, Buffer]]:
-        """Gives the objects that are left to Python."""
+        """Write the temporary files in one compiled loop, and yield the objects that the loop left to Python."""
         places = [self._place(key) for key, _ in objects]
         temporaries = [filled.temporary for _, filled in places]
         found = files.fill(temporaries, [data for _, data in objects], self._store.durable)

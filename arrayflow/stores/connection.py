@@ -1,4 +1,4 @@
-"""The way to one remote service: its client, its credentials, and the retries of its requests."""
+"""The connection to one remote service: its client, its credentials, and the retries of its requests."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 IN_FLIGHT = 32
 """The requests that one read or write has under way at once."""
 
-# Beside HTTP's statuses: no connection, no whole reply, and a request that can never work.
+# Our own statuses, beside those of HTTP: no connection, an incomplete reply, and a request that can never work.
 UNREACHED, BROKEN, HOPELESS = 1, 2, 3
 
 BAD_TOKEN = 5
@@ -59,7 +59,7 @@ class BadReply(Exception):
 
 @dataclass
 class _Slot:
-    """What the connections of one process share if their options are equal."""
+    """The client that all connections of one process share if their options are equal."""
 
     options: Mapping[str, Any]
     client: Any = None
@@ -67,7 +67,7 @@ class _Slot:
 
 
 class Connection(ABC):
-    """All stores that come from one opened URL share it. It pickles as its options, and survives a fork."""
+    """Sends the requests of all stores from one opened URL. It pickles as its options, and survives a fork."""
 
     denied_advice = "check the credentials in storage_options, and what they may do"
 
@@ -83,7 +83,7 @@ class Connection(ABC):
         """A new fsspec file system that caches nothing and retries nothing."""
 
     def stamp(self) -> object:
-        """Whatever, besides the options, makes a client out of date when it changes."""
+        """A value whose change, like a change of the options, means that a new client is needed."""
         return None
 
     def renew(self) -> None:
@@ -98,7 +98,7 @@ class Connection(ABC):
         return False
 
     def status(self, error: Exception) -> int:
-        """What the server answered, or what happened instead."""
+        """The HTTP status behind an error, or one of our own statuses if the server gave none."""
         if isinstance(error, BadReply):
             return error.status
         if isinstance(error, aiohttp.ClientSSLError):
@@ -109,10 +109,10 @@ class Connection(ABC):
         return BROKEN if isinstance(error, broken | json.JSONDecodeError) else HOPELESS
 
     def send(self, action: str, url: str, request: Callable[[Any], T], answers: Container[int] = ()) -> T | int:
-        """The result of `request` on the client, or the status that it failed with if that is in `answers`.
+        """Call `request` with the client, with retries. If it fails with a status in `answers`, return that status.
 
-        Credentials that have worked get the policy's whole time to work again. Otherwise a BAD_TOKEN gets only the
-        policy's least tries, and a 401, which stands for absent credentials, gets one.
+        Credentials that have worked before are retried until the policy's deadline. Otherwise a BAD_TOKEN gets only the
+        policy's least number of tries, and a 401, which means that there are no credentials, gets one try.
         """
         started, slot = time.monotonic(), self._slot()
         trusted = self._credentials_work if slot.credentials_work is None else slot.credentials_work
@@ -160,7 +160,11 @@ class Connection(ABC):
         return {**vars(self), "_held": None, "_gave_up": None}
 
     def _is_worth_waiting(self) -> bool:
-        """Not for an address that never answered, nor once more for each request during a long outage."""
+        """Whether to retry until the deadline.
+
+        That is pointless for an address that has never answered. It is also skipped just after another request has
+        waited in vain, so that a long outage does not make every request wait.
+        """
         return self._reached and (self._gave_up is None or time.monotonic() > self._gave_up + retry.POLICY.seconds)
 
     def _explain(self, status: int, text: str) -> str:
@@ -218,4 +222,4 @@ def _frozen(value: object) -> object:
     try:
         return pickle.dumps(value)
     except Exception:
-        return repr(value)  # The slot keeps the objects alive, so their addresses stay theirs.
+        return repr(value)  # The slot keeps the options alive, so no other object can get an address in this text.

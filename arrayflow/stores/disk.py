@@ -41,9 +41,10 @@ def fill(
     sync: Callable[[int], None] | None = None,
     direct: bool = False,
 ) -> tuple[Version, bool]:
-    """Write a new file, to replace `old`. The result is its version, and whether it carries the tag.
+    """Write a new file that is to replace the file `old`. Returns its version, and whether the tag was attached.
 
-    The file gets a later time than `old`, because inodes are reused and clocks can be coarse.
+    The file gets a later modification time than `old`. Otherwise the two could have one version, because inodes are
+    reused and clocks can be coarse.
     """
     after = 0 if old is None else old.st_mtime_ns
     for pause in _PAUSES:
@@ -59,7 +60,7 @@ def fill(
         if status is None:  # The time is the server's, and may change until the file is closed.
             mounts.revalidate(path, attributes=True)
             status = os.stat(path)
-        # An old time that lies far ahead of the server's clock is not worth waiting for, and differs anyway.
+        # If the old file's time is far ahead of the server's clock, the times differ anyway, so do not wait for it.
         if not after - _COARSEST_TICK <= status.st_mtime_ns <= after:
             return file_version(path, status), attached
         os.unlink(path)
@@ -79,7 +80,10 @@ def _write_directly(fd: int, data: memoryview) -> int:
 
 
 def _stamp(fd: int, after: int) -> os.stat_result | None:
-    """Set a file's time to now, or at least past `after`. None if only its owner may, as on many CIFS mounts."""
+    """Set a file's modification time to now, or at least later than `after`, and return its status.
+
+    Returns None if only the file's owner may set its time, as on many CIFS mounts.
+    """
     for tick in (1, 10**3, 10**7, _COARSEST_TICK):
         moment = max(time.time_ns(), after + tick)
         try:

@@ -16,7 +16,7 @@ _PACE_BYTES = 2**26
 
 
 class Draft:
-    """What has changed under `root`, and is not sure to be on the disk."""
+    """The files and folders under `root` that have changed, and may not be on the disk yet."""
 
     def __init__(self, root: str) -> None:
         self._root, self._lock = root, threading.Lock()
@@ -26,7 +26,7 @@ class Draft:
         self._failure: StoreError | None = None
 
     def add_name(self, path: str) -> None:
-        """A name that is new or gone."""
+        """Note that `path` was created or removed, so that the folders above it get synced."""
         with self._lock:
             self._folders.update(disk.folders_to_sync(path, self._root))
 
@@ -37,11 +37,12 @@ class Draft:
             if self._bytes < _PACE_BYTES:
                 return
             self._bytes = 0
-        # This has the disk empty its own cache while the other threads compress, and not after the last of them.
+        # An occasional sync makes the disk empty its own cache while the other threads still compress, and not only
+        # after the last of them has finished.
         self._sync(disk.sync, path)
 
     def sync(self, lanes: int) -> None:
-        if self._failure:  # The system reports lost data once, so another sync would pass.
+        if self._failure:  # The system reports lost data only once, so a second sync would wrongly succeed.
             raise self._failure
         for_each(lambda path: self._sync(disk.sync, path), self._files, lanes)
         for_each(lambda path: self._sync(disk.sync_folder, path), self._folders, lanes)

@@ -32,7 +32,7 @@ class _AnyInode(str):
 
 
 def version_of(facts: tuple[int, int, int] | tuple[()]) -> Version:
-    """From the inode number, modification time and size of a file on a disk, or from nothing for no file."""
+    """The version for a file's (inode number, modification time, size). An empty tuple means that there is no file."""
     return "%x-%x-%x" % facts if facts else ABSENT  # noqa: UP031
 
 

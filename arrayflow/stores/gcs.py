@@ -22,7 +22,7 @@ from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 
 
 class GcsStore(BucketStore):
-    """An object that is stored with a Content-Encoding shows with its inflated bytes and size."""
+    """For an object that is stored with a Content-Encoding, this store reports the inflated bytes and size."""
 
     scheme = "gs"
     _sorts = True
@@ -36,7 +36,8 @@ class GcsStore(BucketStore):
             head = super().head(key)
             if not self._encoding(key, head.version):
                 return head
-            # GCS knows only the stored size. An object that does not inflate keeps that, so that it can be replaced.
+            # GCS knows only the stored size. If the object does not inflate, report that size, so that the object can
+            # still be replaced.
             with suppress(CorruptDataError):
                 whole = self._copy(key, head.version)
                 if whole.version != head.version:
@@ -59,7 +60,7 @@ class GcsStore(BucketStore):
     def _download(self, key: str, span: slice | None) -> Entry | int:
         if not self._name(key):
             return 404
-        # A range of an encoded object is cut from a copy, after a look at whether that copy is still current.
+        # A range of an encoded object is cut from an inflated copy, after checking that the copy is still current.
         was_encoded = span is not None and self._encoding(key)
         if not was_encoded or not self._encoding(key, version := self._version(key)):
             found = self._get(key, span)
@@ -70,7 +71,7 @@ class GcsStore(BucketStore):
         return whole._replace(data=whole.data[span or slice(None)])
 
     def _get(self, key: str, span: slice | None) -> Entry | int | Version:
-        """One download. It gives only the version if the reply is a part of a compressed stream."""
+        """Download once. If the reply is only a part of a compressed stream, return just the object's version."""
 
         def request(client: Any) -> Entry | Version:
             # Without this header GCS would inflate the object itself, and its checksum would no longer apply.
@@ -96,7 +97,7 @@ class GcsStore(BucketStore):
         return self._connection.send("read", self.locate(key), request, (404, UNSATISFIABLE))
 
     def _copy(self, key: str, version: Version) -> Entry:
-        """All of an encoded object, at `version` or at a later one."""
+        """The whole inflated content of an encoded object, at `version` or at a later one."""
 
         def download() -> Entry:
             found = self._get(key, None)

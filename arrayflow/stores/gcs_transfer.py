@@ -1,4 +1,4 @@
-"""What makes a transfer from Google Cloud Storage fresh and whole, through its JSON API or through a plain URL."""
+"""Ensures that a download from Google Cloud Storage is current and undamaged, by its JSON API or by a plain URL."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from arrayflow.stores.connection import BROKEN, BadReply
 
 
 def unique_query() -> dict[str, str]:
-    """A parameter that makes a URL new. GCS caches a public object by URL, whatever the request's headers say."""
+    """A parameter that makes a URL unique. GCS caches a public object by URL, whatever the request's headers say."""
     return {"arrayflow": uuid.uuid4().hex}
 
 
@@ -31,7 +31,7 @@ def sent_encoding(headers: Mapping[str, str]) -> str:
 
 
 def check(headers: Mapping[str, str], body: bytes) -> None:
-    """Raise BadReply if a whole object has not the size and the checksum that its reply states."""
+    """Raise BadReply if the body of a whole object differs from the size or the checksum that the reply states."""
     if sent_encoding(headers) != stored_encoding(headers):
         return  # The size and the checksum are those of the stored bytes.
     if len(body) != int(headers.get("x-goog-stored-content-length", len(body))):

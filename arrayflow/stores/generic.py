@@ -38,12 +38,12 @@ class _GenericConnection(Connection):
         try:
             system = fsspec.core.url_to_fs(self._secrets[0], **self.options | fresh)[0]
         except FileNotFoundError as error:
-            raise OSError(f"{error} cannot be opened") from error  # It must not pass for one absent object.
-        # One that is not asynchronous may have a single connection, or a single open archive.
+            raise OSError(f"{error} cannot be opened") from error  # Or it would be mistaken for an absent object.
+        # A synchronous file system may have a single connection or a single open archive, so it needs a lock.
         return system, nullcontext() if system.async_impl else threading.Lock()
 
     def stamp(self) -> object:
-        """A file system reads the index of its archive once."""
+        """The archive's version. A file system reads its archive's index once, so a new archive needs a new client."""
         return self._container and self._container.head("").version
 
     def status(self, error: Exception) -> int:
@@ -188,7 +188,7 @@ class GenericStore(RemoteStore):
         return self
 
     def _check(self, key: str, expect: Version) -> None:
-        """This catches a writer that has been, not one that is at work."""
+        """Check the version before a write. This catches an earlier writer, but not a simultaneous one."""
         self.check_writable()
         if self.head(key).version != expect:
             raise ConflictError(f"{self.locate(key)} was changed by another writer")

@@ -61,7 +61,7 @@ class HttpStore(RemoteStore):
 
     @property
     def identity(self) -> str:
-        """A query may be a credential, or may choose the data."""
+        """The URL with a hash of its query. The query may select the data, but may also be a credential."""
         return f"{self.url}?{xxhash.xxh3_128_hexdigest(self._query.encode())}" if self._query else self.url
 
     def head(self, key: str) -> Entry:
@@ -80,7 +80,7 @@ class HttpStore(RemoteStore):
         return NOTHING if isinstance(found, int) else found._replace(data=b"")
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, Version]]:
-        """A server lists no folder, so this works on a file only."""
+        """HTTP has no listings, so this finds only a file at exactly that path."""
         if version := self.head(folder).version:
             yield folder, version
 
@@ -105,7 +105,8 @@ class HttpStore(RemoteStore):
                 _check(reply)
                 partial = reply.status == 206
                 if partial and (_is_encoded(reply) or not _version(reply, 0)):
-                    # A part of a compressed file is no use, and a hash needs the whole.
+                    # Fetch the whole file: a part of a compressed one cannot be inflated, and without an ETag or a date
+                    # the version is a hash of all the bytes.
                     if not asked:
                         raise BadReply(HOPELESS, "the server sent a part when asked for the whole")
                     return await fetch(client, {})

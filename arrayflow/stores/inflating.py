@@ -17,13 +17,13 @@ from arrayflow.stores.base import Entry, Version
 from arrayflow.system import on_fork
 
 ENCODINGS = ("gzip", "deflate", "br", "zstd")
-"""Those that are inflated. An object with any other Content-Encoding is read as it is stored."""
+"""The Content-Encodings that are inflated. An object with any other is read as it is stored."""
 
 MOST_BYTES = 2**31
-"""The most that one object may inflate to."""
+"""The most bytes that one object may inflate to."""
 
 KEPT_BYTES = 2**28
-"""The most that a process keeps of inflated objects, besides the largest one."""
+"""The most bytes of inflated objects that a process keeps, not counting the largest object."""
 
 _MOST_KEPT, _MOST_NOTED = 2**10, 2**15
 
@@ -91,7 +91,7 @@ class Inflated:
         return whole
 
     def keep(self, name: Hashable, whole: Entry) -> None:
-        """The copies that were used least recently make room."""
+        """Keep a copy of an inflated object, and drop the least recently used copies to make room."""
         with self._lock:
             is_new = self._copies.pop(name, None) is not whole
             self._copies[name] = whole

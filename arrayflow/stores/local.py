@@ -40,7 +40,7 @@ class LocalStore(Store):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        mounts.refresh()  # A worker has mounts of its own.
+        mounts.refresh()  # The process that unpickles this may have different mounts.
 
     def locate(self, key: str) -> str:
         return f"{self.url.removesuffix('/')}/{key}" if key else self.url  # The top folder, "/" or "C:/", ends in one.
@@ -67,8 +67,8 @@ class LocalStore(Store):
 
     @contextmanager
     def editing(self, key: str) -> Iterator[Entry]:
-        # While the file is open, no other gets its inode. Without that, two writes by another library within one
-        # tick of the clock could bring this version back.
+        # Keep the file open, so that no other file can reuse its inode. Otherwise two writes by another library within
+        # one tick of the clock could produce this same version again.
         fd, entry = self._open(key, slice(None), tagged=True)
         if not mounts.of(self.locate(key)).replaces_open_files:
             disk.close(fd)
@@ -93,7 +93,7 @@ class LocalStore(Store):
     def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
         self._check_system()
         path = self.locate(key)
-        # A loser of a race finds out here, before it pays for a write and a sync.
+        # A writer that has lost a race finds out here, before it pays for a write and a sync.
         old = None if expect == ABSENT else disk.checked(path, expect)
         temporary = disk.temporary(path)
         version = ABSENT
@@ -195,12 +195,12 @@ class LocalStore(Store):
             for path in (os.path.join(folder, name) for name in (*staged, *names)):
                 try:
                     if path.endswith(disk.TEMPORARY) and os.path.isdir(path):
-                        # Moved first, or a live writer could publish it with some of its files gone.
+                        # Rename the folder first. Otherwise a live writer could publish it with some files missing.
                         os.rename(path, moved := disk.temporary(os.path.join(folder, "")))
                         shutil.rmtree(moved, ignore_errors=True)
                         removed += 1
                     elif path.endswith(disk.TEMPORARY):
-                        os.unlink(path)  # A live writer takes that for a conflict, and writes again.
+                        os.unlink(path)  # A live writer treats this as a conflict, and writes again.
                         removed += 1
                     elif path.endswith(locks.SUFFIX):
                         with locks.KeyLock(path.removesuffix(locks.SUFFIX)):  # Only its holder may remove a lock.
@@ -233,7 +233,7 @@ class LocalStore(Store):
 
     @contextmanager
     def draft(self) -> Iterator[Store]:
-        if not self.durable:  # With no sync to wait for, the cache is quicker.
+        if not self.durable:  # With no sync to wait for, ordinary writes through the page cache are quicker.
             yield self
             return
         yield LocalStore(self.url, False, draft := Draft(self.url))

@@ -34,7 +34,7 @@ class KeyLock:
                 if os.path.samestat(os.fstat(self._fd), os.stat(self._path)):
                     return
             except BaseException as error:
-                if not _is_removed(error):  # The holder before us removes the file that we waited on.
+                if not _is_removed(error):  # The previous holder removes the lock file that we waited on.
                     os.close(self._fd)
                     raise
             _release(self._fd)
@@ -64,10 +64,11 @@ def _is_removed(error: BaseException) -> bool:
 
 @contextmanager
 def held(beside: str) -> Iterator[str]:
-    """A new, empty and locked file. Whoever links it as a lock file holds that lock.
+    """Yield the path of a new, empty and locked file. Hard-linking it as a key's lock file takes that key's lock.
 
-    Making and removing a lock file costs about as much as writing a small chunk, so this serves for many in turn. It
-    must never be the lock file of two at once, since after a kill TensorStore would write both objects into it.
+    Making and removing a lock file costs about as much as writing a small chunk, so this one file serves many keys in
+    turn. It must never be the lock file of two keys at once: after a kill, TensorStore would write both objects into
+    it.
     """
     fd = os.open(path := disk.temporary(beside), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
@@ -82,7 +83,7 @@ def held(beside: str) -> Iterator[str]:
 
 
 def each_locked(paths: list[str]) -> Generator[str, None, None]:
-    """Give each path while its lock is held."""
+    """Yield each path in turn, holding its lock until the next one is asked for."""
     done = 0
     if len(paths) > 1:
         with held(paths[0]) as temporary:
@@ -90,7 +91,7 @@ def each_locked(paths: list[str]) -> Generator[str, None, None]:
                 try:
                     os.link(temporary, path + SUFFIX)
                 except OSError:
-                    break  # Someone has that lock, or there are no hard links here. Nobody waits while holding ours.
+                    break  # Someone has that lock, or there are no hard links here. Release our file before waiting.
                 try:
                     yield path
                 finally:

@@ -81,7 +81,7 @@ class MemoryStore(Store):
         return path
 
     def _path(self, key: str, writing: bool = False) -> str:
-        # A forked child has a copy, which is good to read; what it wrote there would be lost.
+        # A forked child has a copy of the objects. It may read that copy, but its writes would be lost.
         if self._home[0] != _process or (writing and self._home[1] != os.getpid()):
             raise StoreError(f"{self.url} is in the memory of another process; use a path that all can reach")
         return self.locate(key)

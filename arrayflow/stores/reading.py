@@ -11,7 +11,7 @@ from arrayflow.stores.base import Store, Version
 
 
 class ObjectFile:
-    """The object at the store's own path, as it is now. Reading on after it has been replaced is an error."""
+    """The object at the store's own path, at its present version. A read after it has been replaced is an error."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -20,7 +20,7 @@ class ObjectFile:
             raise NotFoundError(f"{store.url} does not exist here; every worker must be able to reach it")
 
     def read_at(self, offset: int, length: int) -> bytes:
-        """Any number of threads may call this at once."""
+        """Read `length` bytes from `offset`. Any number of threads may call this at once."""
         entry = self.store.get("", slice(offset, offset + length))
         self.check(entry.version)
         return entry.data

@@ -1,4 +1,4 @@
-"""What all stores that are reached through a connection share."""
+"""The base of all stores that are reached through a Connection."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class RemoteStore(Store):
 
     @abstractmethod
     def _download(self, key: str, span: slice | None) -> Entry | int:
-        """The entry, or the status 404 or UNSATISFIABLE."""
+        """Read an object or a span of it. Returns its entry, or the status 404 or UNSATISFIABLE."""
 
     def get(self, key: str, span: slice | None = None) -> Entry:
         return self._fetch(key, span)._replace(tag=None)
@@ -45,11 +45,11 @@ class RemoteStore(Store):
         return copy.copy(self)._move(self._path.rpartition("/")[0]) if self._path else None
 
     def _version(self, key: str) -> Version:
-        """The version alone, which a store may get for less than a whole `head`."""
+        """An object's version alone, which some stores can get more cheaply than a whole `head`."""
         return self.head(key).version
 
     def _name(self, key: str) -> str:
-        """The path of a key from the root."""
+        """The path of a key, from the root of the bucket or host."""
         return f"{self._path}/{key}" if self._path and key else self._path or key
 
     def _move(self, path: str) -> Self:
@@ -61,7 +61,8 @@ class RemoteStore(Store):
             found = UNSATISFIABLE if is_empty(span) else self._download(key, span)
             if found != UNSATISFIABLE:
                 return NOTHING if isinstance(found, int) else found
-            # That answer has no version. The span lies past the end, unless the object has changed meanwhile.
+            # UNSATISFIABLE comes without a version, so ask for one. The span lies past the object's end, unless the
+            # object has changed meanwhile.
             found = self.head(key)
             if not range(found.size)[span or slice(None)]:
                 return found

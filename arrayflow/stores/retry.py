@@ -15,7 +15,7 @@ from arrayflow.errors import ConfigError
 
 SETTING = "ARRAYFLOW_RETRY_SECONDS"
 
-# Not the global generator: users seed it, and forked rivals would wait in step.
+# Users seed the global generator, and forked processes copy its state, so with it their retries would stay in step.
 _jitter = random.SystemRandom()
 _watchers: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("watchers", default=())
 
@@ -61,13 +61,13 @@ def attempts() -> Iterator[int]:
 
 
 def wait(failures: int) -> None:
-    """The pause before a whole task is tried again. It goes on from where the least tries of a request end."""
+    """Sleep before a whole task is tried again. The backoff continues from where a request's first tries left it."""
     POLICY.wait(POLICY.least + failures - 1)
 
 
 @contextmanager
 def watched(watcher: Callable[[], None]) -> Iterator[None]:
-    """Call `watcher` before each failed request in this block is sent again. It may count that, or raise."""
+    """Call `watcher` before each failed request in this block is sent again. It may count the retry, or raise."""
     before = _watchers.set((*_watchers.get(), watcher))
     try:
         yield

@@ -1,4 +1,4 @@
-"""Amazon S3 and its likes, through s3fs. A version is an object's ETag."""
+"""Amazon S3 and compatible services, through s3fs. A version is an object's ETag."""
 
 from __future__ import annotations
 
@@ -102,7 +102,8 @@ class S3Store(BucketStore):
         where, body, tries = {"Bucket": self._bucket, "Key": self._name(key)}, bytes(data), itertools.count()
 
         def request(client: Any) -> Any:
-            # A server may refuse a large body by hanging up, which would pass for a fault every time.
+            # A server may refuse a large body by hanging up, which looks like a network fault on every try. So before
+            # sending it again, check whether the condition has failed.
             if next(tries) and len(body) > 2**20:
                 with suppress(FileNotFoundError):
                     if _version(client.call_s3("head_object", **where)) != expect:

@@ -1,7 +1,8 @@
-"""A local file's tag.
+"""Stores a local file's tag, which names the update that wrote the file.
 
-It is an extended attribute, so that one rename publishes it with the bytes. On a file system without those it is
-in a sidecar file, which is written before the rename, read after the file, and gives tags by the file's version.
+The tag is an extended attribute, so that one rename publishes it with the bytes. On a file system without extended
+attributes it is in a sidecar file, which maps the file's versions to tags. The sidecar is written before the rename,
+and read after the file.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ def read(fd: int, path: str, version: Version) -> str | None:
 
 
 def attach(fd: int, tag: str) -> bool:
-    """Whether the file took the tag. If not, it needs a sidecar."""
+    """Set the tag as an extended attribute, and return whether that worked. If not, the file needs a sidecar."""
     return system.set_attribute(fd, _NAME, tag.encode())
 
 
@@ -56,5 +57,5 @@ def may_mislead(path: str) -> bool:
 
 
 def sidecar(tags: dict[Version, str | None]) -> bytes:
-    """It lists the file that is being replaced too, which stays if the writer dies before its rename."""
+    """The content of a sidecar. `tags` includes the old file, which stays if the writer dies before its rename."""
     return json.dumps({"version": VERSION, "tags": {key: tag for key, tag in tags.items() if tag}}).encode()

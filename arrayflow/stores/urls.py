@@ -45,16 +45,17 @@ def open_store(url: Location, *, durable: bool = True, options: StorageOptions |
         return MemoryStore(f"memory://{path.strip('/')}")
     if path != text:
         path = system.path_in_url(unquote(re.sub("^localhost/", "/", path)))
-    # One name for one folder, so that a target cannot hide behind a link to its source.
+    # Resolve symbolic links, so that a target that links to its own source is recognised as the same folder.
     return LocalStore(system.real_path(os.path.expanduser(path)), durable)
 
 
 def shared_options(
     options: StorageOptions | None, target: object, *others: object
 ) -> Callable[[object], StorageOptions | None]:
-    """Which of one call's URLs get its `options`: no service is sent the credentials of another.
+    """A function that gives the `storage_options` for each URL of one call, so no service gets another's credentials.
 
-    Unless they are given by scheme, they are for the target's kind of store, or else for the only remote kind.
+    Options that are not keyed by scheme go to the target's kind of store. If the target is not remote, they go to the
+    only remote kind among the other URLs.
     """
     if _is_by_scheme(options) or not options:
         return lambda _: options
