@@ -25,13 +25,13 @@ _users: set[object] = set()
 
 
 def borrow(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
-    """Like `np.empty`. The memory comes back here when the last view of it is gone."""
+    """Like `np.empty`, but with reused memory, which returns to the pool when the last view of it is gone."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if not _LEAST <= size <= (_MOST if _users else _SMALL) or np.dtype(dtype).kind not in "biufc":
         return np.empty(shape, dtype)
     if (memory := _take(_small if size <= _SMALL else _large, size)) is None:
         if size > _SMALL:
-            _large.clear()  # So the large ones never take more than was once in use at the same time.
+            _large.clear()  # So large buffers never total more than was once in use at the same time.
         memory = aligned(size)
     # Through a memoryview, or else views would refer to `memory` itself and `lent` would go too early.
     lent = np.frombuffer(memory.data[:size], dtype)
@@ -40,7 +40,10 @@ def borrow(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
 
 
 def aligned(size: int) -> NDArray[np.uint8]:
-    """New memory that JAX takes over in place of copying it. Unless small it starts at a page, for direct writes."""
+    """New memory that is aligned so that JAX can use it without a copy.
+
+    Unless it is small, it also starts at a page boundary, as direct writes need.
+    """
     step = PAGE if size >= _LEAST else 64
     memory = np.empty(size + step, np.uint8)
     return memory[-memory.ctypes.data % step :][:size]
@@ -48,7 +51,7 @@ def aligned(size: int) -> NDArray[np.uint8]:
 
 @contextmanager
 def reusing() -> Iterator[None]:
-    """Meanwhile large buffers are kept too, for work that needs one after another."""
+    """Inside this block, large buffers are reused too. It is for work that needs one after another."""
     _users.add(user := object())
     try:
         yield
@@ -77,7 +80,7 @@ def _give_back(memory: NDArray[np.uint8]) -> None:
 
 
 def _after_fork() -> None:
-    """A child has none of the threads that would end their `reusing`."""
+    """A forked child lacks the threads that would leave their `reusing` blocks."""
     _users.clear()
     _large.clear()
 

@@ -1,7 +1,7 @@
-"""The folder of all steps. One small record for each step decides its fate, and changes only by conditional writes.
+"""The folder of all steps. Each step has a small record that holds its state, and changes only by conditional writes.
 
-A save first puts its own name there, which stops any earlier save of that step from being published. Whoever removes a
-save's files has first taken the record from it.
+A save first puts its own name in the record, which stops any earlier save of that step from being published. A save's
+files are removed only after the record has stopped naming it as saving or whole.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class Folder:
         return Record(step, entry.version, facts["state"], facts["save"], facts)
 
     def replace(self, old: Record, state: str, save: str, **facts: Any) -> Record:
-        """Raises ConflictError if the record has changed."""
+        """Write a step's new record. Raises ConflictError if the stored record is no longer `old`."""
         facts = {"version": VERSION, "state": state, "save": save, **facts}
         stamp = commit(self.store, _key(old.step), encoded(facts), Trace(threads=1), pinned=Stamp(old.version))
         return Record(old.step, stamp.version, state, save, facts)

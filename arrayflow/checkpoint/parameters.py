@@ -32,7 +32,7 @@ _SPARE = 2**27  # for the chunks of one parameter that are in flight
 
 
 class _Fixed(StoredVolume):
-    """Its folder belongs to one save, so there is no need to ask whether it has been replaced."""
+    """An array whose folder belongs to one save, so there is no need to check whether it has been replaced."""
 
     def stored_shape(self) -> Index:
         return self.spec.shape
@@ -60,14 +60,14 @@ class Parameter:
         commit(self.home.child(self.entry["path"]), "zarr.json", dump_document(document), Trace(threads=1))
 
     def write(self, box: Box, values: NDArray[Any]) -> dict[str, str]:
-        """The checksums of the chunks that the box holds whole."""
+        """Write a box of the parameter, and return the checksums of the chunks that lie wholly inside the box."""
         self._view.write(box, values, trace := Trace(spare=_SPARE))
         stamps, grid = trace.stored[self._view.volume.identity], self.grid
         keys = (self._key(position) for position in grid.restrict(box).positions() if box.contains(grid.box(position)))
         return {key: str(stamps[key].checksum)[: 2 * _SUM_BYTES] for key in keys}
 
     def checksums(self, known: Mapping[str, str]) -> str:
-        """Of all chunks, in C order. Those that hosts shared are read back."""
+        """The checksums of all chunks, in C order and base64. Chunks that several hosts wrote are read back for it."""
         store = self.home.child(self.entry["path"])
         sums = (known.get(key) or checksum(store.get(key).data)[: 2 * _SUM_BYTES] for key in self._keys())
         return base64.b64encode(bytes.fromhex("".join(sums))).decode()
@@ -110,7 +110,7 @@ class Parameter:
 
 
 def compression_entry(chosen: Compression | None) -> dict[str, Any] | None:
-    """What `parse_compression` takes."""
+    """The compression as it is stored in the index, in a form that `parse_compression` takes."""
     own = {"cname": chosen.cname, "shuffle": chosen.shuffle} if chosen and chosen.name == "blosc" else {}
     return None if chosen is None else {"name": chosen.name, "level": chosen.level, **own}
 

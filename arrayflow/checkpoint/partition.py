@@ -1,4 +1,4 @@
-"""From the boxes that hosts hold of a parameter, its chunks and who writes what."""
+"""Chooses a parameter's chunks, and which host writes which part, from the boxes that the hosts hold."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from arrayflow.geometry import Box, Index
 
 CHUNK_BYTES = 2**23
 _TINY_BYTES, _SMALL_BYTES, _HUGE_BYTES = 2**14, 2**16, 2**27
-_FEW_CHUNKS = 256  # So many may be tiny.
-_CHUNKS_A_PART = 8  # A host of another partition then reads little more than it needs.
+_FEW_CHUNKS = 256  # Tiny chunks are accepted if there are no more than this.
+_CHUNKS_A_PART = 8  # With this many, a host that restores another partition reads little more than it needs.
 _MOST_CELLS = 2**20
 
 
@@ -51,9 +51,9 @@ class Partition:
         return found
 
     def chunks(self, itemsize: int) -> Index:
-        """They subdivide the cells, unless that takes a great many tiny ones or huge ones.
+        """A chunk shape that subdivides the cells, unless that would take a great many tiny chunks, or huge ones.
 
-        That is so for 1,000,001 elements on two hosts. Hosts then share the chunks on their borders.
+        That happens for 1,000,001 elements on two hosts. The hosts then share the chunks on their borders.
         """
         is_cut = [len(own) > 2 for own in self._borders]
         longest = [max((b - a for a, b in itertools.pairwise(own)), default=1) for own in self._borders]
@@ -77,7 +77,7 @@ class Partition:
 
 
 def _in_rows(shape: list[int], most: int) -> Index:
-    """For an array that is likely to be read whole too: each chunk lies together in memory, which spares a copy."""
+    """Chunks that are each contiguous in memory, which spares a copy when the array is read whole, as is likely."""
     chunks: list[int] = []
     for size in reversed(shape):
         count = -(-size // max(most // math.prod(chunks), 1))

@@ -1,8 +1,8 @@
-"""How ranks that share nothing but the store make one save.
+"""The protocol by which ranks that share nothing but the store make one save.
 
-Rank 0 names the save in the step's record, at random. Each rank leaves an offer in that save's folder, gets an
-order that says what to write, and reports that it is done. So the ranks of a save were all alive after it began, and
-nothing that an earlier one left is ever looked at.
+Rank 0 gives the save a random name, and writes that in the step's record. In that save's folder, each rank leaves an
+**offer** of what it holds, gets an **order** that says what to write, and reports when it is **done**. So all ranks of
+a save were alive after it began, and nothing that an earlier save left is ever used.
 """
 
 from __future__ import annotations
@@ -50,10 +50,10 @@ class Host:
     attempt: str | None
     compression: Compression | None
     keep: int | None
-    _save: str = ""  # the one that this host is part of
+    _save: str = ""  # the name of the save that this host has joined
     _is_member: bool = False
     _hint: str = ""
-    _told: Exception | None = None  # the failure that it heard of
+    _told: Exception | None = None  # a failure that another rank reported
     _shunned: set[str] = field(default_factory=set)
     _nonce: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -73,7 +73,11 @@ class Host:
         self._wait(self._is_published, "done")
 
     def _order(self) -> Document | None:
-        """The record may still name a save whose ranks are dead, so this host follows it until it has an order."""
+        """This host's order, or None if it has none yet.
+
+        The record may still name a save whose ranks are dead, so until it has an order the host joins whichever save
+        the record names.
+        """
         record = self._unpublished()
         if record.state != SAVING or record.save in self._shunned:
             return None
@@ -86,7 +90,7 @@ class Host:
                 return None
             self._save, self._hint = record.save, ""
             self._is_member = self._join(record)
-        self._check(_ENDED)  # Only rank 0's word shows that the save is no dead one.
+        self._check(_ENDED)  # Trust only rank 0's failure: another rank's may be from a dead save.
         return read_document(self._home, self._key("order", self.rank)) if self._is_member else None
 
     def _join(self, record: Record) -> bool:
@@ -131,7 +135,7 @@ class Host:
         return record.state == WHOLE
 
     def _wait(self, look: Callable[[], T | None], kind: str) -> T:
-        """For something that takes a message of that kind from every rank."""
+        """Poll `look` until it returns something. A timeout names the ranks whose message of that `kind` is missing."""
         started = time.monotonic()
         while not (found := look()):
             if (waited := time.monotonic() - started) > self.timeout:
@@ -156,7 +160,10 @@ class Host:
             raise self._told
 
     def _fail(self, error: Exception) -> None:
-        """Spare the others their wait. A rank tells rank 0, which tells the rest. The first failure stands."""
+        """Report a failure, so that the others stop waiting.
+
+        A rank tells rank 0, which tells the rest. Only the first failure is kept.
+        """
         is_known = error is self._told or isinstance(error, MissingRankError)
         message = str(error) if is_known else f"rank {self.rank} gave up the save: {error}"
         with suppress(ConflictError):
@@ -267,7 +274,7 @@ class Leader(Host):
 
 
 def _folder_name(path: trees.Path, taken: set[str]) -> str:
-    """The keys, as far as every file system can tell them apart."""
+    """A folder name from a parameter's keys, which is unique even on a file system that ignores case."""
     stem = name = re.sub(r"[^a-z0-9_.]+", "_", ".".join(map(str, path)).lower())[-120:].strip("_.") or "array"
     if name in taken or name.endswith((".json", "__tmp", "__lock", "__tag")):
         name = f"{stem}-{len(taken)}"

@@ -19,7 +19,7 @@ _COPY_BYTES = 2**25  # that one thread takes at a time
 
 
 class Snapshot:
-    """Making it checks and describes the tree, and `take` copies its arrays."""
+    """The constructor checks and describes the tree. Its arrays are copied only by `take`."""
 
     def __init__(self, tree: Any) -> None:
         self.place = 0, 1  # the rank and world, unless the user gives them

@@ -23,7 +23,7 @@ PRIVATE = "_arrayflow"
 """The folder, inside an array's own, that holds its receipts, markers and scratch."""
 
 MARK = f"{PRIVATE}/output.json"
-"""Says that a plan created the array, so that a later plan may write it."""
+"""The key of the object which says that a plan created the array, so that a later plan may write it."""
 
 
 class ChunkCodec(ABC):
@@ -41,7 +41,10 @@ class ChunkCodec(ABC):
     def encode(self, chunk: NDArray[Any]) -> Buffer: ...
 
     def decode_stack(self, encoded: Sequence[Buffer | None], stack: NDArray[Any]) -> list[bool]:
-        """Fill those chunks of a stack in C order that go quicker together, and say which. It raises nothing."""
+        """A fast path that decodes several chunks at once into `stack`, which is in C order.
+
+        Returns for each chunk whether it was decoded. It never raises: the caller decodes the others one by one.
+        """
         return [False] * len(stack)
 
     def encode_stack(self, stack: NDArray[Any], wanted: Sequence[bool]) -> list[Buffer | None]:
@@ -57,24 +60,27 @@ class Sharding(Protocol):
     """How the chunks of a shard, each known by a number, are packed into one object."""
 
     def numbers(self, cell: Index, length: int) -> Sequence[int]:
-        """Those of the chunk at `cell` of the array, and of the next along the last axis."""
+        """The numbers of `length` chunks along the last axis, starting with the chunk at `cell` of the array."""
 
     def spans(self, fetch: Fetch, wanted: Sequence[int] | None) -> dict[int, slice]:
-        """Where the chunks that are present lie: at least the wanted ones, or with None all. Raises ValueError."""
+        """The byte range of each stored chunk, by number: at least of those `wanted`, or of all if that is None.
+
+        Raises ValueError if the shard's index is damaged.
+        """
 
     def pack(self, chunks: Iterable[tuple[int, Buffer]], usual: int) -> Buffer:
-        """The shard of these chunks, which mostly take no more than `usual` bytes together."""
+        """Build a shard from numbered chunks. `usual` is a size in bytes that they rarely exceed together."""
 
 
 class Layout(ABC):
-    """Cells and chunks have the axes of `inner`, so that a chunk is always in C order."""
+    """How one array is stored. Cells and chunks have the axes of `inner`, so that a chunk is always in C order."""
 
     spec: Spec
     codec: ChunkCodec
     sharding: Sharding | None = None
     metadata_key: str
     encoding: str
-    """Equal for two layouts if each reads the other's objects correctly."""
+    """Text that is equal for two layouts if each reads the other's objects correctly."""
     settings: str = ""
     """A hash of the codecs' settings, if those may decide what a chunk's bytes mean. `encoding` lacks them."""
     keeps_fill: bool = False
@@ -82,25 +88,25 @@ class Layout(ABC):
     is_reversed: bool = False
     """Whether the first axis is the one that changes fastest in a chunk."""
     path: str = ""
-    """From the folder with the metadata to the one with the chunks."""
+    """The relative path from the folder with the metadata to the folder with the chunks."""
     resizable: bool = True
     read_only: str = ""
     """Why its chunks cannot be written, if they cannot."""
 
     @abstractmethod
     def key(self, cell: Index) -> str:
-        """Of the chunk or shard at `cell`."""
+        """The key of the chunk or shard at `cell`."""
 
     @abstractmethod
     def reshape(self, document: Document, shape: Index) -> None:
         """Change the shape in the metadata."""
 
     def codec_at(self, cell: Index) -> ChunkCodec:
-        """For the chunk at `cell`."""
+        """The codec for the chunk at `cell`."""
         return self.codec
 
     def objects(self, store: Store) -> Store:
-        """The array's folder, as its chunks are read and written."""
+        """The store through which the chunks of the array in `store` are read and written."""
         return store
 
     def home(self, store: Store) -> Store:
@@ -122,7 +128,7 @@ class Layout(ABC):
 
 @contextmanager
 def parsing(url: str, way_out: str = "restore it from a copy") -> Iterator[None]:
-    """Whatever goes wrong in here is the fault of the metadata."""
+    """Report any exception inside this block as damaged metadata at `url`."""
     try:
         yield
     except ArrayflowError as error:

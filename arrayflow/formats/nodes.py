@@ -100,7 +100,7 @@ def redescribe(key: str, new: Document, stored: Document) -> None:
 
 
 def new_group(format: str) -> dict[str, Document]:
-    """A precomputed volume has none: its first scale brings the `info`."""
+    """The metadata of a new group, by key. A precomputed volume has none: its first scale creates the `info`."""
     groups: dict[str, dict[str, Document]] = {
         "zarr3": {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": {}}},
         "zarr2": {".zgroup": {"zarr_format": 2}},

@@ -22,7 +22,7 @@ class Placement(NamedTuple):
 
 
 def record(spec: Spec) -> Document:
-    """It has whatever is not at its default."""
+    """The record for an array. It lists only the fields that differ from their defaults."""
     plain, frame = Frame.plain(len(spec.shape)), spec.frame
     fields = {
         "dims": any(frame.dims) and frame.dims,

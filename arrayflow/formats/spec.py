@@ -22,7 +22,7 @@ MAX_CHUNK_BYTES = 2**31 - 2**24  # The compressors count in 32 bits.
 
 
 class Hashing(NamedTuple):
-    """How precomputed deals chunks out to shards."""
+    """How sharded precomputed assigns chunks to shards."""
 
     hash: str
     preshift_bits: int
@@ -50,13 +50,15 @@ class Spec:
     frame: Frame
     kind: str = "image"
     hashing: Hashing | None = None
-    """For shards that are no boxes. `shards` is then the largest box that always lies in one."""
+    """Set for hash-sharded precomputed, where one shard holds chunks from all over the volume. `shards` is then the
+    largest box that always lies inside one shard.
+    """
     declares_fill: bool = True
     """False for Zarr v2's fill value of null, which xarray needs of a variable that has no missing values."""
     keeps_chunks: bool = False
-    """For a source in a format that is not written: whether its chunks are worth passing on to a copy."""
+    """For a source in a format that arrayflow only reads: whether a copy should inherit its chunk shape."""
     is_revised: bool = False
-    """Whether the first release read this source otherwise, so that what it made of it may need repair."""
+    """Whether the first release read this source differently, so that outputs which it made may need repair."""
 
     @classmethod
     def plain(cls, format: str, shape: Index, dtype: np.dtype[Any], chunks: Index, frame: Frame) -> Spec:
@@ -109,7 +111,7 @@ class Spec:
         return np.full(shape, self.fill_value, self.dtype)
 
     def all_fill(self, shape: Index) -> NDArray[Any]:
-        """Like `filled`, but read-only and in no memory. A write knows at a glance that there is nothing to store."""
+        """Like `filled`, but a read-only broadcast of one value. A write sees at once that it need store nothing."""
         return np.broadcast_to(self.filled(()), shape)
 
     def is_fill(self, data: NDArray[Any]) -> bool:

@@ -14,14 +14,14 @@ from arrayflow.errors import CorruptDataError
 from arrayflow.formats.bytecodecs import Zstd
 
 Header = NDArray[np.int64]
-"""A row for each sample."""
+"""A chunk's header, with a row for each sample. Its columns are named below."""
 START, STOP, CHECK, ENCODING, RANK, SHAPE = range(6)
 
 MOST_SAMPLES = 2**16
 ZSTD = Zstd(1, False)
 
 _MAGIC = b"afs1"
-_PREFIX = struct.Struct("<4sIIII")  # and then the bytes of the table, its checksum, its rows and its columns
+_PREFIX = struct.Struct("<4sIIII")  # the magic, then the header's size in bytes, checksum, rows and columns
 _MOST_WIDTH = 64
 
 
@@ -73,7 +73,7 @@ def parse_header(data: bytes, url: str) -> Header:
 
 
 def sample_of(entry: list[int], data: bytes, url: str) -> Sample:
-    """From its row of the header, and its bytes."""
+    """Make a Sample from its row of the header and its bytes, and check its checksum."""
     if check_of(data) != entry[CHECK]:
         raise damaged(url)
     return Sample(entry[ENCODING], tuple(entry[SHAPE : SHAPE + entry[RANK]]), data)
@@ -84,7 +84,7 @@ def unpack(data: bytes, url: str) -> list[Sample]:
 
 
 def shuffled(table: NDArray[np.int64]) -> bytes:
-    """Column by column, and in each the bytes of one weight together, so that most are long runs of zeros."""
+    """The table's bytes column by column, and in each column by significance, so that most are long runs of zeros."""
     return table.astype("<i8", order="C").view(np.uint8).T.tobytes()
 
 

@@ -168,7 +168,7 @@ class Column:
         return values[0] if is_whole(key) else values
 
     def _frames(self, row: int, key: tuple[Any, ...]) -> Any:
-        """Of a video that is in a chunk. A part of a sample cannot be held against its checksum."""
+        """Read frames of a video that is stored in a chunk, by ranges. The sample's checksum cannot verify those."""
         draft, rows = self._table._draft, self._table._rows(row)
         track, objects = draft.tracks[self.name][DATA], draft.codec.objects
         (run,) = track.index.locate(rows, objects).tolist()
@@ -183,7 +183,7 @@ class Column:
 
 
 class Group:
-    """The columns whose names start alike."""
+    """The columns whose names have one prefix, such as "meta/"."""
 
     def __init__(self, table: Table, prefix: str) -> None:
         self._table, self._prefix = table, prefix

@@ -1,4 +1,4 @@
-"""A commit that finds that its branch has moved goes on top of the others, unless it touches what they did."""
+"""Commits to a branch. If the branch has moved, the commit is rebased, unless it touches what the others changed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from arrayflow.stores import retry
 
 
 def land(history: History, branch: str, base: Commit, mine: Commit, is_sparse: bool, tried: set[str]) -> Commit:
-    """`tried` collects the versions that were offered: with a lost reply, one of them may have landed after all."""
+    """Make `mine`, which was drafted on `base`, the head of the branch, and return it as it was committed.
+
+    `tried` collects the versions that were offered. After a lost reply, one of them may have landed after all.
+    """
     for _ in retry.attempts():
         head, expected = history.head(branch)
         others = list(itertools.takewhile(lambda each: each.version != base.version, history.ancestors(head)))
@@ -73,7 +76,7 @@ def _rebased(base: Commit, mine: Commit, head: Commit, others: list[Commit], obj
 
 
 def _carried(mine: Index, theirs: Index, edits: Spans, base: Commit, head: Commit, objects: Objects) -> Index:
-    """Their index, with my edited rows, and my new ones after theirs."""
+    """Their index, with my edited rows applied to it, and my new rows after theirs."""
     rows = np.fromiter(itertools.chain(*itertools.starmap(range, edits)), np.int64)
     edited, added = mine.locate(rows, objects), np.concatenate([NO_RUNS, *mine.between(base.rows, END, objects)])
     edited[:, COUNT] = 1  # A cell that was emptied counts too.

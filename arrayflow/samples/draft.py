@@ -1,4 +1,4 @@
-"""The changes since a commit. A row goes in whole or not at all."""
+"""A table's changes since its last commit. A row is added whole or not at all."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Draft:
         self.tracks: dict[str, dict[str, Track]] = {}
         self._sizes: dict[str, int] = {}
         self._edited: dict[str, set[int]] = {}
-        self.is_sparse = False  # whether new rows were given their numbers, so that they cannot move
+        self.is_sparse = False  # whether rows were assigned past the end, so that a rebase cannot renumber them
         for name, column in base._columns.items():
             self._adopt(name, column)
         self.is_changed = False
@@ -46,7 +46,7 @@ class Draft:
             raise ConfigError(f"the table has no column {name!r}; {suggest(name, list(self.fields)[:50])}")
 
     def put(self, row: int, values: Mapping[str, Any], called: str | None = None) -> None:
-        """None empties a cell. Errors say that the row is `called` so."""
+        """Set cells of one row, where None empties a cell. `called` is a name for the row in error messages."""
         encoded: dict[str, tuple[dict[str, Sample], Field]] = {}
         for name, value in values.items():
             try:
@@ -74,7 +74,7 @@ class Draft:
         self.rows, self.is_changed = max(self.rows, row + 1), True
 
     def frozen(self, message: str = "") -> Commit:
-        """All that waits is written into chunks."""
+        """Write all waiting samples into chunks, and return the draft as a commit that is not published yet."""
         columns = {}
         for name, tracks in self.tracks.items():
             for track in tracks.values():

@@ -1,6 +1,7 @@
-"""From rows to chunks. An index has a run for each stretch of rows that lie together in a chunk.
+"""Maps rows to chunks. An index has a **run** for each stretch of rows that lie together in one chunk.
 
-It is an immutable list of pages, so a commit writes only those that have changed, and a reader fetches only its own.
+An index is an immutable list of pages. So a commit writes only the pages that have changed, and a reader fetches only
+the pages that it needs.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from arrayflow.samples.chunks import damaged, shuffled, unshuffled
 from arrayflow.samples.objects import Objects
 
 Runs = NDArray[np.int64]
-"""In the order of their rows. A chunk is known by its writer and a serial number, and writer 0 is no chunk."""
+"""A table of runs, sorted by row. A chunk is identified by its WRITER and SERIAL. Writer 0 means empty cells."""
 ROW, COUNT, WRITER, SERIAL, FIRST = range(5)
 
 NO_RUNS: Runs = np.zeros((0, 5), np.int64)
@@ -30,10 +31,10 @@ _ZSTD = Zstd(3, False)
 
 
 class Page(NamedTuple):
-    start: int  # It has the rows from here to the next page's.
+    start: int  # The page covers the rows from here to the start of the next page.
     name: str
     length: int
-    runs: Runs | None = None  # until it is stored
+    runs: Runs | None = None  # held in memory until the page is stored
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -41,7 +42,7 @@ class Index:
     pages: tuple[Page, ...] = ()
 
     def locate(self, rows: NDArray[np.int64], objects: Objects) -> Runs:
-        """For each of the sorted rows, a run of that one."""
+        """For each of the sorted `rows`, a run that covers just that row."""
         found = np.zeros((len(rows), 5), np.int64)
         ends = np.searchsorted(rows, [*(page.start for page in self.pages), END])
         for number in np.flatnonzero(np.diff(ends)):
@@ -54,7 +55,7 @@ class Index:
         return (_clipped(_runs(page, objects), start, stop) for page in self.pages[first:] if page.start < stop)
 
     def changed(self, new: Runs, objects: Objects) -> Index:
-        """With these runs in place of what it has for their rows."""
+        """A new index, in which the `new` runs replace whatever this one has for their rows."""
         old, pages = self.pages or (Page(0, "", 0, NO_RUNS),), []
         for page, stop in zip(old, [*(page.start for page in old[1:]), END], strict=True):
             if not len(own := _clipped(new, page.start, stop)):
@@ -86,7 +87,7 @@ def chunk_key(writer: int, serial: int) -> str:
 
 
 def joined(runs: Runs) -> Runs:
-    """With neighbours that continue each other made one."""
+    """The runs, with each pair of neighbours that continue each other merged into one."""
     before, after = runs[:-1], runs[1:]
     follows = (before[:, ROW] + before[:, COUNT] == after[:, ROW]) & (before[:, WRITER] == after[:, WRITER])
     continues = (before[:, SERIAL] == after[:, SERIAL]) & (before[:, FIRST] + before[:, COUNT] == after[:, FIRST])
@@ -97,7 +98,10 @@ def joined(runs: Runs) -> Runs:
 
 
 def encode_page(runs: Runs) -> bytes:
-    """Only the counts take room: the rest are differences from the run before, which are mostly the same."""
+    """Compress a page. Rows, writers and serials are stored as differences from the run before.
+
+    Those differences are mostly equal, so little more than the counts takes room.
+    """
     table = runs.copy()
     table[1:, ROW] -= runs[:-1, ROW] + runs[:-1, COUNT]
     table[1:, WRITER:FIRST] -= runs[:-1, WRITER:FIRST]

@@ -1,4 +1,4 @@
-"""A table's objects. All but its branches are written once, so what is cached of them is never out of date."""
+"""Reads and writes a table's stored objects. Only branches ever change, so a cached object is never out of date."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from arrayflow.identity.encoding import digest
 from arrayflow.samples import chunks
 from arrayflow.stores import ABSENT, Store
 
-_FIRST_BYTES = 2**12  # of a chunk, which mostly hold its header
+_FIRST_BYTES = 2**12  # the first read of a chunk, which usually covers its whole header
 
 
 @dataclass(frozen=True, slots=True)
 class Objects:
     store: Store
-    cache: Cache | None = None  # the user's, which takes whole chunks
+    cache: Cache | None = None  # the user's cache, which holds whole chunks
     trace: Trace | None = None  # of a task that writes
     _tables: Cache = field(default_factory=lambda: Cache("64MiB"))  # headers, and pages of indexes
 

@@ -1,6 +1,7 @@
-"""The order of a stream, as windows of rows that are fetched together.
+"""The order of a stream, as **windows** of rows that are fetched together.
 
-A shuffle deals out pieces, which are rows that lie together and so take one request, and then mixes each window.
+A shuffle first permutes **pieces**, which are consecutive rows that one request can fetch. It then mixes all the rows
+within each window.
 """
 
 from __future__ import annotations
@@ -24,20 +25,20 @@ class Ordering:
         return range(rank * self.count // world, (rank + 1) * self.count // world)
 
     def windows(self, share: range, unit: int, worker: int, workers: int, start: int) -> Iterator[Rows]:
-        """One worker's places in the table or its selection.
+        """The positions, in the table or its selection, of the rows in each of one worker's windows.
 
-        A loader takes `unit` rows from each worker in turn, and `start` rows have been taken that way.
+        A data loader takes `unit` rows from each worker in turn, and has already taken `start` rows that way.
         """
         if self.seed is None:
             yield from self._in_turns(share[start:], unit, worker, workers)
             return
-        # After a resume the loader starts with its first worker, which takes the part of the one whose turn it was.
+        # A resumed loader starts with its first worker, so that one takes over from the worker whose turn it was.
         taken, units = start // unit, -(-len(share) // unit)
         role = (worker + taken) % workers
         first, own = role * (units // workers) + min(role, units % workers), len(range(role, units, workers))
         skip = len(range(role, taken, workers)) * unit + start % unit
         mine, pieces = share[first * unit : (first + own) * unit], self._permutation(-(-self.count // self.piece))
-        # Of equal length, so that the last is no worse mixed.
+        # Make the windows equally long, so that the last one is mixed as well as the others.
         size = max(-(-len(mine) // max(-(-len(mine) // self.window), 1)), 1)
         short = int(pieces.argmax()) if len(pieces) else 0  # the place of the table's last piece
         for at in range(skip // size * size, len(mine), size):
@@ -53,5 +54,5 @@ class Ordering:
             yield share.start + places[places // unit % workers == worker]
 
     def _permutation(self, count: int, salt: int = 0) -> Rows:
-        """From the generator's raw bits, which NumPy promises not to change."""
+        """A random permutation, made from the generator's raw bits because NumPy promises not to change those."""
         return np.argsort(np.random.PCG64([salt, self.seed or 0]).random_raw(count), kind="stable")

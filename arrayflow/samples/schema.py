@@ -61,11 +61,11 @@ class Field:
 
     @property
     def tracks(self) -> tuple[str, ...]:
-        """The values, and the hidden columns beside them."""
+        """The names of the column's tracks: one for its samples, and hidden ones for shapes and thumbnails."""
         return DATA, *[SHAPES] * (self.kind != "text"), *[THUMBNAILS] * bool(self.thumbnails)
 
     def admitted(self, value: Any) -> tuple[NDArray[Any], Field]:
-        """The value as it is stored, and the field after it."""
+        """Check a sample. Returns it as it will be stored, and the field with any dtype or rank that it settles."""
         if self.class_names and (
             isinstance(value, str) or (isinstance(value, list | tuple) and value and isinstance(value[0], str))
         ):
@@ -104,7 +104,7 @@ class Field:
         return self if self.dtype and ndim == self.ndim else replace(self, dtype=dtype.name, ndim=ndim)
 
     def united(self, other: Field) -> Field | None:
-        """Of one column that two writers may have settled; None if they disagree."""
+        """Merge two writers' descriptions of one column. None if they settled its dtype or rank differently."""
         ours, theirs = (
             replace(a, dtype=a.dtype or b.dtype, ndim=b.ndim if a.ndim is None else a.ndim, id=self.id)
             for a, b in ((self, other), (other, self))
@@ -140,7 +140,7 @@ def check_names(names: list[str]) -> None:
 
 
 def flattened(row: Any, prefix: str = "") -> dict[str, Any]:
-    """A row may have a dict for a group."""
+    """The row with each nested dict, which stands for a group, turned into names such as "group/column"."""
     if not isinstance(row, Mapping) or prefix.count("/") > 32:
         raise ConfigError(f"a row is a dict by column name, not this {type(row).__name__}")
     found: dict[str, Any] = {}

@@ -78,7 +78,7 @@ class Stream:
         self._columns, self._codec = {name: commit._columns[name] for name in names}, codec
         self._order, self._shuffle = order, shuffle
         self._batch = None if batch is None else whole_numbers("batch", [batch], 1)[0]
-        # By all columns, so that the order is the same for any of them.
+        # Count the bytes of all columns, so that the order does not depend on which columns are read.
         self._row_bytes = 1 + sum(each.size // max(commit.rows, 1) + _CELL_BYTES for each in commit._columns.values())
         self._window_bytes = parse_bytes("buffer", buffer) // 2
         self._count = commit.rows if order is None else len(order)
@@ -148,7 +148,7 @@ class Stream:
                 start += len(group)
 
     def _grouped(self, rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
-        """By their size once they are decoded."""
+        """Group rows for the decoding threads, up to about `most` bytes of decoded samples in each group."""
         itemsizes = [np.dtype(each.field.dtype).itemsize for each in self._columns.values()]
         group, size = list[Row](), 0
         for row in rows:

@@ -1,4 +1,4 @@
-"""One column's samples, or those of a hidden column beside it: reading many at once, and writing them into chunks."""
+"""Reads and writes **tracks**. A column has one track for its samples, and hidden ones for shapes and thumbnails."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from arrayflow.stores.lanes import each_result, for_each
 
 Rows = NDArray[np.int64]
 
-_GAP_BYTES = 2**15  # So much is read and dropped, to spare a request.
+_GAP_BYTES = 2**15  # A gap of up to this size between two samples is read and dropped, to spare a request.
 
 
 def fetch(indexes: Sequence[Index], rows: Rows, objects: Objects) -> list[list[Sample | None]]:
@@ -59,7 +59,7 @@ def fetch(indexes: Sequence[Index], rows: Rows, objects: Objects) -> list[list[S
 
 
 class Track:
-    """Samples wait here until they fill a chunk. That is written at once, and counts when a commit names it."""
+    """Collects samples until they fill a chunk. The chunk is written at once, but is visible only after a commit."""
 
     def __init__(self, index: Index, objects: Objects, sizes: tuple[int, int]) -> None:
         self.index, self._objects, self._sizes = index, objects, sizes
@@ -74,14 +74,14 @@ class Track:
             self.flush()
 
     def put(self, row: int, sample: Sample | None) -> None:
-        """It cannot fail."""
+        """Add a sample to those that wait. This cannot fail, so a row goes into all of its tracks or into none."""
         replaced, self.waiting[row] = self.waiting.get(row), sample
         self._bytes += (len(sample.data) if sample else 0) - (len(replaced.data) if replaced else 0)
 
     def flush(self) -> None:
         if not self.waiting:
             return
-        if self._process != os.getpid():  # A fork must not go on under its parent's name.
+        if self._process != os.getpid():  # A forked child must not write chunks under its parent's writer id.
             self._writer, self._process = secrets.randbelow(END - 1) + 1, os.getpid()
         rows, self._serial = sorted(self.waiting), self._serial + 1
         present = np.array([self.waiting[row] is not None for row in rows])
@@ -94,7 +94,7 @@ class Track:
         self.index, self.waiting, self._bytes = self.index.changed(joined(runs), self._objects), {}, 0
 
     def compact(self) -> None:
-        """Write again each stretch of two runs or more whose chunks are small or partly replaced."""
+        """Rewrite each stretch of two or more runs whose chunks are small or partly replaced."""
         self.flush()
         old = self.index
         for is_good, stretch in itertools.groupby(self._judged(old), lambda each: each[0]):
