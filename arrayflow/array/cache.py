@@ -1,7 +1,8 @@
-"""Decoded chunks that are kept, in memory and perhaps on a local disk, each with the version that it came from."""
+"""The cache of decoded chunks, in memory and optionally on a local disk, and the reads that go through it."""
 
 from __future__ import annotations
 
+import math
 import numbers
 import os
 import threading
@@ -12,26 +13,35 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.patches import as_slices
 from arrayflow.array.spill import Spill
-from arrayflow.errors import ConfigError
+from arrayflow.array.strips import Piece, pieces
+from arrayflow.array.trace import CHANGED, Trace
+from arrayflow.errors import ConfigError, ConflictError
+from arrayflow.geometry import Box, Grid, Index, Ranges
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
-from arrayflow.stores import Version
+from arrayflow.identity.encoding import digest
+from arrayflow.stores import Version, retry
+from arrayflow.stores.lanes import for_each
 from arrayflow.system import clock, on_fork
 
 if TYPE_CHECKING:
     from arrayflow.array.volume import Volume
 
-_ENTRY_BYTES = 512
+_ENTRY_BYTES, _LEAST_BYTES = 512, 2**18
 _caches: weakref.WeakValueDictionary[str, Cache] = weakref.WeakValueDictionary()
 
 
 class Kept(NamedTuple):
+    """A cached chunk, with the version of the stored object that it came from."""
+
     values: NDArray[Any]
     version: Version
-    checked: float  # a time at or after which that was the object's version
-    checksum: str = ""  # of the read that gave the values, unless they came from the cache on disk
+    checked: float  # the version was confirmed at or after this time
+    checksum: str = ""  # noted by the read that gave the values; empty if they came from the cache on disk
 
     @property
     def size(self) -> int:
@@ -41,20 +51,30 @@ class Kept(NamedTuple):
 
 
 class Cache:
-    """For `cache=`. Arrays that are given one Cache share it, and each worker process has its own.
+    """A cache of decoded chunks, to pass as `cache=` to `af.open`, `af.create` or `af.samples.open`.
+
+    Arrays that are given the same Cache share it. Each worker process has a copy of its own.
 
     Args:
-        size: the most memory that it takes. The least recently used chunks go first.
-        staleness: for how many seconds a chunk is used without asking whether it has changed.
-        disk: a local folder that keeps the chunks of remote stores, for other processes too.
-        disk_size: the most that the folder takes.
+        size: The most memory that it takes, in bytes or as text such as "1GiB". The least recently used chunks are
+            dropped first.
+        staleness: For how many seconds a chunk is used without asking the store whether it has changed.
+        disk: A local folder in which to keep the chunks of remote stores. Other processes can use it too.
+        disk_size: The most space that the folder takes.
+
+    Example:
+        >>> af.create("a.zarr", 4, dtype="uint8")[...] = 7
+        >>> cache = af.Cache("64MiB", staleness=60)
+        >>> a = af.open("a.zarr", cache=cache)
+        >>> a[:2].read().tolist(), a[2:].read().tolist()  # The second read finds the chunk in the cache.
+        ([7, 7], [7, 7])
     """
 
     _size: int
     _held: int
     _staleness: float
     _spill: Spill | None
-    _name: str  # by which its copies in another process find each other
+    _name: str  # unique, so that all unpickled copies in one process become the same Cache
 
     def __init__(
         self,
@@ -77,8 +97,8 @@ class Cache:
     def __reduce__(self) -> tuple[object, ...]:
         return _restore, (self._name, self._size, self._staleness, self._spill)
 
-    def doubt(self, volume: Volume) -> None:
-        """Have the array's chunks checked before their next use, whatever the staleness allows."""
+    def _doubt(self, volume: Volume) -> None:
+        """Make the next read of each of the array's chunks check its version, whatever `staleness` allows."""
         self._doubted[volume.identity] = clock()
 
     def _trusted_since(self, volume: Volume) -> float:
@@ -102,7 +122,10 @@ class Cache:
 
     @contextmanager
     def _turn(self, name: Hashable) -> Iterator[list[Kept]]:
-        """One reader of a chunk at a time. The list hands its result to those who wait, even if it is too large."""
+        """Let one thread at a time read a chunk.
+
+        The thread puts the chunk in the yielded list, so that those who wait get it even if it is too large to cache.
+        """
         with self._lock:
             turn = self._turns.setdefault(name, _Turn())
         with turn.lock:
@@ -123,6 +146,95 @@ class _Turn:
 
 def as_cache(value: Cache | int | str | None) -> Cache | None:
     return value if value is None or isinstance(value, Cache) else Cache(value)
+
+
+def read_cached(volume: Volume, cache: Cache, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    for attempt in retry.attempts():
+        since = clock() if attempt or trace.needs_latest else cache._trusted_since(volume)
+        seen = _Read(volume, cache, trace, since).run(ranges, out)
+        if CHANGED not in seen.seen[volume.identity].values():  # If not, a shard was seen at two versions.
+            return trace.take(seen)
+    raise ConflictError(f"{volume.url} kept changing while it was read; read it when writers pause")
+
+
+class _Read:
+    def __init__(self, volume: Volume, cache: Cache, trace: Trace, since: float) -> None:
+        self._volume, self._cache, self._trace, self._since = volume, cache, trace, since
+        store = volume.store
+        self._lanes = store.read_lanes if store else 1
+        self._grid = Grid.over(Box.of(volume.spec.shape), _cell(volume))
+        self._array = volume.identity, store and store.service, volume.encoding, str(volume.spec.dtype)
+        self._spill = cache._spill if self._lanes > 1 and volume.spec.dtype.kind not in "OT" else None
+        self._versions: dict[str, Version] = {}  # the objects' versions, looked up at `_started` or later
+        self._started = clock()
+
+    def run(self, ranges: Ranges, out: NDArray[Any]) -> Trace:
+        volume, seen = self._volume, self._trace.helper()
+        parts = []
+        for piece in pieces(ranges, self._grid.cell)[1]:
+            box = self._grid.box(piece.cell)
+            own = tuple(map(range, box.start, box.stop))
+            parts.append((piece, own, next(iter(volume.keys(own)))))
+        found = ((key, self._cache._get((self._array, own))) for _, own, key in parts)
+        if doubtful := {key for key, kept in found if kept and kept.checked < self._since}:
+            volume.confirm(ranges, self._trace)
+            self._versions = volume.versions(doubtful)
+
+        def read(part: tuple[Piece, Ranges, str]) -> None:
+            piece, own, key = part
+            with self._cache._turn((self._array, own)) as handed:
+                handed[:] = [kept := self._current(own, key, ranges, handed)]
+            out[piece.places] = kept.values[as_slices(piece.ranges)]
+            seen.saw(volume.identity, {key: kept.version}, {key: kept.checksum} if seen.takes_checksums else {})
+
+        for_each(read, parts, self._trace.lanes(self._lanes, len(parts), volume.read_overhead))
+        return seen
+
+    def _current(self, own: Ranges, key: str, wanted: Ranges, handed: list[Kept]) -> Kept:
+        name = self._array, own
+        kept = self._cache._get(name) or next(iter(handed), None) or self._from_disk(own)
+        if kept and kept.checked >= self._since:
+            return kept
+        if kept and key not in self._versions:
+            self._volume.confirm(wanted, self._trace)
+            self._versions |= self._volume.versions([key])
+        if kept and kept.version == self._versions[key]:
+            kept = kept._replace(checked=self._started)
+        else:
+            self._volume.confirm(wanted, self._trace)
+            kept = self._load(own, key)
+            if self._spill and kept.version:
+                self._spill.put(digest(name), kept.version, kept.values.tobytes(self._volume.order))
+        self._cache._put(name, kept)
+        return kept
+
+    def _from_disk(self, own: Ranges) -> Kept | None:
+        if not self._spill or not (found := self._spill.get(digest((self._array, own)))):
+            return None
+        values = np.frombuffer(found[1], self._volume.spec.dtype).reshape(
+            tuple(map(len, own)), order=self._volume.order
+        )
+        return Kept(values, found[0], -math.inf)
+
+    def _load(self, own: Ranges, key: str) -> Kept:
+        volume, trace, started = self._volume, Trace(threads=1), clock()
+        trace.aliases = {}  # A task may come to use this chunk, and need its checksum.
+        self._trace.check()
+        # The wanted elements are known to be inside the array, though the chunk may reach past its end.
+        trace.shapes[volume] = volume.spec.shape
+        volume.load(own, values := np.empty(tuple(map(len, own)), volume.spec.dtype, volume.order), trace)
+        self._trace.count("bytes_read", trace.counts["bytes_read"])
+        version, noted = trace.seen[volume.identity][key], trace.checksums[volume.identity].get(key, "")
+        return Kept(values if version else volume.spec.all_fill(values.shape), version, started, noted)
+
+
+def _cell(volume: Volume) -> Index:
+    """The shape of one cache entry: a chunk, or several chunks of a source file whose chunks are only rows."""
+    spec, cell = volume.spec, list(volume.spec.chunks)
+    for axis in volume.axes_in_a_file:
+        fitting = _LEAST_BYTES // (math.prod(cell) * spec.dtype.itemsize)
+        cell[axis] *= max(min(fitting, -(-spec.shape[axis] // cell[axis])), 1)
+    return tuple(cell)
 
 
 def _restore(name: str, size: int, staleness: float, spill: Spill | None) -> Cache:

@@ -46,13 +46,42 @@ def create(
 ) -> Array:
     """Create an array that holds only its fill value, and open it for writing.
 
+    A keyword that has a value for each axis takes one value for all axes, a sequence, or a dict by axis name.
+
     Args:
-        like: an array whose shape, dtype, storage and coordinates are the defaults.
-        overwrite: whether to delete whatever is at `url`.
-        durable: whether a write is synced to disk before it returns.
-        cache: as for `af.open`.
-        options: dtype, chunks, shards, sharding, format, compression, fill_value, dims, origin, voxel_size, units,
-            translation and kind.
+        url: A path or URL for the new array.
+        shape: The number of elements along each axis. It is needed unless `like` is given.
+        like: An Array, or its path, whose shape, dtype, storage and coordinates are the defaults.
+        attrs: Attributes to store with the array. They must be valid JSON.
+        overwrite: Whether to delete whatever is at `url`.
+        durable: Whether a write is synced to disk before it returns.
+        cache: A size such as "1GiB" for the chunks to keep in memory, or an `af.Cache`.
+        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
+        **options: How the array is stored, and where it lies in space:
+
+            - `dtype`: needed unless `like` is given.
+            - `chunks`: the shape of a chunk, with -1 for a whole axis. By default near-cubes of up to 1 MiB.
+            - `shards`: the shape of a stored object that holds many chunks. By default there are no shards.
+            - `sharding`: precomputed's own sharding settings, in place of `shards`.
+            - `format`: "zarr3", "zarr2", "n5" or "precomputed". By default it follows the path, or is "zarr3".
+            - `compression`: such as "zstd:1", which is the default for Zarr, "gzip:5", "blosc" or None.
+            - `fill_value`: the value of the elements that have not been written; 0 by default.
+            - `dims`, `units`: the name and the physical unit of each axis.
+            - `origin`: the absolute index of the first element.
+            - `voxel_size`, `translation`: absolute index `i` lies at `translation + i * voxel_size`.
+            - `kind`: "image", or "labels", which are downsampled by their mode.
+
+    Returns:
+        The new Array, which is writable.
+
+    Raises:
+        ExistsError: Something is already stored at `url`, and `overwrite` is False.
+
+    Example:
+        >>> a = af.create("a.zarr", (100, 200), dtype="uint8", chunks=32, dims=("y", "x"))
+        >>> a[:10] = 7
+        >>> af.create("b.zarr", like=a, dtype="float32").chunks
+        (32, 32)
     """
     known = [*SpecOptions.__annotations__, "shape", "like", "attrs", "overwrite", "durable", "cache", "storage_options"]
     check_keywords("af.create", options, known)
@@ -79,7 +108,10 @@ def create(
 
 
 def erase(store: Store) -> None:
-    """Delete an array or an image. Metadata goes first, or a kill would leave an array whose holes read as fill."""
+    """Delete an array or an image.
+
+    The metadata goes first. Otherwise a kill could leave an array whose deleted chunks read as fill.
+    """
     store.check_removable()
     names = store.names()
     is_group = False
@@ -150,7 +182,7 @@ def create_groups(store: Store, format: str) -> None:
 
 
 def put_documents(store: Store, documents: Mapping[str, bytes]) -> None:
-    """The last document decides a race."""
+    """Create the metadata documents in order. Of two racing writers, the one that creates the last document wins."""
     for number, (key, document) in enumerate(documents.items(), 1):
         try:
             store.put(key, document, expect=ABSENT)
@@ -165,7 +197,7 @@ def encoded_group(format: str) -> dict[str, bytes]:
 
 
 def _check_outside(store: Store, folders: list[Store]) -> None:
-    """Of the chunks of any N5 dataset or precomputed volume, whose folders have numbers for names."""
+    """Refuse a place among the chunks of an N5 dataset or a precomputed volume, whose folders are named by numbers."""
     for inner, folder in itertools.pairwise([store, *folders]):
         node = None
         with if_readable():
@@ -187,7 +219,7 @@ def _enclosing(store: Store) -> tuple[list[Store], Node | None]:
     folder = store.parent()
     while folder is not None:
         folders.append(folder)
-        with if_readable():  # What we may not read is not ours to join.
+        with if_readable():  # A group that we may not read is not one that the new array should join.
             if node := read_node(folder, *ZARR_FORMATS):
                 return folders, node
         folder = folder.parent()
@@ -195,7 +227,7 @@ def _enclosing(store: Store) -> tuple[list[Store], Node | None]:
 
 
 def blank_spec(shape: Any, dtype: Any) -> Spec:
-    """For an array that takes after none."""
+    """The spec to start from for an array that inherits from no other."""
     shape = _shape(shape)
     return Spec.plain("new", shape, checked_dtype(dtype), shape, Frame.plain(len(shape)))
 

@@ -1,4 +1,4 @@
-"""Views that lie end to end."""
+"""`af.concatenate` and `af.stack`: views that join other views end to end."""
 
 from __future__ import annotations
 
@@ -28,13 +28,42 @@ from arrayflow.stores import ABSENT, Version
 
 
 def concatenate(arrays: Sequence[Array | NDArray[Any]], axis: int | str = 0) -> Array:
-    """A view of the arrays end to end along `axis`, a number or a name. It has the coordinates of the first."""
+    """Join arrays end to end along an existing axis, without copying them.
+
+    Args:
+        arrays: A list of Arrays or NumPy arrays, whose shapes are equal on all other axes.
+        axis: The axis to join along, by number or name.
+
+    Returns:
+        A lazy view, with NumPy's common dtype and the coordinates of the first array. Writes go to the arrays under it.
+
+    Example:
+        >>> a = af.create("a.zarr", 2, dtype="uint8", fill_value=1)
+        >>> b = af.create("b.zarr", 3, dtype="uint8", fill_value=2)
+        >>> af.concatenate([a, b]).read().tolist()
+        [1, 1, 2, 2, 2]
+    """
     views = _views("concatenate", arrays)
     return _joined(views, find_axis("axis", axis, views[0].frame.dims))
 
 
 def stack(arrays: Sequence[Array | NDArray[Any]], axis: int = 0, *, dim: str | None = None) -> Array:
-    """A view of arrays of one shape along a new axis, which `dim` names."""
+    """Join arrays of one shape along a new axis, without copying them.
+
+    Args:
+        arrays: A list of Arrays or NumPy arrays.
+        axis: The position of the new axis in the result.
+        dim: A name for the new axis.
+
+    Returns:
+        A lazy view, with NumPy's common dtype and the coordinates of the first array. Writes go to the arrays under it.
+
+    Example:
+        >>> days = [af.create(f"day{n}.zarr", (4, 6), dtype="uint8", dims=("y", "x")) for n in range(3)]
+        >>> movie = af.stack(days, dim="time")
+        >>> movie.shape, movie.dims
+        ((3, 4, 6), ('time', 'y', 'x'))
+    """
     views = _views("stack", arrays)
     if len({view.box.shape for view in views}) > 1:
         raise ConfigError(f"stack needs arrays of one shape, but got {_shapes(views)}; slice them to match")
@@ -43,7 +72,11 @@ def stack(arrays: Sequence[Array | NDArray[Any]], axis: int = 0, *, dim: str | N
 
 
 class Joined(DerivedVolume):
-    """Each input is like an object with a version, so adding or replacing one leaves the tasks on the others done."""
+    """A concatenation of views.
+
+    Receipts track each input as if it were a stored object with a version. So after one input is added or replaced, the
+    tasks that read only the others stay done.
+    """
 
     is_join = notes_versions = True
 
@@ -112,7 +145,10 @@ class Joined(DerivedVolume):
             view.update(view.box, functools.partial(change_part, view, places[self.axis].start), own, trace)
 
     def _note(self, keys: list[str], trace: Trace) -> dict[str, str]:
-        """An input's checksum is like its version, with its position among the plan's inputs in place of its URL."""
+        """Record in the trace that these inputs were read, and return their checksums.
+
+        An input's checksum is like its version, but has its position among the plan's inputs in place of its URL.
+        """
         checksums = {
             key: digest(self.inputs[int(key)].volume.meaning(), *self._place(int(key)), aliases=trace.aliases)
             for key in (keys if trace.takes_checksums else ())
@@ -133,7 +169,7 @@ class Joined(DerivedVolume):
             yield view.remap(view.map.index(as_slices(own))), places
 
     def _cut(self, ranges: Ranges) -> Iterator[tuple[int, View, Ranges, tuple[Any, ...]]]:
-        """Each input that `ranges` touch with its number, its indices, and their place among all."""
+        """For each input that `ranges` touch: its number, its view, its indices, and their place in the output."""
         axis, indices, done = self.axis, ranges[self.axis], 0
         while done < len(indices):
             number = bisect.bisect_right(self._ends, indices[done])
@@ -165,7 +201,7 @@ def _joined(views: list[View], axis: int, dim: str | None = None) -> Array:
 
 
 def _flattened(view: View, axis: int) -> Sequence[View]:
-    """So that adding to a concatenation in a loop does not nest."""
+    """The inputs of a whole concatenation along `axis`, or else the view itself. So joins in a loop do not nest."""
     volume = view.volume
     is_whole = isinstance(volume, Joined) and volume.axis == axis and view.map == View.of(volume).map
     return volume.inputs if is_whole and not view.casts else [view]

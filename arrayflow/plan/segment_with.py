@@ -1,4 +1,4 @@
-"""Any instance segmenter, block by block, with the objects that agree in the overlap made one."""
+"""Runs any instance segmenter block by block, and joins the objects that agree where the blocks overlap."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from arrayflow.plan.following import following
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
 from arrayflow.plan.segment import building, faces
+from arrayflow.plan.segment.global_ids import OBJECT_BYTES, Found, GlobalIds
 from arrayflow.plan.segment.merging import Merging, scratch_name
-from arrayflow.plan.segment.numbered import OBJECT_BYTES, Found, Numbered
 from arrayflow.plan.segment.rims import from_rims, rims
 from arrayflow.plan.segment.tables import Column, Numbering, Table
 from arrayflow.runtime.operation import Stage, TaskIO, UserFunctionOp
@@ -32,7 +32,7 @@ from arrayflow.stores import Location
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Painted
 
-_ELEMENT_BYTES = 32  # of the function's labels, and their copies while they are renumbered or matched
+_ELEMENT_BYTES = 32  # for each element: the function's labels, and their copies while they are renumbered or matched
 
 
 @following
@@ -54,17 +54,42 @@ def segment_with(
     version: str | int | None = None,
     **options: Unpack[Options],
 ) -> Plan:
-    """Label each block with `fn`, and give each object one id over the whole array.
+    """Run your own instance segmenter on each block, and give each object one id over the whole array.
 
     Args:
-        fn: gets a block with its halo, which ends at the array's edge, and returns integer labels of that shape,
-            with 0 for no object. Each element keeps what the block that owns it said.
-        halo: about the size of an object. Blocks are not cut along an axis that has none.
-        min_overlap: two objects become one if their intersection over union, where both blocks saw them, is at least
-            this. An object that falls into pieces there may match piece by piece.
-        min_size, ids: as for `segment`.
-        drop_axes: the axes that `fn` gets whole and its labels lack, such as a channel.
-        kwargs, setup, depends_on, resources, version: as for `map_blocks`.
+        fn: Gets a block with its halo, which ends at the array's edge. It returns integer labels of the same shape,
+            with 0 for no object. Each element of the result keeps the label from the block that owns it.
+        source: A path, URL, Array, NumPy array or plan.
+        target: Where to store the labels: a path, a URL or a writable Array.
+        halo: How many more elements `fn` sees on each side: one number, one per axis, or a dict by axis name. Give
+            about the size of an object. Blocks are not cut along an axis that has no halo.
+        min_overlap: Objects of two blocks become one if their intersection over union, where both blocks saw them, is
+            at least this. An object that falls into pieces there may match piece by piece.
+        min_size: Drop the objects with fewer elements than this.
+        ids: "sequential" numbers the objects from 1, in the C order of their first elements. "stable" gives each object
+            1 + the flat index of its first element, so an edit elsewhere never renames it.
+        drop_axes: The axes that `fn` gets whole and that its labels lack, such as a channel.
+        kwargs: More keyword arguments for `fn`.
+        setup: Called once in each worker process, for example to load a model. `fn` gets its result as `state=`.
+        depends_on: Files or folders whose change makes the output stale, such as the model's weights.
+        resources: What each task that calls `fn` needs from its worker, as for `map_blocks`.
+        version: Identifies `fn` and `setup` in place of their fingerprint. Change it to have the blocks labelled again.
+        **options: The keywords of every builder, such as `region`, `mask`, `per`, `block` and `memory`, and those of
+            `af.create` for a new target.
+
+    Returns:
+        A plan. Nothing is written until it runs. The `result` of its report has the number of objects.
+
+    Example:
+        >>> import scipy.ndimage as ndi
+        >>> scan = np.array([[1, 0, 1, 1, 1, 1, 0, 1]], "uint8")
+        >>> def segmenter(block):
+        ...     return ndi.label(block)[0]
+        >>> plan = af.plan.segment_with(segmenter, scan, "labels.zarr", halo=2, chunks=4, block=4)
+        >>> plan.run().result
+        {'objects': 3}
+        >>> plan.output.read().tolist()
+        [[1, 0, 2, 2, 2, 2, 0, 3]]
     """
     files = listed_files(depends_on)
     with Request(segment_with, options, target, source, *files) as request:
@@ -106,8 +131,11 @@ def segment_with(
 
 
 @dataclass(eq=False, kw_only=True)
-class SegmentWith(UserFunctionOp, Numbered):
-    """A part's pieces are the function's objects that reach into it. They are stored, so it is called only once."""
+class SegmentWith(UserFunctionOp, GlobalIds):
+    """A part's pieces are the function's objects that reach into the part.
+
+    They are saved as scratch, so the function is called only once for each part.
+    """
 
     min_overlap: float
 
@@ -124,7 +152,7 @@ class SegmentWith(UserFunctionOp, Numbered):
     def _merging(self, numbering: Numbering, prefix: str = "") -> Merging:
         most = self.budget // (16 * math.prod(Box.of(self.parts.cell).grow(self.halo).shape))
         merging = super()._merging(numbering, prefix)
-        return replace(merging, held=max(min(merging.held, most), 2))  # These tables are thick.
+        return replace(merging, held=max(min(merging.held, most), 2))  # Cache fewer tables: these hold deep rims.
 
     def _find(self, position: Index, io: TaskIO) -> Found:
         from arrayflow.kernels.components import Painted
@@ -139,7 +167,10 @@ class SegmentWith(UserFunctionOp, Numbered):
         return Found(pieces, border)
 
     def _bodies(self, labels: Column, count: int) -> Column:
-        """Where the largest connected part of each object is. The others are specks, which prove no link."""
+        """A mask of the largest connected component of each object. Its other components are specks.
+
+        Specks are left out of the piece-by-piece match, since they are no evidence that two objects are one.
+        """
         from arrayflow.kernels.components import label
 
         split, largest = label(labels, self.joined, self.connectivity), np.zeros(count + 1, np.int64)
@@ -156,7 +187,10 @@ class SegmentWith(UserFunctionOp, Numbered):
         return tuple(2 * n for n in self.halo)
 
     def _objects(self, part: Box, io: TaskIO) -> tuple[Column, Column, Column]:
-        """The labels around the part, from 1 in the order of their first elements in it, and those and their sizes."""
+        """Call the function on a part with its halo, and return the labels, first elements and sizes of its objects.
+
+        The objects are numbered from 1, in the order of their first elements inside the part.
+        """
         from arrayflow.kernels.lookup import number_from
 
         around = self._around(part)
@@ -172,7 +206,7 @@ class SegmentWith(UserFunctionOp, Numbered):
                     values = block[under.within(self._under(around))].squeeze(tuple(self._kept[a] for a in per))
                     found = masked(self._called(values, under, box, io), keep[place], 0)
                     numbered, first, _ = number_from(found, box, box.intersect(part))
-                    labels[place] = np.where(numbered, numbered + count, 0)  # Each index has ids of its own.
+                    labels[place] = np.where(numbered, numbered + count, 0)  # Each `per` index has its own ids.
                     count += len(first)
         return number_from(labels, around, part)
 
@@ -198,7 +232,8 @@ class SegmentWith(UserFunctionOp, Numbered):
         shared = self._around(own.box).intersect(self._around(other.box))
         seen = [from_rims(side.table, self._around(side.box), self._depth, shared) for side in (own, other)]
         a, b = _agreeing(seen[0], seen[1], self.min_overlap)
-        # One block may see as a whole what the other sees as two, because they meet only beyond its halo.
+        # One block may see a single object where the other sees two, because the two meet only beyond its halo. So the
+        # connected components of the objects are matched too.
         bodies = [from_rims(side.table, self._around(side.box), self._depth, shared, "body") for side in (own, other)]
         split = [label(each * body, self.joined, 1) for each, body in zip(seen, bodies, strict=True)]
         painted = [each.paint(np.arange(1, len(each.first) + 1, dtype=np.uint32)) for each in split]
@@ -208,13 +243,13 @@ class SegmentWith(UserFunctionOp, Numbered):
         return faces.unpaired(np.unique(a << 32 | b))
 
     def _part_memory(self, part: Index) -> int:
-        """An object is taken to have four elements or more, on average."""
+        """This assumes that objects have at least four elements on average."""
         around = math.prod(map(min, Box.of(part).grow(self.halo).shape, self.region.shape))
         return around * _ELEMENT_BYTES + math.prod(part) * OBJECT_BYTES // 4
 
 
 def _agreeing(a: Column, b: Column, least: float) -> faces.Pairs:
-    """The labels, less 1, whose intersection over union is at least that."""
+    """The pairs of labels in `a` and `b` whose intersection over union is at least `least`, counted from 0."""
     a, b = a.reshape(-1), b.reshape(-1)
     starts = np.flatnonzero(np.concatenate([[True], (a[1:] != a[:-1]) | (b[1:] != b[:-1])]))
     lengths, a, b = np.diff(starts, append=len(a)), a[starts], b[starts]

@@ -42,7 +42,17 @@ class _Part(NamedTuple):
 
 
 class Stream:
-    """An iterable of rows or batches, which starts anew each time. It is a PyTorch dataset too."""
+    """An iterable of rows or batches, from `Table.stream`. It is also a PyTorch `IterableDataset`.
+
+    Each iteration starts from the beginning, in the same order. `len` gives the number of rows or batches.
+
+    Example:
+        >>> table = af.samples.create("cells", {"image": "image"})
+        >>> table.extend({"image": np.ones((8, 8), "uint8")} for _ in range(5))
+        >>> stream = table.stream(shuffle=True, batch=2, drop_last=True)
+        >>> len(stream), [batch["image"].shape for batch in stream]
+        (2, [(2, 8, 8), (2, 8, 8)])
+    """
 
     def __init__(
         self,
@@ -68,7 +78,7 @@ class Stream:
         self._columns, self._codec = {name: commit._columns[name] for name in names}, codec
         self._order, self._shuffle = order, shuffle
         self._batch = None if batch is None else whole_numbers("batch", [batch], 1)[0]
-        # By all columns, so that the order is the same for any of them.
+        # Count the bytes of all columns, so that the order does not depend on which columns are read.
         self._row_bytes = 1 + sum(each.size // max(commit.rows, 1) + _CELL_BYTES for each in commit._columns.values())
         self._window_bytes = parse_bytes("buffer", buffer) // 2
         self._count = commit.rows if order is None else len(order)
@@ -79,7 +89,10 @@ class Stream:
             self.pytorch()
 
     def pytorch(self) -> Stream:
-        """The stream, known to PyTorch as an IterableDataset. That needs saying only if torch was imported after it."""
+        """Register the stream with PyTorch as an `IterableDataset`, and return it.
+
+        This is needed only if torch was imported after the stream was made.
+        """
         require("torch.utils.data", "frameworks", "A PyTorch dataset").IterableDataset.register(Stream)
         return self
 
@@ -135,7 +148,7 @@ class Stream:
                 start += len(group)
 
     def _grouped(self, rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
-        """By their size once they are decoded."""
+        """Group rows for the decoding threads, up to about `most` bytes of decoded samples in each group."""
         itemsizes = [np.dtype(each.field.dtype).itemsize for each in self._columns.values()]
         group, size = list[Row](), 0
         for row in rows:

@@ -14,21 +14,21 @@ from arrayflow.errors import ConflictError, CorruptDataError
 from arrayflow.stores import retry
 from arrayflow.stores.base import NOTHING, Buffer, Entry, Version
 from arrayflow.stores.bucket import BucketStore, Metadata, Page
-from arrayflow.stores.gcs_link import GcsLink, call
+from arrayflow.stores.connection import BROKEN, BadReply
+from arrayflow.stores.gcs_connection import GcsConnection, call
 from arrayflow.stores.gcs_transfer import check, crc32c, sent_encoding, stored_encoding
 from arrayflow.stores.inflating import ENCODINGS, inflate, inflated
-from arrayflow.stores.link import BROKEN, BadReply
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 
 
 class GcsStore(BucketStore):
-    """An object that is stored with a Content-Encoding shows with its inflated bytes and size."""
+    """For an object that is stored with a Content-Encoding, this store reports the inflated bytes and size."""
 
     scheme = "gs"
     _sorts = True
 
     def __init__(self, location: str, options: Mapping[str, Any]) -> None:
-        super().__init__(GcsLink(options), location)
+        super().__init__(GcsConnection(options), location)
         self.service = str(options.get("endpoint_url") or "")
 
     def head(self, key: str) -> Entry:
@@ -36,7 +36,8 @@ class GcsStore(BucketStore):
             head = super().head(key)
             if not self._encoding(key, head.version):
                 return head
-            # GCS knows only the stored size. An object that does not inflate keeps that, so that it can be replaced.
+            # GCS knows only the stored size. If the object does not inflate, report that size, so that the object can
+            # still be replaced.
             with suppress(CorruptDataError):
                 whole = self._copy(key, head.version)
                 if whole.version != head.version:
@@ -59,7 +60,7 @@ class GcsStore(BucketStore):
     def _download(self, key: str, span: slice | None) -> Entry | int:
         if not self._name(key):
             return 404
-        # A range of an encoded object is cut from a copy, after a look at whether that copy is still current.
+        # A range of an encoded object is cut from an inflated copy, after checking that the copy is still current.
         was_encoded = span is not None and self._encoding(key)
         if not was_encoded or not self._encoding(key, version := self._version(key)):
             found = self._get(key, span)
@@ -70,7 +71,7 @@ class GcsStore(BucketStore):
         return whole._replace(data=whole.data[span or slice(None)])
 
     def _get(self, key: str, span: slice | None) -> Entry | int | Version:
-        """One download. It gives only the version if the reply is a part of a compressed stream."""
+        """Download once. If the reply is only a part of a compressed stream, return just the object's version."""
 
         def request(client: Any) -> Entry | Version:
             # Without this header GCS would inflate the object itself, and its checksum would no longer apply.
@@ -93,10 +94,10 @@ class GcsStore(BucketStore):
             size, data = wanted_part(body, part, span)
             return Entry(version, size, None, data)
 
-        return self._link.send("read", self.locate(key), request, (404, UNSATISFIABLE))
+        return self._connection.send("read", self.locate(key), request, (404, UNSATISFIABLE))
 
     def _copy(self, key: str, version: Version) -> Entry:
-        """All of an encoded object, at `version` or at a later one."""
+        """The whole inflated content of an encoded object, at `version` or at a later one."""
 
         def download() -> Entry:
             found = self._get(key, None)
@@ -111,7 +112,7 @@ class GcsStore(BucketStore):
             inflated.note(self._where(key), str(found["generation"]), (found.get("contentEncoding") or "").lower())
             return str(found["generation"]), int(found["size"]), found.get("metadata") or {}
 
-        found = self._link.send("read", self.locate(key), request, (404,))
+        found = self._connection.send("read", self.locate(key), request, (404,))
         return None if isinstance(found, int) else found
 
     def _upload(self, key: str, data: Buffer, expect: Version, metadata: Metadata) -> Version | None:
@@ -128,7 +129,7 @@ class GcsStore(BucketStore):
             path, query = f"/upload{self._resource()}", {"uploadType": "multipart", "ifGenerationMatch": expect or 0}
             return str(json.loads(call(client, "POST", path, query, {"Content-Type": kind}, body).body)["generation"])
 
-        made = self._link.send("write", self.locate(key), request, (404, 412))
+        made = self._connection.send("write", self.locate(key), request, (404, 412))
         if made == 404 and not expect:
             raise self._no_bucket()
         return None if isinstance(made, int) else made
@@ -137,7 +138,7 @@ class GcsStore(BucketStore):
         def request(client: Any) -> None:
             call(client, "DELETE", self._resource(key), {"ifGenerationMatch": expect})
 
-        return self._link.send("delete", self.locate(key), request, (404, 412)) is None
+        return self._connection.send("delete", self.locate(key), request, (404, 412)) is None
 
     def _page(self, prefix: str, *, size: int, after: str = "", token: str | None = None, flat: bool = True) -> Page:
         query = {
@@ -154,7 +155,7 @@ class GcsStore(BucketStore):
             objects = {item["name"]: str(item["generation"]) for item in found.get("items", ())}
             return Page(objects, found.get("prefixes", []), found.get("nextPageToken"))
 
-        page = self._link.send("list", f"{self._root}/{prefix}", request, (404,))
+        page = self._connection.send("list", f"{self._root}/{prefix}", request, (404,))
         if isinstance(page, int):
             raise self._no_bucket()
         return page

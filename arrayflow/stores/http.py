@@ -16,7 +16,7 @@ from yarl import URL
 from arrayflow.errors import ConfigError, StoreError, UnwritableError
 from arrayflow.stores import gcs_transfer
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
-from arrayflow.stores.link import BROKEN, HOPELESS, BadReply, Link, awaited
+from arrayflow.stores.connection import BROKEN, HOPELESS, BadReply, Connection, awaited
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
 from arrayflow.stores.remote import RemoteStore
 
@@ -25,7 +25,7 @@ _PLAIN = "/:@!$&'()*+,;="
 _GCS_HOST = re.compile(r"(.+\.)?storage\.googleapis\.com")
 
 
-class _HttpLink(Link):
+class _HttpConnection(Connection):
     denied_advice = (
         "check the credentials in the URL or in storage_options={'headers': ...}; "
         "some servers answer this for absent files too"
@@ -57,11 +57,11 @@ class HttpStore(RemoteStore):
         if user or password:
             self._login = {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
         root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}"
-        super().__init__(_HttpLink(options, password, parts.query), root, unquote(parts.path))
+        super().__init__(_HttpConnection(options, password, parts.query), root, unquote(parts.path))
 
     @property
     def identity(self) -> str:
-        """A query may be a credential, or may choose the data."""
+        """The URL with a hash of its query. The query may select the data, but may also be a credential."""
         return f"{self.url}?{xxhash.xxh3_128_hexdigest(self._query.encode())}" if self._query else self.url
 
     def head(self, key: str) -> Entry:
@@ -71,7 +71,7 @@ class HttpStore(RemoteStore):
                 size = None if _is_encoded(reply) else reply.content_length
                 return Entry(version, size) if size is not None and (version := _version(reply, size)) else None
 
-        found = self._link.send("read", self.locate(key), awaited(request), (403, 404, 405, 501))
+        found = self._connection.send("read", self.locate(key), awaited(request), (403, 404, 405, 501))
         if isinstance(found, Entry) or found == 404:
             return found if isinstance(found, Entry) else NOTHING
         # Some servers take no HEAD, or say too little in it. A signed URL is good for one method only.
@@ -80,7 +80,7 @@ class HttpStore(RemoteStore):
         return NOTHING if isinstance(found, int) else found._replace(data=b"")
 
     def walk(self, folder: str = "") -> Iterator[tuple[str, Version]]:
-        """A server lists no folder, so this works on a file only."""
+        """HTTP has no listings, so this finds only a file at exactly that path."""
         if version := self.head(folder).version:
             yield folder, version
 
@@ -105,7 +105,8 @@ class HttpStore(RemoteStore):
                 _check(reply)
                 partial = reply.status == 206
                 if partial and (_is_encoded(reply) or not _version(reply, 0)):
-                    # A part of a compressed file is no use, and a hash needs the whole.
+                    # Fetch the whole file: a part of a compressed one cannot be inflated, and without an ETag or a date
+                    # the version is a hash of all the bytes.
                     if not asked:
                         raise BadReply(HOPELESS, "the server sent a part when asked for the whole")
                     return await fetch(client, {})
@@ -118,7 +119,7 @@ class HttpStore(RemoteStore):
                 return Entry(_version(reply, size) or xxhash.xxh3_128_hexdigest(body), size, None, data)
 
         request = awaited(lambda client: fetch(client, range_header(span)))
-        return self._link.send("read", self.locate(key), request, (404, UNSATISFIABLE))
+        return self._connection.send("read", self.locate(key), request, (404, UNSATISFIABLE))
 
     async def _request(self, client: Any, method: str, key: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
         url = URL(str(URL(self._root).with_path("/")) + quote(self._name(key), _PLAIN) + self._query, encoded=True)
