@@ -17,6 +17,9 @@ import arrayflow.checkpoint
 import arrayflow.dask
 import arrayflow.samples
 import arrayflow.xarray
+from arrayflow.plan import registry
+from arrayflow.plan.jobs.schema import json_schema
+from arrayflow.plan.options import DESCRIPTIONS, own_docstring
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 MODULES = {
@@ -26,15 +29,16 @@ MODULES = {
 }
 HEAD = """# API reference
 
-`make docs` writes this page from the docstrings. `**options` of a builder are the keywords that
-[all plans share](plans.md), with those of `af.create`.
+`make docs` writes this page from the docstrings. `**options` of a builder are the
+[shared options](#shared-options), which [Plans](plans.md) explains.
 """
+SECTIONS = ("Args", "Attributes", "Returns", "Yields", "Raises", "Note", "Examples", "Example")
 
 
 def reference() -> str:
     parts = [HEAD]
     for prefix, module in MODULES.items():
-        parts.append(f"## {prefix}\n")
+        parts += [f"## {prefix}\n", *[_shared_options()] * (module is af.plan)]
         members = {name: getattr(module, name) for name in module.__all__}
         for name, member in sorted(members.items(), key=lambda each: inspect.isclass(each[1])):
             if not inspect.ismodule(member) and not _is_error(member):
@@ -59,7 +63,7 @@ def schema() -> str:
             + f"\n{indent}}}"
         )
 
-    return spelled(af.plan.job_schema(), "") + "\n"
+    return spelled(json_schema(registry.definitions(plugins=False)), "") + "\n"
 
 
 def _is_error(member: object) -> bool:
@@ -96,10 +100,30 @@ def _call(name: str, function: Any) -> str:
 
 
 def _text(member: object) -> str:
-    text, _, arguments = inspect.cleandoc(member.__doc__ or "").partition("Args:\n")
-    text = "" if re.match(r"\w+\(.*\)$", text) else text.strip()  # what a dataclass says of itself
-    items = re.sub(r"(?m)^    (\w[\w, ]*):", r"- `\1`:", arguments).replace("\n        ", "\n  ")
-    return "\n\n".join(filter(None, [text, items.rstrip()])) + "\n"
+    """A Google-style docstring as Markdown."""
+    text = own_docstring(member)
+    if re.match(r"\w+\(.*\)$", text):  # what a dataclass says of itself
+        return "\n"
+    description, *sections = re.split(rf"(?m)^({'|'.join(SECTIONS)}):\n", text)
+    parts = [description.strip()]
+    for title, body in zip(sections[::2], sections[1::2], strict=True):
+        indented, *rest = re.split(r"(?m)^(?=\S)", body, maxsplit=1)  # Plain paragraphs may follow a section.
+        parts += [_section(title, textwrap.dedent(indented).strip()), *map(str.strip, rest)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _section(title: str, body: str) -> str:
+    if title.startswith("Example"):
+        return f"```pycon\n{body}\n```"
+    if title in ("Returns", "Yields", "Note"):
+        return f"**{title}:** {body}"
+    items = re.sub(r"(?m)^([*\w][\w*., ]*):", r"- `\1`:", body).replace("\n    ", "\n  ")
+    return items if title == "Args" else f"**{title}:**\n\n{items}"
+
+
+def _shared_options() -> str:
+    rows = [f"| `{name}` | {text} |" for name, text in DESCRIPTIONS.items()]
+    return "\n".join(["### Shared options\n", "| Keyword | Meaning |", "|---|---|", *rows, ""])
 
 
 GENERATED = {"docs/api.md": reference, "configs/job.schema.json": schema}

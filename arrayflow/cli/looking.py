@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import arrayflow as af
-from arrayflow.cli.flags import Json, StorageOptions, each, parsed, text_option
+from arrayflow.cli.flags import Json, StorageOptions, parsed, text_option
 from arrayflow.cli.output import show
 
 Urls = Annotated[list[str], typer.Argument(metavar="URL...", help="Anything that af.open reads.")]
@@ -41,7 +41,11 @@ def preview(
     storage_options: StorageOptions = None,
 ) -> None:
     """Save a picture of the orthogonal slices through an image, labels, or both."""
-    af.preview(*urls, path=output, at=each("--at", at, int), size=size, storage_options=parsed(storage_options))
+    from arrayflow.cli.values import parse
+    from arrayflow.plan.value_types import value_type
+
+    point = parse("--at", at, value_type(int, list[int], dict[Any, int])) if at else None
+    af.preview(*urls, path=output, at=point, size=size, storage_options=parsed(storage_options))
     show(output)
 
 

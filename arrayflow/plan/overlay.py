@@ -75,10 +75,28 @@ class Levels(NamedTuple):
 
 @following
 def overlay(labels: Source, image: Location | Plan, *, name: str = "labels", **options: Unpack[Options]) -> Plan:
-    """Write labels to `image/labels/name`, as a mode pyramid with the image's levels, so that viewers overlay them.
+    """Write labels into an OME-Zarr image, where viewers find them and draw them over it.
+
+    They go to `image/labels/name`, as a mode pyramid with the image's levels.
 
     Args:
-        image: an OME-Zarr image, or the `pyramid` plan that makes it.
+        labels: An array of integer labels. Its axes match the image's by name, or else from the last.
+        image: The path or URL of an OME-Zarr image, or the `pyramid` plan that makes it.
+        name: The name of the labels within the image.
+
+    Returns:
+        A plan. If `image` is a plan, this one runs it first.
+
+    Raises:
+        PlanError: The labels are not integers, `image` is no OME-Zarr image, or its levels do not shrink by whole
+            factors.
+
+    Example:
+        >>> scan = np.arange(16, dtype="uint8").reshape(4, 4)
+        >>> image = af.plan.pyramid(scan, "scan.ome.zarr", levels=2)
+        >>> report = af.plan.overlay(scan // 8, image, name="halves").run()
+        >>> af.open("scan.ome.zarr/labels/halves", level=1).read().tolist()
+        [[0, 0], [1, 1]]
     """
     with Request(overlay, options, image, labels) as request:
         view = request.source(labels)

@@ -47,18 +47,32 @@ def pyramid(
     variables: str | Sequence[str] | None = None,
     **options: Unpack[Options],
 ) -> Plan:
-    """Write `source` and ever coarser levels of it as a multiscale image. It is read once.
+    """Write an array or a dataset with ever coarser levels, as a multiscale image. The source is read once.
 
     The levels are `target/0`, `target/1`, ... of OME-Zarr, `target/s0`, ... of N5, or the scales of precomputed.
     Those of a dataset are the groups `target/0`, `target/1`, ... An OME-Zarr target also gets the source's channel
     names and colours, and the label images under its `labels/`.
 
     Args:
-        target: None adds the levels to the image that `source` is level 0 of.
-        levels: how many, with level 0. By default, until a level fits in one chunk.
-        factors: from each level to the next, or a list with the factors of each step. By default, those that
-            even out the voxels. A single number leaves time and channel alone.
-        method, nodata, variables: as for `downsample`.
+        source: The array or dataset that becomes level 0.
+        target: The path or URL of the image. Without one, the levels are added to the image that the source is
+            level 0 of.
+        levels: How many levels, with level 0. By default, until a level fits in one chunk.
+        factors: The factors from each level to the next, or a list with the factors of each step. By default, those
+            that even out the voxels. A single number leaves time and channel alone.
+        method: How a window becomes one element. By default "mode" for labels and categories, and "mean" for the rest.
+        nodata: A value to leave out of every window; NaN is allowed. For one array it replaces the missing values that
+            the array declares. A dataset's own missing values are always left out.
+        variables: The variables of a dataset to take, with their coordinates. By default, all.
+
+    Returns:
+        A plan, whose `output` is level 0. Nothing is written until it runs.
+
+    Example:
+        >>> scan = np.arange(16, dtype="uint8").reshape(4, 4)
+        >>> report = af.plan.pyramid(scan, "scan.ome.zarr", levels=2, method="max").run()
+        >>> af.open("scan.ome.zarr", level=1).read().tolist()
+        [[5, 7], [13, 15]]
     """
     with Request(pyramid, options, target, source) as request:
         own = {"levels": levels, "factors": factors, "method": method, "nodata": nodata}

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 
 import arrayflow as af
 from arrayflow.cli.commands import app
-from arrayflow.plan.jobs.schema import STEPS
 from arrayflow.plan.request import Options
 from tests.datasets import OSTIA
 from tests.support import assert_same, counting, downsampled, files, noise, outside_data, python, read_by_all, stored
@@ -148,9 +147,12 @@ def test_wrong_calls(arguments):
 
 
 def test_job_keys_are_the_builders_keywords():
-    for op, model in STEPS.items():
+    step = af.plan.job_schema()["properties"]["steps"]["additionalProperties"]
+    steps = {each["if"]["properties"]["op"]["const"]: each["then"] for each in step["allOf"]}
+    assert set(steps) >= set(af.plan.__all__) - {"job_schema", "load", "store", "together"}
+    for op, schema in steps.items():
         keywords = {*inspect.signature(getattr(af.plan, op)).parameters, *Options.__annotations__}
-        keys = set(model.model_fields) - {"op", "function", "source", "target"}
+        keys = set(schema["properties"]) - {"op", "function", "source", "labels", "target"}
         assert keys == keywords - {"fn", "source", "labels", "target", "options"}
 
 

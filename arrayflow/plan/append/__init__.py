@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import Annotated, Unpack
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from arrayflow.plan.append.placing import check_alike, check_same_steps, extende
 from arrayflow.plan.copy import copying
 from arrayflow.plan.datasets.writing import Writing, bundle_plan, check_apart
 from arrayflow.plan.request import Labelled, Options, Request
+from arrayflow.plan.value_types import CommandDefault
 from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location
 
@@ -32,7 +33,7 @@ def append(
     source: Labelled,
     target: Location,
     *,
-    dim: str,
+    dim: Annotated[str, CommandDefault("time")],
     variables: str | Sequence[str] | None = None,
     **options: Unpack[Options],
 ) -> Plan:
@@ -42,8 +43,26 @@ def append(
     if that has changed. The new values take the target's encoding. Readers see them only once all are written.
 
     Args:
-        variables: those of the source to append. By default, all.
-        options: chunks, shards, format, compression and attrs count only when the target is created.
+        source: The dataset to add: a Zarr group, one or many NetCDF files, an xarray Dataset, or a plan of a dataset.
+        target: The path or URL of the Zarr dataset that grows.
+        dim: The dimension to append along. The source must have a coordinate of that name.
+        variables: The variables of the source to append. By default, all.
+        options: `chunks`, `shards`, `format`, `compression` and `attrs` count only when the target is created.
+            `region`, `mask`, `per`, `dtype` and `overwrite` are refused.
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Raises:
+        PlanError: The source is one array, lacks the coordinate `dim`, or does not fit the target.
+
+    Example:
+        >>> import xarray as xr
+        >>> for day in (1, 2, 2):
+        ...     today = xr.Dataset({"rain": ("day", [10.0 * day])}, coords={"day": [day]})
+        ...     report = af.plan.append(today, "weather.zarr", dim="day").run()
+        >>> af.open("weather.zarr/rain").read().tolist()
+        [10.0, 20.0]
     """
     with Request(append, options, target, source) as request:
         for name in ("region", "mask", "per", "dtype", "overwrite"):

@@ -38,17 +38,44 @@ def blend(
     version: str | int | None = None,
     **options: Unpack[Options],
 ) -> Plan:
-    """Call `fn` once on each of a grid of overlapping patches, and write the weighted mean of its results.
+    """Call a function on each of a grid of overlapping patches, and write the weighted mean of its results.
 
     The target is float32, or float64 if the source is. With an integer `dtype=`, values are rounded to the nearest.
 
     Args:
-        fn: gets exactly `patch`, and returns that shape, with `new_axes` in front and without `drop_axes`.
-        patch: -1, or an axis that a dict leaves out, is the whole axis. A single number leaves a channel whole.
-        overlap: of neighbouring patches, over which the weights fade. By default, a quarter of the patch.
-        batch: `fn` gets and returns this many patches along a first axis. The last batch is filled up with repeats.
-        boundary, cval: what pads an axis that is shorter than the patch.
-        new_axes, drop_axes, kwargs, setup, depends_on, resources, version: as for `map_blocks`.
+        fn: Gets exactly `patch`, once for each source, and returns that shape, with `new_axes` in front and without
+            `drop_axes`. It must be deterministic.
+        source: The array to cut patches from, or a list of arrays whose axes line up.
+        target: Where to store the result.
+        patch: The shape of a patch. -1, or an axis that a dict leaves out, is the whole axis. A single number leaves a
+            channel whole.
+        overlap: How far neighbouring patches overlap. The weights fade over that distance. By default, a quarter of
+            the patch.
+        batch: The function gets and returns this many patches along a first axis. The last batch is filled up with
+            repeats.
+        boundary: How to pad an axis that is shorter than the patch, by the names of scipy.ndimage's modes.
+        cval: The value to pad with when `boundary` is "constant".
+        new_axes: The names and sizes of the axes that the function adds in front.
+        drop_axes: The axes that the function gets whole and removes.
+        kwargs: More keywords for the function, as they are now. Later changes to them do not reach the plan.
+        setup: Called once in each worker process, for example to load a model. Its result goes to the function as
+            `state=`.
+        depends_on: The files that the function or `setup` opens by path. A change to one makes the output stale.
+        resources: Dask resources and Beam resource hints.
+        version: Stands in for the fingerprint of the function and `setup`. Change it when they compute other values.
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Raises:
+        PlanError: The overlap is not smaller than the patch, or the patch cuts an axis of `per` or `drop_axes`.
+
+    Example:
+        >>> ramp = np.arange(8.0)
+        >>> plan = af.plan.blend(lambda patch: 2 * patch, ramp, "doubled.zarr", patch=4, overlap=2)
+        >>> report = plan.run()
+        >>> plan.output.read().round(6).tolist()
+        [0.0, 2.0, 4.0, 6.0, 8.0, 10.0, 12.0, 14.0]
     """
     given: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     files = listed_files(depends_on)

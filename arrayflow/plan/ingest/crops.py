@@ -40,13 +40,29 @@ def crops(
     margin: PerAxis[int] = 0,
     **options: Unpack[Options],
 ) -> Plan:
-    """Write a table of samples with a row for each label, in their order.
+    """Cut out each labelled object, and write a table of samples with a row for each, in the order of the labels.
 
     Its columns are `label`, `box` (the crop's absolute starts and then stops), `mask` (the object in it) and `image`.
 
     Args:
-        image: an array of the labels' shape to cut the crops from.
-        margin: so much around each object, as far as the array goes.
+        labels: An array of integer labels, where 0 is no object.
+        target: The path or URL of the table of samples, or an open table.
+        image: An array of the labels' shape to cut the crops from. Without it, the table has no column `image`.
+        margin: How many elements to add around each object, as far as the array goes.
+        options: `region`, `mask`, `per` and `dims` apply. Those that describe a new array are refused.
+
+    Returns:
+        A plan. Once it has run, its `output` is the `samples.Table`.
+
+    Raises:
+        PlanError: The labels are not integers, or `image` has another shape.
+
+    Example:
+        >>> labels = np.array([[1, 1, 0, 0], [0, 0, 0, 2]], "uint8")
+        >>> plan = af.plan.crops(labels, "cells", image=np.arange(8).reshape(2, 4))
+        >>> report = plan.run()
+        >>> [plan.output["image"][row].tolist() for row in range(2)]
+        [[[0, 1]], [[7]]]
     """
     with Request(crops, options, target.url if isinstance(target, Table) else target, labels, image) as request:
         check_options(request, ("region", "mask", "per", "dims"))

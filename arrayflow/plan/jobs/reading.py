@@ -1,13 +1,18 @@
-"""Reads the YAML of a job file the way its author meant it."""
+"""Reads the YAML of a job file, within limits, and fills in its variables."""
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import Reader
+from ruamel.yaml.resolver import VersionedResolver
 
 from arrayflow.errors import ConfigError
 from arrayflow.plan.jobs.variables import hidden, shown, substituted
@@ -17,30 +22,25 @@ MOST_VALUES = 100_000
 MOST_DEPTH = 32
 
 
-class _Loader(yaml.SafeLoader):
-    """Scalars follow YAML 1.2. In 1.1, 1e3 is text, 010 is eight, 10:20 is 620, and `no` is false."""
+class _Resolver(VersionedResolver):
+    """The library's YAML 1.2, where dates and names that only look like numbers, such as 0x1F or 1_2.5, are text."""
 
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-    _depth = 0
+    @property
+    def processing_version(self) -> tuple[int, int]:
+        """Also after `%YAML 1.1`, by which 010 would be eight, 10:20 would be 620, and `no` would be false."""
+        return (1, 2)
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > MOST_DEPTH:
-            raise ConfigError(f"it is nested more than {MOST_DEPTH} deep")
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?[0-9]+(_[0-9]+)*",
-    "float": r"[-+]?((\.[0-9]+|[0-9]+\.?[0-9]*)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: int(node.value))
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is ScalarNode and re.fullmatch(r"[-+]?\.[0-9]+[eE][0-9]+", value):
+            value = "0.5"  # The library misses that .5e3 is a number.
+        tag = super().resolve(kind, value, implicit)
+        name = str(tag).rpartition(":")[2]
+        is_text = (
+            name in ("timestamp", "value")
+            or (name == "int" and not all(map(str.isdigit, value.lstrip("+-").split("_"))))
+            or (name == "float" and "_" in value)
+        )
+        return self.DEFAULT_SCALAR_TAG if is_text else tag
 
 
 def read_yaml(path: str, variables: Mapping[str, str]) -> Any:
@@ -52,68 +52,74 @@ def read_yaml(path: str, variables: Mapping[str, str]) -> Any:
         raise ConfigError(f"cannot read the job file: {error.strerror}; check the path") from None
     if len(data) > MOST_BYTES:
         raise ConfigError("it is over the limit of 1 MiB for a job file")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.max_depth = _Resolver, MOST_DEPTH
     try:
-        loader = _Loader(hidden(_decoded(data)))
-        root = loader.get_single_node()
-        if root is None:
+        # The library finds the encoding. It parses the text only once the braces of variables are hidden.
+        text = data.decode(Reader(data).encoding or "utf-8")
+        if (root := yaml.compose(hidden(text))) is None:
             return None
         _check(root)
-        _substitute(root, loader, variables, set())
-        return loader.construct_document(root)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        line = data.splitlines()[mark.line : mark.line + 1] if mark else []
-        for sign, name in ((b"\t", "a tab"), ("\N{NO-BREAK SPACE}".encode(), "a no-break space")):
-            if any(sign in text for text in line):
-                raise ConfigError(f"{place}this line has {name}; use plain spaces") from None
-        problem = " ".join(filter(None, [error.context, error.problem]))
-        if b"storage_options" in data:  # What it quotes may be a credential.
-            problem = re.sub(r"'[^']{3,}'", "'...'", problem)
-        raise ConfigError(f"{place}this is not valid YAML: {problem}") from None
-    except (yaml.YAMLError, UnicodeError):
+        _substitute(root, yaml.resolver, variables, set())
+        return yaml.constructor.construct_document(root)
+    except MaxDepthExceededError:
+        raise ConfigError(f"it is nested more than {MOST_DEPTH} deep") from None
+    except MarkedYAMLError as error:
+        raise ConfigError(_syntax_problem(error, text)) from None
+    except (YAMLError, UnicodeError):
         raise ConfigError("it is not text; save the job as UTF-8") from None
     except ConfigError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
         raise ConfigError(f"a value does not fit its YAML type: {error}") from None
 
 
-def _decoded(data: bytes) -> str:
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+def _syntax_problem(error: MarkedYAMLError, text: str) -> str:
+    mark = error.problem_mark
+    place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+    if isinstance(error, DuplicateKeyError):  # Spelt in two ways, as 1 and 01. The library's message has the values.
+        return f"{place}this key is given twice; keep one"
+    line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
+    for sign, name in (("\t", "a tab"), ("\N{NO-BREAK SPACE}", "a no-break space")):
+        if sign in line:
+            return f"{place}this line has {name}; use plain spaces"
+    problem = " ".join(filter(None, [error.context, error.problem]))
+    if "storage_options" in text:  # What it quotes may be a credential.
+        problem = re.sub(r"'[^']{3,}'", "'...'", problem)
+    return f"{place}this is not valid YAML: {problem}"
 
 
-def _substitute(node: yaml.Node, loader: Any, variables: Mapping[str, str], done: set[int]) -> None:
+def _substitute(node: Node, resolver: _Resolver, variables: Mapping[str, str], done: set[int]) -> None:
     if id(node) in done:  # An alias is the same node again.
         return
     done.add(id(node))
-    if isinstance(node, yaml.ScalarNode) and "$" in node.value:
+    if isinstance(node, ScalarNode) and "$" in node.value:
         node.value = substituted(node.value, variables, node.start_mark.line + 1)
         # Unquoted, it is a number or a truth value if it reads as one, but 007 stays what it was.
-        kind = loader.resolve(yaml.ScalarNode, node.value, (True, False))
-        if node.style is None and not kind.endswith("merge") and not re.fullmatch(r"0[0-9]+|.*_.*", node.value):
-            node.tag = kind
-    elif isinstance(node, yaml.SequenceNode):
+        tag = str(resolver.resolve(ScalarNode, node.value, (True, False)))
+        if node.style is None and not tag.endswith("merge") and not re.fullmatch(r"0[0-9]+|.*_.*", node.value):
+            node.tag = tag
+    elif isinstance(node, SequenceNode):
         for item in node.value:
-            _substitute(item, loader, variables, done)
-    elif isinstance(node, yaml.MappingNode):
+            _substitute(item, resolver, variables, done)
+    elif isinstance(node, MappingNode):
         for key, value in node.value:
-            key.value = shown(key.value) if isinstance(key, yaml.ScalarNode) else key.value
-            _substitute(value, loader, variables, done)
+            key.value = shown(key.value) if isinstance(key, ScalarNode) else key.value
+            _substitute(value, resolver, variables, done)
 
 
-def _check(root: yaml.Node) -> None:
+def _check(root: Node) -> None:
     """Refuse duplicate keys, and aliases that expand without bound."""
     pending = [(root, 0)]
     for count, (node, depth) in enumerate(pending):
         if count > MOST_VALUES or len(pending) > MOST_VALUES or depth > MOST_DEPTH:
             raise ConfigError(f"with its aliases expanded it has over {MOST_VALUES:,} values or {MOST_DEPTH} levels")
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node, SequenceNode):
             pending += [(item, depth + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
+        elif isinstance(node, MappingNode):
             seen = set()
             for key, value in node.value:
-                if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                if isinstance(key, ScalarNode) and key.value in seen:
                     raise ConfigError(f"line {key.start_mark.line + 1}: the key {key.value!r} is given twice; keep one")
-                seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+                seen.add(key.value if isinstance(key, ScalarNode) else None)
                 pending += [(key, depth + 1), (value, depth + 1)]

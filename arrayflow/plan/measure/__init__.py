@@ -29,14 +29,29 @@ _COORDINATES = ("dims", "voxel_size", "units", "translation")
 
 @following
 def measure(labels: Source, target: Location, *, intensity: Source | None = None, **options: Unpack[Options]) -> Plan:
-    """Write a Parquet table with each label's size, box and centroid, in the order of the labels. 0 is no object.
+    """Write a Parquet table with each label's size, box and centroid, in the order of the labels.
 
     Args:
-        target: becomes a folder of Parquet files, which pandas and pyarrow read as one table.
-        intensity: an array of the labels' shape, whose mean, min, max and std in each object are added.
+        labels: An array of integer labels, where 0 is no object.
+        target: The path or URL of the table. It becomes a folder of Parquet files, which pandas and pyarrow read as
+            one table.
+        intensity: An array of the labels' shape, whose mean, min, max and std in each object are added.
             Packed numbers are unpacked, and missing values are left out.
         options: `dims`, `voxel_size`, `units` and `translation` replace those of the labels. With `per`, each index
-            has rows of its own.
+            has rows of its own. The other options that describe a new array are refused.
+
+    Returns:
+        A plan. Once it has run, its `output` is a pyarrow Table.
+
+    Raises:
+        PlanError: The labels are not integers, `intensity` has another shape, or pyarrow is not installed.
+
+    Example:
+        >>> labels = np.array([[1, 1, 0, 0], [0, 0, 0, 2]], "uint8")
+        >>> plan = af.plan.measure(labels, "objects.parquet", intensity=np.arange(8.0).reshape(2, 4))
+        >>> report = plan.run()
+        >>> plan.output.select(["label", "size", "mean"]).to_pydict()
+        {'label': [1, 2], 'size': [2, 1], 'mean': [0.5, 7.0]}
     """
     with Request(measure, options, target, labels, intensity) as request:
         libraries()

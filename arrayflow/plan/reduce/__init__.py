@@ -41,16 +41,31 @@ def reduce(
     variables: str | Sequence[str] | None = None,
     **options: Unpack[Options],
 ) -> Plan:
-    """Reduce an array or a dataset over whole axes, as xarray does. Missing values are left out.
+    """Reduce an array or a dataset over whole axes, or over groups, as xarray does. Missing values are left out.
 
     Partial results are kept, so when the source grows, a rerun reads only its new end.
 
     Args:
-        dim: the axes to reduce. By default all, or with `by` the one that it divides.
-        method: "std" divides by the count, and "count" counts the values that are not missing.
-        by: the groups to reduce apart, which become the first axis, in sorted order. It is a label for each index of
+        source: The array or dataset to reduce.
+        target: Where to store the result.
+        dim: The axes to reduce, by name or number. By default all, or with `by` the one that it divides.
+        method: The statistic. "std" divides by the count, and "count" counts the values that are not missing.
+        by: The groups to reduce apart, which become the first axis, in sorted order. It is a label for each index of
             the first of `dim`, or for a dataset also a variable's name, or a part of a date such as "time.month".
-        variables: those of a dataset to reduce. By default, all.
+        variables: The variables of a dataset to reduce. By default, all.
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Raises:
+        PlanError: An axis or the method is not known, `by` does not have one label for each index, or `per` is given.
+
+    Example:
+        >>> rain = np.array([[1.0, 2.0], [3.0, np.nan], [5.0, 6.0]])
+        >>> plan = af.plan.reduce(rain, "totals.zarr", dim=0, method="sum", by=["dry", "dry", "wet"])
+        >>> report = plan.run()
+        >>> plan.output.read().tolist()
+        [[4.0, 2.0], [5.0, 6.0]]
     """
     with Request(reduce, options, target, source) as request:
         if method not in get_args(Statistic):
