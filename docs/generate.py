@@ -87,6 +87,7 @@ def _described(name: str, member: Any) -> Iterator[str]:
             lines.append(f"- `{head}`: " + textwrap.indent(_text(each), "  ").strip())
         elif key not in plain:
             plain.append(_call(key, each) if inspect.isroutine(each) else key)
+    plain = [key for key in plain if f"- `{key}`:" not in _text(member)]  # Those under Attributes are listed already.
     lines[:0] = [textwrap.fill("- " + ", ".join(f"`{key}`" for key in plain), 120, subsequent_indent="  ")] * bool(
         plain
     )

@@ -117,8 +117,9 @@ def _item(flag: str, text: str, kind: ValueType) -> Any:
     except ConfigError:
         if not {int, float} & set(kind.scalars):
             raise
-        numbers = "numbers" if float in kind.scalars else "numbers that are whole"
-        raise ConfigError(f"{flag} takes {numbers}, with commas between them, not {text!r}") from None
+        raise ConfigError(
+            f"{flag} takes numbers with commas between them, or NAME=N,..., and {text!r} is not {kind.in_words()}"
+        ) from None
 
 
 def _single(flag: str, text: str, kind: ValueType) -> Any:

@@ -76,6 +76,7 @@ class ValueType:
     def in_words(self) -> str:
         """The forms for an error message, such as "a whole number, a list or a dict"."""
         forms = [*(_WORDS[each] for each in (*self.scalars, self.role) if each), *map(repr, self.choices)]
+        forms += ["'step:NAME'", "{path: ...}"] * self.is_array
         forms += ["a list"] * bool(self.items) + ["a dict"] * bool(self.entries)
         return " or ".join(filter(None, [", ".join(forms[:-1]), *forms[-1:]]))
 
@@ -85,8 +86,8 @@ _WORDS = {
     int: "a whole number",
     float: "a number",
     str: "text",
-    Role.ARRAY: "a path, 'step:NAME', {path: ...}",
-    Role.TEMPLATE: "a path, 'step:NAME', {path: ...}",
+    Role.ARRAY: "a path",
+    Role.TEMPLATE: "a path",
     Role.PATH: "a path or URL",
     Role.FUNCTION: "'module:function'",
 }

@@ -157,11 +157,27 @@ def test_the_command_line_explains_itself_and_runs_a_job():
     assert json.loads(command("run", "job.yaml", "--workers", "2", "--json"))["tasks_run"] > 0
     assert_array_equal(af.open("clean.zarr").read(), MEDIAN)
     command("copy", "clean.zarr", "copy.zarr", "--chunks", "4")
+    assert "The statistic." in command("reduce", "--help")
+    command("map_blocks", "numpy:invert", "scan.zarr", "flags.zarr", "--no-durable", "--depends-on", "job.yaml")
+    assert_array_equal(af.open("flags.zarr").read(), ~SCAN)
     assert "uint16" in command("info", "copy.zarr")
     assert " UTC done: " in command("runs", "copy.zarr")
     assert "steps" in json.loads(command("schema"))["properties"]
     Path("job.yaml").write_text(JOB.replace("halo", "hallo"))
     assert "hallo" in command("plan", "job.yaml", status=2)
+
+
+def test_a_job_file_is_yaml_1_2_with_variables_and_limits():
+    stored(SCAN)
+    step = "op: copy, source: {path: scan.zarr, select: {0: 2:${STOP}}}, target: b.zarr, chunks:[2, 1e1, 010]"
+    Path("job.yaml").write_text(f"steps: {{s: {{{step}, attrs: {{day: 2024-01-31, flag: no}}}}}}", "utf-16")
+    plan = af.plan.load("job.yaml", {"STOP": 6})
+    plan.run()
+    assert_array_equal(plan.output.read(), SCAN[2:6])
+    assert (plan.output.chunks, dict(af.open("b.zarr").attrs)) == ((2, 10, 10), {"day": "2024-01-31", "flag": "no"})
+    Path("job.yaml").write_text("[" * 40)
+    with pytest.raises(af.ConfigError, match="nested"):
+        af.plan.load("job.yaml")
 
 
 @needs("dask")

@@ -12,35 +12,14 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import Reader
-from ruamel.yaml.resolver import VersionedResolver
 
 from arrayflow.errors import ConfigError
+from arrayflow.plan.jobs.dialect import JobResolver, JobScanner
 from arrayflow.plan.jobs.variables import hidden, shown, substituted
 
 MOST_BYTES = 2**20
 MOST_VALUES = 100_000
 MOST_DEPTH = 32
-
-
-class _Resolver(VersionedResolver):
-    """The library's YAML 1.2, where dates and names that only look like numbers, such as 0x1F or 1_2.5, are text."""
-
-    @property
-    def processing_version(self) -> tuple[int, int]:
-        """Also after `%YAML 1.1`, by which 010 would be eight, 10:20 would be 620, and `no` would be false."""
-        return (1, 2)
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is ScalarNode and re.fullmatch(r"[-+]?\.[0-9]+[eE][0-9]+", value):
-            value = "0.5"  # The library misses that .5e3 is a number.
-        tag = super().resolve(kind, value, implicit)
-        name = str(tag).rpartition(":")[2]
-        is_text = (
-            name in ("timestamp", "value")
-            or (name == "int" and not all(map(str.isdigit, value.lstrip("+-").split("_"))))
-            or (name == "float" and "_" in value)
-        )
-        return self.DEFAULT_SCALAR_TAG if is_text else tag
 
 
 def read_yaml(path: str, variables: Mapping[str, str]) -> Any:
@@ -53,7 +32,8 @@ def read_yaml(path: str, variables: Mapping[str, str]) -> Any:
     if len(data) > MOST_BYTES:
         raise ConfigError("it is over the limit of 1 MiB for a job file")
     yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver, yaml.max_depth = _Resolver, MOST_DEPTH
+    yaml.Resolver, yaml.Scanner, yaml.max_depth = JobResolver, JobScanner, MOST_DEPTH
+    yaml.composer.warn_double_anchors = False  # YAML allows it: an alias means the latest anchor of its name.
     try:
         # The library finds the encoding. It parses the text only once the braces of variables are hidden.
         text = data.decode(Reader(data).encoding or "utf-8")
@@ -89,7 +69,7 @@ def _syntax_problem(error: MarkedYAMLError, text: str) -> str:
     return f"{place}this is not valid YAML: {problem}"
 
 
-def _substitute(node: Node, resolver: _Resolver, variables: Mapping[str, str], done: set[int]) -> None:
+def _substitute(node: Node, resolver: JobResolver, variables: Mapping[str, str], done: set[int]) -> None:
     if id(node) in done:  # An alias is the same node again.
         return
     done.add(id(node))
