@@ -26,7 +26,7 @@ def build_job(path: Location, variables: Mapping[str, str]) -> Plan:
         plans: dict[str, Plan] = {}
         for name in _in_order(steps):
             plans[name] = _build(name, steps[name], plans)
-        # A step that another one reads is run by that one, and only as far as it is needed.
+        # A step that another one reads is run by that one, so that a region can limit both.
         read = {name for step in steps.values() for name in step.steps(Role.ARRAY)}
         return together(*(plans[name] for name in steps if name not in read))
     except ArrayflowError as error:
