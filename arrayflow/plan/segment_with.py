@@ -40,7 +40,7 @@ _ELEMENT_BYTES = 32  # for each element: the function's labels, and their copies
 def segment_with(
     fn: Callable[..., Any],
     source: Source,
-    target: Destination,
+    target: Destination | None = None,
     *,
     halo: PerAxis[int],
     min_overlap: float = 0.5,
@@ -61,6 +61,7 @@ def segment_with(
             with 0 for no object. Each element of the result keeps the label from the block that owns it.
         source: A path, URL, Array, NumPy array or plan.
         target: Where to store the labels: a path, a URL or a writable Array.
+            Leave it out to keep the result in the scratch of the step that reads it.
         halo: How many more elements `fn` sees on each side: one number, one per axis, or a dict by axis name. Give
             about the size of an object. Blocks are not cut along an axis that has no halo.
         min_overlap: Objects of two blocks become one if their intersection over union, where both blocks saw them, is

@@ -27,7 +27,7 @@ _MOST_JOINED_AXES = 3
 @overlaid
 def watershed(
     source: Source,
-    target: Destination,
+    target: Destination | None = None,
     *,
     seeds: Source | None = None,
     min_depth: float = 0,
@@ -48,6 +48,7 @@ def watershed(
     Args:
         source: The heights: a path, URL, Array, NumPy array or plan. Elements join along at most three axes.
         target: Where to store the labels: a path, a URL or a writable Array.
+            Leave it out to keep the result in the scratch of the step that reads it.
         seeds: Integer labels to grow in place of the minima. They keep their ids, and what no seed reaches is 0. It
             cannot be combined with `min_depth`, `min_size` or `ids`.
         min_depth: A basin joins the basin beyond its lowest pass, unless that pass is at least this far above its
