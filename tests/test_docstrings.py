@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import arrayflow as af
+from arrayflow.plan.request import Options
 
 MODULES = ["", ".plan", ".xarray", ".dask", ".beam", ".checkpoint", ".samples"]
 NEEDS_BEAM_OR_A_CLUSTER = re.compile(r"beam|distributed|engine=[\"']dask")
@@ -76,7 +77,8 @@ def omissions(thing, is_method=False):
     elif is_method and not arguments(thing):
         return []  # The example of its class will do.
     else:
-        lacks = sorted(arguments(thing) - explained(thing, "Args"))
+        shared = {"options"} if explained(thing, "Shared options") == set(Options.__annotations__) else set()
+        lacks = sorted(arguments(thing) - explained(thing, "Args") - shared)
         if inspect.signature(thing).return_annotation not in (None, "None") and not section(thing, "Returns"):
             lacks.append("Returns:")
     return lacks + ["Example:"] * (">>> " not in section(thing, "Example"))

@@ -43,12 +43,24 @@ def downsample(
     """Reduce each window of `factors` to one element. Windows follow absolute coordinates, and sizes round up.
 
     Args:
-        factors: by default, those that even out the voxels. A single number leaves time and channel alone.
-        method: by default "mode" for labels and categories, and "mean" for the rest. Integer means round
+        source: A path, URL, Array, Lazy, plan, NumPy array or dataset.
+        target: Where to store the result. For one array, leave it out to fuse this step into the next.
+        factors: The window: one number for the axes of space, one per axis, or a dict by axis name. By default, the
+            factors that even out the voxels.
+        method: By default "mode" for labels and categories, and "mean" for the rest. Integer means round
             halves to even, the mode takes the smallest of tied values, and the median the lower middle.
-        nodata: a value to leave out of every window; NaN is allowed. For one array it replaces the missing values
+        nodata: A value to leave out of every window; NaN is allowed. For one array it replaces the missing values
             that the array declares. A dataset's own missing values are always left out.
-        variables: those of a dataset to downsample, with their coordinates. By default, all.
+        variables: The variables of a dataset to downsample, with their coordinates. By default, all.
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Example:
+        >>> plan = af.plan.downsample(np.array([1, 3, 5, 7, 9]), "small.zarr", factors=2)
+        >>> report = plan.run()
+        >>> plan.output.read().tolist()
+        [2, 6, 9]
     """
     with Request(downsample, options, target, source) as request:
         view = request.either(source, target, variables=variables, factors=factors, method=method, nodata=nodata)

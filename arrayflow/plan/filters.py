@@ -60,8 +60,21 @@ def gaussian(
     """Smooth as `scipy.ndimage.gaussian_filter` does on floats. An integer `dtype=` rounds to the nearest.
 
     Args:
-        sigma: in elements. The filter reaches four times as far.
-        boundary, cval: as for `map_blocks`.
+        source: A path, URL, Array, Lazy, plan or NumPy array.
+        target: Where to store the result. Leave it out to fuse this step into the next.
+        sigma: The standard deviation, in elements: one number for the axes of space, one per axis, or a dict by axis
+            name. The filter reaches four times as far.
+        boundary: What lies beyond the array's edges, as for `map_blocks`: one rule, one per axis, or a dict by name.
+        cval: The value beyond the edges where `boundary` is "constant".
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Example:
+        >>> plan = af.plan.gaussian(np.array([0, 0, 100, 0, 0]), "smooth.zarr", sigma=1, dtype="uint8")
+        >>> report = plan.run()
+        >>> plan.output.read().tolist()
+        [6, 24, 40, 24, 6]
     """
     with Request(gaussian, options, target, source) as request:
         given, view = _real(request, source, as_values)
@@ -90,7 +103,24 @@ def median(
     cval: float = 0,
     **options: Unpack[Options],
 ) -> Plan:
-    """The median of a box of `size` elements, as `scipy.ndimage.median_filter` gives it. A NaN in the box gives NaN."""
+    """Median-filter an array, as `scipy.ndimage.median_filter` does. A NaN in the window gives NaN.
+
+    Args:
+        source: A path, URL, Array, Lazy, plan or NumPy array.
+        target: Where to store the result. Leave it out to fuse this step into the next.
+        size: The window, in elements: one number for the axes of space, one per axis, or a dict by axis name.
+        boundary: What lies beyond the array's edges, as for `map_blocks`: one rule, one per axis, or a dict by name.
+        cval: The value beyond the edges where `boundary` is "constant".
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Example:
+        >>> plan = af.plan.median(np.array([1, 1, 90, 2, 2]), "clean.zarr", size=3)
+        >>> report = plan.run()
+        >>> plan.output.read().tolist()
+        [1, 1, 2, 2, 2]
+    """
     with Request(median, options, target, source) as request:
         given, view = _real(request, source, _in_order)
         sizes = whole_numbers(
@@ -115,7 +145,20 @@ def morphology(
     """Erode, dilate, open or close booleans or grey values, as `scipy.ndimage.grey_erosion` and its kin do.
 
     Args:
-        radius: in elements. A box is twice that and 1 long, and a ball is the ellipsoid that fits in it.
+        source: A path, URL, Array, Lazy, plan or NumPy array.
+        target: Where to store the result. Leave it out to fuse this step into the next.
+        operation: Which of the four to do. "open" erodes and then dilates, and "close" does the reverse.
+        radius: In elements: one number for the axes of space, one per axis, or a dict by axis name.
+        footprint: A "box" is `2 * radius + 1` long, and a "ball" is the ellipsoid that fits in that box.
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Example:
+        >>> plan = af.plan.morphology(np.array([0, 0, 7, 0, 0]), "grown.zarr", operation="dilate")
+        >>> report = plan.run()
+        >>> plan.output.read().tolist()
+        [0, 7, 7, 7, 0]
     """
     with Request(morphology, options, target, source) as request:
         stored, view = _real(request, source, _in_order)
@@ -147,12 +190,23 @@ def distance(
 ) -> Plan:
     """The Euclidean distance from each element to the nearest zero, as float32 in the units of the voxel size.
 
-    It equals `scipy.ndimage.distance_transform_edt` up to `max_distance`, and is `max_distance` beyond.
-    A missing value counts as zero.
+    It equals `scipy.ndimage.distance_transform_edt` up to `max_distance`. A missing value counts as zero.
 
     Args:
-        threshold: the distance is to the nearest value below this, in place of zero.
+        source: A path, URL, Array, Lazy, plan or NumPy array.
+        target: Where to store the result. Leave it out to fuse this step into the next.
+        max_distance: Longer distances are cut to this. It sets the halo, so give about the largest object's radius.
+        threshold: Measure to the nearest value below this, in place of the nearest zero.
         options: `voxel_size` replaces the source's.
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Example:
+        >>> plan = af.plan.distance(np.array([0, 1, 1, 1, 1]), "depth.zarr", max_distance=3)
+        >>> report = plan.run()
+        >>> plan.output.read().tolist()
+        [0.0, 1.0, 2.0, 3.0, 3.0]
     """
     with Request(distance, options, target, source) as request:
         (stored, view), (most,) = _real(request, source, as_values), real_numbers("max_distance", [max_distance])

@@ -150,7 +150,7 @@ def overlaid(builder: Callable[P, Plan]) -> Callable[P, Plan]:
     def build(*args: P.args, **keywords: P.kwargs) -> Plan:
         call = inspect.signature(builder).bind(*args, **keywords)
         target, options = call.arguments.get("target"), call.arguments.setdefault("options", {})
-        if not (levels := image_above(target, builder, options)):
+        if target is None or not (levels := image_above(target, builder, options)):
             return builder(*args, **keywords)
         call.arguments["target"] = f"{os.fspath(target).rstrip('/')}/0"
         view = view_of(builder(*call.args, **call.kwargs).output)

@@ -47,11 +47,22 @@ def relabel(
     """Replace each label by what `mapping` has for it. The target may be the source, and then changes exactly once.
 
     Args:
-        mapping: a dict, a pair of arrays (old, new), an array whose index is the old id, a DataFrame or pyarrow Table,
+        source: The integer labels: a path, URL, Array, Lazy, plan or NumPy array.
+        target: Where to store the result. Leave it out to fuse this step into the next.
+        mapping: A dict, a pair of arrays (old, new), an array whose index is the old id, a DataFrame or pyarrow Table,
             or the path of a Parquet table. A path does not travel with the plan: each worker process reads it once.
-        columns: the names of a table's old and new ids, unless they are "old" and "new", or its only two in that order.
-        missing: what becomes of a label that the mapping lacks. 0 stays 0 unless it is mapped.
-        version: stands in for the mapping and `missing`, so that a mended plan can finish one that stopped in place.
+        columns: The names of a table's old and new ids, unless they are "old" and "new", or its only two in that order.
+        missing: What becomes of a label that the mapping lacks. 0 stays 0 unless it is mapped.
+        version: Stands in for the mapping and `missing`, so that a mended plan can finish one that stopped in place.
+
+    Returns:
+        A plan. Nothing is written until it runs.
+
+    Example:
+        >>> plan = af.plan.relabel(np.array([0, 1, 2, 3]), "merged.zarr", mapping={2: 1, 3: 9})
+        >>> report = plan.run()
+        >>> plan.output.read().tolist()
+        [0, 1, 1, 9]
     """
     path = mapping if isinstance(mapping, str | os.PathLike) else None
     with Request(relabel, options, target, source, path) as request:

@@ -60,7 +60,17 @@ class Placement:
 
 
 class Plan:
-    """How arrays are made from others. The functions of `af.plan` build one; nothing is written until it runs."""
+    """How arrays are made from others. The functions of `af.plan` build one; nothing is written until it runs.
+
+    Each finished task leaves a receipt, so a later run does only the tasks that are missing or whose inputs changed.
+
+    Example:
+        >>> plan = af.plan.copy(np.arange(6), "copy.zarr", chunks=2, block=2)
+        >>> plan.task_count, plan.run().tasks_run, plan.run().tasks_run
+        (3, 3, 0)
+        >>> plan.output.read().tolist()
+        [0, 1, 2, 3, 4, 5]
+    """
 
     def __init__(self, operations: tuple[Operation, ...], again: Callable[[], Plan] | None = None) -> None:
         self._operations, self._again = operations, again
@@ -109,15 +119,27 @@ class Plan:
         Ctrl-C and SIGTERM stop it. Finished work is kept, and the next run does the rest.
 
         Args:
-            workers: threads for "local" (one a core by default), processes of a temporary cluster for "dask",
-                or workers of the local runner for "beam".
-            retries: how often to retry a task whose function fails. After a transient error, at least twice.
-            progress: whether to show it. By default, terminals and notebooks get bars, and a log gets plain lines
+            engine: Where the tasks run: "local" on threads of this process, "dask" or "beam".
+            workers: Threads for "local" (one a core by default), processes of a temporary cluster for "dask", or
+                workers of the local runner for "beam".
+            retries: How often to retry a task whose function fails. After a transient error, at least twice.
+            progress: Whether to show it. By default, terminals and notebooks get bars, and a log gets plain lines
                 once the run has lasted half a minute.
-            client: for "dask", a Client or a scheduler's address.
-            options: for "beam", a list of Beam's flags or a PipelineOptions.
+            client: For "dask", a Client or a scheduler's address.
+            options: For "beam", a list of Beam's flags or a PipelineOptions.
             check: "receipts" skips each task that has a receipt, without looking whether its objects changed.
-            again: apply an in-place plan though it has finished, or though it may be one that has been applied.
+            again: Apply an in-place plan though it has finished, or though it may be one that has been applied.
+
+        Returns:
+            A Report, which counts the tasks that ran and those that were done already.
+
+        Raises:
+            TaskError: A task failed.
+
+        Example:
+            >>> plan = af.plan.copy(np.arange(6), "copy.zarr", chunks=2, block=2)
+            >>> plan.run(workers=2).tasks_run
+            3
         """
         run = self._run(engine, retries, check, again, deferred=False)
         with stopping_on_sigterm(), run.recorder.watching(), ExitStack() as stack:
@@ -132,6 +154,17 @@ class Plan:
 
         It reads no chunk and writes nothing. So after a copy or a move it calls tasks stale that a run, which compares
         checksums, will find done.
+
+        Args:
+            engine, workers, client, options: Where to do the checking, as for `run`.
+
+        Returns:
+            A Status, with those counts.
+
+        Example:
+            >>> plan = af.plan.copy(np.arange(6), "copy.zarr", chunks=2, block=2)
+            >>> plan.status().missing
+            3
         """
         check = StatusCheck(self._snapshot(), Settings(uuid.uuid4().hex))
         return _execute(check, engine, Placement(workers, False, client, options))
@@ -143,23 +176,75 @@ class Plan:
     def verify(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
     ) -> Verification:
-        """Read the output and check it against the receipts. The next run repairs what this finds."""
+        """Read the output and check it against the receipts. The next run repairs what this finds.
+
+        Args:
+            engine, workers, client, options: Where to do the checking, as for `run`.
+
+        Returns:
+            A Verification, which lists the damage.
+
+        Example:
+            >>> plan = af.plan.copy(np.arange(6), "copy.zarr", chunks=2, block=2)
+            >>> report = plan.run()
+            >>> plan.verify().ok
+            True
+        """
         check = Verify(self._snapshot(), Settings(uuid.uuid4().hex))
         return _execute(check, engine, Placement(workers, None, client, options))
 
     def clean(self, *, marker_days: float = 7) -> Cleaning:
         """Remove this plan's scratch, and the temporary files and old markers in its targets. No data is removed.
 
-        A token whose markers are gone may take effect again, so `marker_days` must outlast any retry.
+        Args:
+            marker_days: Markers younger than this are kept. A token whose markers are gone may take effect again, so
+                this must outlast any retry.
+
+        Returns:
+            A Cleaning, which counts what was removed.
+
+        Example:
+            >>> plan = af.plan.copy(np.arange(6), "copy.zarr", chunks=2, block=2)
+            >>> report = plan.run()
+            >>> removed = plan.clean()
+            >>> plan.run().tasks_run
+            0
         """
         return clean_jobs(self._jobs, marker_days)
 
     def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
-        """A Delayed that runs the plan and computes to its report. It runs your functions as they are now."""
+        """Wrap a run of the plan for a Dask graph of your own. It will run your functions as they are now.
+
+        Args:
+            retries, check, again: As for `run`.
+
+        Returns:
+            A Delayed that runs the plan and computes to its Report.
+
+        Example:
+            >>> plan = af.plan.copy(np.arange(6), "copy.zarr", chunks=2, block=2)
+            >>> plan.to_dask().compute(scheduler="threads").tasks_run
+            3
+        """
         return _engine("dask").to_delayed(self._run("dask", retries, check, again))
 
     def to_beam(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
-        """A PTransform that runs the plan and yields its report. Applied to a PCollection, it waits for all of that."""
+        """Wrap a run of the plan for a Beam pipeline of your own. It will run your functions as they are now.
+
+        Args:
+            retries, check, again: As for `run`.
+
+        Returns:
+            A PTransform that runs the plan and yields its Report. Applied to a PCollection, it waits for all of that.
+
+        Example:
+            >>> import apache_beam as beam
+            >>> plan = af.plan.copy(np.arange(6), "copy.zarr", chunks=2, block=2)
+            >>> with beam.Pipeline("FnApiRunner") as pipeline:
+            ...     reports = pipeline | plan.to_beam()
+            >>> plan.output.read().tolist()
+            [0, 1, 2, 3, 4, 5]
+        """
         return _engine("beam").RunSchedule(self._run("beam", retries, check, again))
 
     def __repr__(self) -> str:

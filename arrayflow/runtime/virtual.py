@@ -38,12 +38,25 @@ def virtual(
     version: str | int | None = None,
     **coordinates: Any,
 ) -> Array:
-    """A read-only array whose chunks `fn(box)` makes when they are read, from their absolute Box.
+    """Make a read-only array whose chunks a function computes when they are read.
 
     Args:
-        fn: must be deterministic. A plan knows it by `version`, or else by its fingerprint, as it knows a function
-            given to `map_blocks`. The Arrays that it captures count as inputs.
-        coordinates: dims, origin, voxel_size, units, translation, kind and fill_value, as for `af.create`.
+        fn: Gets the absolute Box of a chunk, and returns its values, or one value for all of it. It must be
+            deterministic. The Arrays that it captures count as inputs of the plans that read the result.
+        shape: The number of elements along each axis.
+        dtype: The dtype that the function's results are cast to.
+        chunks: The shape of the boxes that `fn` gets. By default, as for `af.create`.
+        version: Stands for the function in plans. By default they go by its fingerprint, as `map_blocks` does.
+        **coordinates: `dims`, `origin`, `voxel_size`, `units`, `translation`, `kind` and `fill_value`, as for
+            `af.create`.
+
+    Returns:
+        A lazy Array.
+
+    Example:
+        >>> squares = af.virtual(lambda box: np.arange(box.start[0], box.stop[0]) ** 2, 10**6, "int64", chunks=100)
+        >>> squares[1000:1002].read().tolist()
+        [1000000, 1002001]
     """
     check_keywords("af.virtual", coordinates, _KEYWORDS)
     if not callable(fn):
