@@ -175,6 +175,8 @@ class _AsUsed(Outline):
 class FirstRelease(Walk):
     """Gives the hashes of arrayflow 0.1.0, by which an in-place plan that it began or finished is recognised."""
 
+    knows_public_names = False
+
     def _plain(self, value: Any) -> str:
         return super()._plain(value) if type(value) is int else digest(type(value).__name__, repr(value))
 

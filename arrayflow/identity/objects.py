@@ -57,6 +57,14 @@ class Tracked(ABC):
         """What stands for it in a fingerprint. A `portable` one leaves out where it is stored."""
 
 
+class Summarised(ABC):
+    """An object of ours that says what stands for it in a fingerprint, so that its private fields do not count."""
+
+    @abstractmethod
+    def _summary(self) -> list[Any] | None:
+        """The values to hash in its place, or None to hash its fields after all."""
+
+
 def is_plain(value: object) -> bool:
     """Unlike `isinstance`, this asks nothing of the object, which may answer every question with an error."""
     return issubclass(type(value), PLAIN)
@@ -135,9 +143,7 @@ def contents(value: Any) -> list[Any] | None:
         return [value.exception() or value.result()]
     if is_a(value, "distributed.client.Future"):
         return [value.key]
-    if is_a(value, "arrayflow.samples.table.Table") and not value._draft.is_changed:
-        return [value.url, value.version]
-    return None
+    return value._summary() if issubclass(type(value), Summarised) else None
 
 
 def pickled_parts(value: Any) -> list[Any] | str | None:

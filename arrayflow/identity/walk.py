@@ -1,8 +1,8 @@
 """Hashes a value together with everything that it leads to.
 
 The user's own code is followed through its constants, defaults, closure, globals and helpers. Code from an installed
-package counts by its name, the package's version and the text of its module. Other objects count by what pickle would
-store of them.
+package counts by its name, the package's version and the text of its module, and arrayflow's own by its name.
+Other objects count by what pickle would store of them.
 
 The hashes are stored in receipts. A change here must keep those of the values that were hashed soundly before.
 """
@@ -25,6 +25,7 @@ from arrayflow.identity import objects, packages
 from arrayflow.identity.arrays import array_checksum, tensor_checksum
 from arrayflow.identity.bytecode import Uses, names_in, uses_of
 from arrayflow.identity.encoding import checksum, digest, encode
+from arrayflow.identity.names import hashed_module, public_name
 from arrayflow.identity.objects import PLAIN, Tracked, is_a
 from arrayflow.identity.packages import is_installed, is_installed_module
 from arrayflow.identity.sources import is_in_set_order
@@ -73,6 +74,8 @@ class Walk:
 
     keeps_namesakes = True
     """Whether a global counts when the function only uses an attribute of the same name, such as `log` and `np.log`."""
+    knows_public_names = True
+    """Whether arrayflow's own public functions count by their names alone."""
 
     def __init__(self, checksums: Checksums | None = None) -> None:
         self.checksums: Checksums = {} if checksums is None else checksums
@@ -188,7 +191,7 @@ class Walk:
         return array._hashed(portable=False)
 
     def _origin(self, module: str) -> object:
-        return packages.origin(module)
+        return packages.origin(hashed_module(module))
 
     def _code(self, code: types.CodeType) -> object:
         shape = code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_names
@@ -241,6 +244,8 @@ class Walk:
         return self._all([code, *settings, closure, self._attributes(used)])
 
     def _installed_function(self, function: types.FunctionType, closure: list[object]) -> object:
+        if self.knows_public_names and (name := public_name(function)):
+            return name
         origin = self._origin(function.__globals__["__name__"])
         return origin, function.__qualname__, self._all([function.__code__, closure])
 

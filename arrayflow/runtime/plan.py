@@ -18,6 +18,7 @@ from arrayflow.array.view import View
 from arrayflow.errors import ArrayflowError, ConfigError, PlanError, require, suggest
 from arrayflow.expr.volume import Computed
 from arrayflow.geometry.axes import whole_numbers
+from arrayflow.identity.objects import Summarised
 from arrayflow.runtime import history, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.checking import StatusCheck, Verify
@@ -59,7 +60,7 @@ class Placement:
     options: Any = None
 
 
-class Plan:
+class Plan(Summarised):
     """How arrays are made from others. The functions of `af.plan` build one; nothing is written until it runs.
 
     Each finished task leaves a receipt, so a later run does only the tasks that are missing or whose inputs changed.
@@ -256,6 +257,16 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_follow": None}
+
+    def _summary(self) -> list[Any]:
+        """What each step computes and where to, and the users' objects that it holds, which may change later."""
+        found: list[Any] = []
+        for job in self._ordered:
+            operation = job.operation
+            targets = [] if operation.is_intermediate else [each.volume.identity for each in operation.targets]
+            held = [tuple(each.provider.current().callables) for each in operation.functions if each.fingerprints]
+            found.append((operation.fingerprint, targets, job.region, held))
+        return found
 
     @property
     def _jobs(self) -> list[Job]:

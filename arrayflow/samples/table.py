@@ -10,6 +10,7 @@ import numpy as np
 
 from arrayflow.errors import ConfigError, RowError
 from arrayflow.geometry.axes import is_whole
+from arrayflow.identity.objects import Summarised
 from arrayflow.samples.columns import Column, Group
 from arrayflow.samples.committing import land
 from arrayflow.samples.draft import Draft
@@ -22,7 +23,7 @@ from arrayflow.samples.tracks import Rows
 Row = dict[str, Any]
 
 
-class Table:
+class Table(Summarised):
     """One version of a table, with this handle's changes since. Get one from `samples.create` or `samples.open`.
 
     `table["name"]` is a `Column`, and `table[7]` is a row as a dict. A slice, a list of row numbers or a mask gives a
@@ -315,6 +316,9 @@ class Table:
             ['A', 'B']
         """
         return importlib.import_module("arrayflow.plan.ingest.mapping").map_rows(self, fn, target, **keywords)
+
+    def _summary(self) -> list[Any] | None:
+        return None if self._draft.is_changed else [self.url, self.version]
 
     def __len__(self) -> int:
         return self._draft.rows
