@@ -19,40 +19,40 @@ from arrayflow.errors import (
 
 # The rest loads when it is first used, so that `arrayflow --help` does not wait for NumPy.
 _HOMES = {
+    "api.array": ("Array",),
+    "api.creating": ("create",),
+    "api.joining": ("concatenate", "stack"),
     "api.lazy": ("Lazy", "lazy", "otsu"),
+    "api.opening": ("open",),
+    "api.plan": ("Plan",),
+    "api.virtual": ("virtual",),
     "array.cache": ("Cache",),
-    "array.creating": ("create",),
-    "array.handle": ("Array",),
-    "array.joining": ("concatenate", "stack"),
-    "array.opening": ("open",),
     "array.transactions": ("Transaction", "transaction"),
     "geometry": ("Box",),
     "runtime.cleaning": ("clean",),
     "runtime.history": ("runs",),
     "runtime.records": ("FailedTask", "RecordedStep", "RunRecord"),
-    "runtime.plan": ("Plan",),
     "runtime.reports": ("Cleaning", "Report", "Status", "Verification"),
-    "runtime.virtual": ("virtual",),
     "viewing.neuroglancer": ("view",),
     "viewing.slices": ("preview",),
 }
 
 if TYPE_CHECKING:
     from arrayflow import plan
+    from arrayflow.api.array import Array
+    from arrayflow.api.creating import create
+    from arrayflow.api.joining import concatenate, stack
     from arrayflow.api.lazy import Lazy, lazy, otsu
+    from arrayflow.api.opening import open
+    from arrayflow.api.plan import Plan
+    from arrayflow.api.virtual import virtual
     from arrayflow.array.cache import Cache
-    from arrayflow.array.creating import create
-    from arrayflow.array.handle import Array
-    from arrayflow.array.joining import concatenate, stack
-    from arrayflow.array.opening import open
     from arrayflow.array.transactions import Transaction, transaction
     from arrayflow.geometry import Box
     from arrayflow.runtime.cleaning import clean
     from arrayflow.runtime.history import runs
-    from arrayflow.runtime.plan import Plan
     from arrayflow.runtime.records import FailedTask, RecordedStep, RunRecord
     from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
-    from arrayflow.runtime.virtual import virtual
     from arrayflow.viewing.neuroglancer import view
     from arrayflow.viewing.slices import preview
 else:

@@ -17,12 +17,12 @@ require("apache_beam", "beam", "arrayflow.beam")
 import apache_beam as beam
 from apache_beam.io.restriction_trackers import OffsetRange
 
+from arrayflow.api.array import Array, view_of
+from arrayflow.api.opening import open
 from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
 from arrayflow.array.halo import read_padded
-from arrayflow.array.handle import Array, view_of
 from arrayflow.array.masked import unmasked
-from arrayflow.array.opening import open
 from arrayflow.array.patches import Patch
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import View

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.creating import create
-from arrayflow.array.handle import Array, view_of
-from arrayflow.array.opening import open
+from arrayflow.api.array import Array, view_of
+from arrayflow.api.creating import create
+from arrayflow.api.opening import open
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import Part, View
 from arrayflow.errors import ConfigError, GroupError, NotFoundError, require, warn

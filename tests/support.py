@@ -127,7 +127,7 @@ def canonical(labels):
 
 
 def fan_in(count):
-    return mock.patch.object(importlib.import_module("arrayflow.plan.segment.tree"), "FAN_IN", count)
+    return mock.patch.object(importlib.import_module("arrayflow.ops.labelling.tree"), "FAN_IN", count)
 
 
 def files(folder="."):

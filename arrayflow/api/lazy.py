@@ -12,11 +12,12 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike, NDArray
 
 from arrayflow.api import reading
+from arrayflow.api.array import Array
 from arrayflow.api.functions import call
+from arrayflow.api.opening import open
 from arrayflow.api.operands import Expression, as_node, is_operand
+from arrayflow.api.plan import Plan
 from arrayflow.api.ufuncs import call_ufunc
-from arrayflow.array.handle import Array
-from arrayflow.array.opening import open
 from arrayflow.array.specs import check_keywords, checked_dtype
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, UnsupportedFunctionError, as_plan_errors
@@ -31,7 +32,6 @@ from arrayflow.expr.slicing import Described
 from arrayflow.geometry import Box, Dims, Index
 from arrayflow.geometry.axes import find_axes, is_sequence
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
-from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location, open_store
 
 MOST_IMPLICIT_BYTES = 2**30

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.array.handle import Array, view_of
+from arrayflow.api.array import Array, view_of
+from arrayflow.api.plan import Plan, result_view
 from arrayflow.array.specs import derive_spec
 from arrayflow.array.transactions import is_bound
 from arrayflow.array.view import Capturable, View
@@ -17,7 +18,6 @@ from arrayflow.errors import PlanError
 from arrayflow.expr.decoding import decoded
 from arrayflow.expr.node import Node
 from arrayflow.expr.volume import node_of_view
-from arrayflow.runtime.plan import Plan, result_view
 
 
 class Expression(Capturable):

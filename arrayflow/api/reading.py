@@ -7,13 +7,13 @@ import tempfile
 
 import numpy as np
 
+from arrayflow.api.plan import Plan, without_stored_steps
 from arrayflow.array.trace import users_read
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.expr.functions import function_volumes
 from arrayflow.expr.node import Node, Values
 from arrayflow.ops.barriers import Barriers
-from arrayflow.runtime.plan import Plan, without_stored_steps
 from arrayflow.runtime.target import new_target
 from arrayflow.stores import open_store
 

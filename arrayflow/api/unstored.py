@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from arrayflow.api.lazy import Lazy
+from arrayflow.api.plan import Plan, result_view
 from arrayflow.expr.decoding import decoded
-from arrayflow.runtime.plan import Plan, result_view
 
 
 class UnstoredPlan(Plan):

@@ -61,17 +61,11 @@ class Attributes(MutableMapping[str, Any]):
         refresh(volume.store, volume.spec.format)
 
 
-def planned_target(view: View) -> Any:
-    """If the view's volume is an array that a plan creates, that plan's target for it. Otherwise None."""
-    targets = view.producer.targets if view.producer else ()
-    return next((each for each in targets if each.store.url == view.volume.url and each.documents is not None), None)
-
-
 def source_attributes(view: View) -> dict[str, Any]:
     """The attributes of a view's volume. For a plan's output, these are the ones that the plan will give it."""
     volume = view.volume
-    if target := planned_target(view):
-        return {**volume.attributes, **target.attributes}
+    if planned := view.planned_metadata:
+        return {**volume.attributes, **planned.attributes}
     links = LINKS if volume.spec.format == "precomputed" else ()
     return {**volume.attributes, **{name: value for name, value in Attributes(volume).items() if name not in links}}
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.array.attributes import planned_target, source_attributes
+from arrayflow.array.attributes import source_attributes
 from arrayflow.array.casting import cast
 from arrayflow.array.coding import Coding, plain, recoded
 from arrayflow.array.levels import if_readable
@@ -92,8 +92,8 @@ def default_fill(view: View) -> Any:
         found = None if volume.is_computed or volume.inputs[0].dtype != spec.dtype else default_fill(volume.inputs[0])
     elif spec.format == "netcdf":
         found = conventions.default_fill(spec.dtype, spec.frame.dims)
-    elif target := planned_target(view):
-        found = target.default_fill
+    elif planned := view.planned_metadata:
+        found = planned.default_fill
     else:
         found = None
         if isinstance(volume, StoredVolume):

@@ -1,18 +1,12 @@
-"""`af.open`."""
+"""Finds the volume that a path or URL leads to."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
 
-from arrayflow.array.attributes import writable
-from arrayflow.array.cache import Cache, as_cache
 from arrayflow.array.files import FileVolume
-from arrayflow.array.handle import Array
 from arrayflow.array.levels import Opened, if_readable, level_paths, open_alone, open_level
-from arrayflow.array.slices import LinkedVolume, SlicesVolume
-from arrayflow.array.specs import checked_dims
+from arrayflow.array.slices import SlicesVolume
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
 from arrayflow.errors import (
@@ -27,100 +21,19 @@ from arrayflow.errors import (
 )
 from arrayflow.formats import ome
 from arrayflow.formats.files import HDF5_SUFFIXES, NETCDF_SUFFIXES, OPENERS, SUFFIXES, Choice
-from arrayflow.formats.files.geotiff import unread_sidecar
 from arrayflow.formats.files.ome_tiff import sibling
 from arrayflow.formats.files.series import FileSet, as_series, find_files
 from arrayflow.formats.nodes import METADATA_KEYS, Node, read_node, read_scale
 from arrayflow.formats.spec import WRITABLE_FORMATS, ZARR_FORMATS
-from arrayflow.geometry.axes import is_whole
-from arrayflow.stores import Location, Store, open_store
+from arrayflow.stores import Location, Store
 
 _PREFIXES = {"precomputed://": "precomputed", "n5://": "n5"}  # as in Neuroglancer's links
-
-
-def open(
-    url: Location,
-    mode: Literal["r", "r+"] = "r",
-    *,
-    format: str | None = None,
-    level: int | None = None,
-    series: int | None = None,
-    dims: Sequence[str] | None = None,
-    missing: Literal["fill", "error"] = "fill",
-    cache: Cache | int | str | None = None,
-    durable: bool = True,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Array:
-    """Open Zarr, OME-Zarr, N5, precomputed, a source file, or a series of slices. Only metadata is read.
-
-    Args:
-        url: The path or URL of an array, a multiscale image, a file, or a folder or glob of slices. For an array inside
-            a group or an HDF5 file, add its name to the path.
-        mode: "r" to read, or "r+" to read and write.
-        format: "zarr3", "zarr2", "n5", "precomputed", "tiff", "hdf5", "netcdf", "nifti", "png", "jpeg" or "npy". By
-            default it is detected.
-        level: The level of a multiscale image, or a reduced level of a TIFF; 0 by default.
-        series: One of the images in a TIFF file or an OME-Zarr group. If there are several, the default is the first,
-            with a warning.
-        dims: Names for the axes, in place of the stored ones.
-        missing: "fill" to read an absent chunk as the fill value, or "error" to raise an error for it.
-        cache: A size such as "1GiB" for the chunks to keep in memory, or an `af.Cache`.
-        durable: Whether a write is synced to disk before it returns.
-        storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
-
-    Returns:
-        A lazy Array.
-
-    Raises:
-        NotFoundError: There is no array at `url`, or it has no such level or series.
-
-    Example:
-        >>> np.save("scan.npy", np.arange(6).reshape(2, 3))
-        >>> scan = af.open("scan.npy", dims=("y", "x"))
-        >>> scan.format, scan.shape
-        ('npy', (2, 3))
-        >>> scan[1].read()
-        array([3, 4, 5])
-    """
-    for name, value, choices in (
-        ("mode", mode, ("r", "r+")),
-        ("missing", missing, ("fill", "error")),
-        ("format", format or "zarr3", (*WRITABLE_FORMATS, *OPENERS)),
-    ):
-        if value not in choices:
-            raise ConfigError(f"{name}={value!r} is not known to af.open; choose from {', '.join(choices)}")
-    url, format = without_prefix(url, format)
-    store = open_store(url, durable=durable, options=storage_options)
-    if mode == "r+":
-        store.check_writable()
-    for name, number in (("level", level), ("series", series)):
-        if number is not None and not is_whole(number):
-            raise NotFoundError(f"{store.url} has no {name} {number!r}; give a whole number")
-    volume = _find(store, format, Choice(series=series, level=level or 0))
-    if isinstance(volume, Opened):
-        volume = volume.volume(writable=mode == "r+", strict=missing == "error")
-    elif isinstance(volume, FileVolume) and volume.planes:
-        volume = LinkedVolume(volume)
-    elif isinstance(volume, FileVolume) and volume.spec.format in ("tiff", "png", "jpeg"):
-        with if_readable():
-            if sidecar := unread_sidecar(volume.store, volume.attributes):
-                warn(f"{volume.url} is read without {sidecar}; gdal_translate makes one GeoTIFF of both")
-    for note in volume.notes:
-        warn(note)
-    if mode == "r+":
-        writable(volume)
-    if dims is not None:
-        volume.stored_dims = volume.spec.frame.dims
-        frame = replace(volume.spec.frame, dims=checked_dims(dims, len(volume.spec.shape)))
-        volume.spec = replace(volume.spec, frame=frame)
-    volume.cache = as_cache(cache)
-    return Array(View.of(volume))
 
 
 def stored_view(store: Store) -> View | None:
     """The Zarr, N5 or precomputed array in a folder, for reading, or None if the folder holds something else."""
     try:
-        found = _find(store, None, Choice())
+        found = find_volume(store, None, Choice())
     except NotFoundError:
         return None
     return View.of(found.volume(writable=False, strict=False)) if isinstance(found, Opened) else None
@@ -134,7 +47,7 @@ def without_prefix(url: Location, format: str | None = None) -> tuple[Location, 
     return url, format
 
 
-def _find(store: Store, format: str | None, choice: Choice) -> Volume | Opened:
+def find_volume(store: Store, format: str | None, choice: Choice) -> Volume | Opened:
     def inside(file: Store) -> FileVolume:
         return FileVolume(file, format, choice._replace(path=store.url.removeprefix(f"{file.url}/")))
 

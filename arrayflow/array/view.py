@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,13 +24,28 @@ from arrayflow.identity.encoding import digest
 from arrayflow.identity.objects import Tracked
 
 
+class PlannedMetadata(NamedTuple):
+    """What a plan will store beside an array that it creates."""
+
+    attributes: dict[str, Any]
+    default_fill: Any  # NetCDF's, if the array holds the numbers of a file that uses it
+
+
+class Producer(ABC):
+    """The operation that writes a view's volume, and so has to run before anything reads the view."""
+
+    @abstractmethod
+    def planned_metadata(self, volume: Volume) -> PlannedMetadata | None:
+        """None unless the operation creates that volume."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class View:
     volume: Volume
     map: IndexMap
     frame: Frame
     casts: tuple[np.dtype[Any], ...] = ()
-    producer: Any = None  # The operation that writes the volume, which has to run first.
+    producer: Producer | None = None
     meaning: Meaning | None = None  # Set for an operation that combines values: see `interpreting`.
 
     @classmethod
@@ -75,6 +90,11 @@ class View:
     def placement(self) -> tuple[object, ...]:
         """Which stored element each element is, and as what type. It does not change when the array grows."""
         return self.box.start, self.map.axes, self.map.start, self.map.step, tuple(map(str, self.casts))
+
+    @property
+    def planned_metadata(self) -> PlannedMetadata | None:
+        """That of its volume, if a plan creates the volume."""
+        return self.producer.planned_metadata(self.volume) if self.producer else None
 
     @property
     def cast_bytes(self) -> int:

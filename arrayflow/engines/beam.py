@@ -32,7 +32,7 @@ from apache_beam.options.pipeline_options import DirectOptions, GoogleCloudOptio
 from arrayflow.engines.progress import Progress, showing
 from arrayflow.errors import ConfigError, TaskError, Terminated
 from arrayflow.expr.resources import beam_hints
-from arrayflow.runtime.plan import Placement
+from arrayflow.runtime.engine import Placement
 from arrayflow.runtime.reports import COUNTERS
 from arrayflow.runtime.schedule import R, Schedule, task_error
 from arrayflow.runtime.tally import MOST_FAILURES, Tally, total

@@ -23,7 +23,7 @@ from arrayflow.engines.dask_crashes import Isolation, Workers
 from arrayflow.engines.progress import Progress, showing
 from arrayflow.errors import ConfigError, TaskError, warn
 from arrayflow.expr.resources import dask_resources
-from arrayflow.runtime.plan import Placement
+from arrayflow.runtime.engine import Placement
 from arrayflow.runtime.schedule import R, Schedule
 from arrayflow.runtime.tally import Tally, total
 

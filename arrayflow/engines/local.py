@@ -10,7 +10,7 @@ from collections.abc import Callable
 from arrayflow.array.trace import Cancelled
 from arrayflow.buffers import reusing
 from arrayflow.engines.progress import showing
-from arrayflow.runtime.plan import Placement
+from arrayflow.runtime.engine import Placement
 from arrayflow.runtime.schedule import Phase, R, Schedule
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
 from arrayflow.stores.lanes import cores

@@ -14,7 +14,7 @@ _PUBLIC_PACKAGES = ("beam", "checkpoint", "dask", "plan", "samples", "xarray")
 _PRIVATE = re.compile(r"(^|\.)(_(?!_\w+__$)|<)")
 
 # A release hashed each class with the name of its module, so a module that has moved keeps that name.
-_RELEASED_AS: dict[str, str] = {}
+_RELEASED_AS = {"arrayflow.api.array": "arrayflow.array.handle", "arrayflow.api.plan": "arrayflow.runtime.plan"}
 
 
 def hashed_module(module: str) -> str:

@@ -10,6 +10,7 @@ from arrayflow.plan import registry
 from arrayflow.plan.append import append as append
 from arrayflow.plan.blend import blend as blend
 from arrayflow.plan.copy import copy as copy
+from arrayflow.plan.crops import crops as crops
 from arrayflow.plan.downsample import downsample as downsample
 from arrayflow.plan.expressions import compute as compute
 from arrayflow.plan.expressions import store as store
@@ -17,7 +18,6 @@ from arrayflow.plan.filters import distance as distance
 from arrayflow.plan.filters import gaussian as gaussian
 from arrayflow.plan.filters import median as median
 from arrayflow.plan.filters import morphology as morphology
-from arrayflow.plan.ingest.crops import crops as crops
 from arrayflow.plan.jobs import job_schema as job_schema
 from arrayflow.plan.jobs import load as load
 from arrayflow.plan.map_blocks import map_blocks as map_blocks

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from arrayflow.array.inheriting import Inheritance
-from arrayflow.array.view import View
+from arrayflow.api.plan import Plan
 from arrayflow.datasets.dataset import Dataset
-from arrayflow.ops.copy import copying
+from arrayflow.plan.arrays.copy import copy_operation
+from arrayflow.plan.datasets.writing import copy_dataset
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Labelled, Options, Request
-from arrayflow.runtime.operation import Operation
-from arrayflow.runtime.plan import Plan
 
 
 @following
@@ -46,24 +44,5 @@ def copy(
     with Request(copy, options, target, source) as request:
         view = request.either(source, target, variables=variables)
         if isinstance(view, Dataset):
-            from arrayflow.plan.datasets.writing import copy_dataset
-
             return copy_dataset(request, view, target)
         return request.plan(copy_operation(request, view, target))
-
-
-def copy_operation(request: Request, view: View, target: Destination | None, **parameters: object) -> Operation:
-    out = request.target(target, view.spec, Inheritance(view))
-    request.per(view.frame.dims)
-    mask = request.mask(out.view.box, view.frame)
-    request.check((view, mask.view) if mask else (view,), [out])
-    return copying(
-        view,
-        **request.common(),
-        targets=(out,),
-        region=request.region(out, view.frame.dims),
-        rounding=request.rounding,
-        mask=mask,
-        block=request.block(out.view, view.frame.dims),
-        parameters=parameters,
-    )

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_type_hints
 
+from arrayflow.api.plan import Plan
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import axes
 from arrayflow.plan import request
@@ -17,7 +18,6 @@ from arrayflow.plan.docstrings import docstring_of
 from arrayflow.plan.options import DESCRIPTIONS
 from arrayflow.plan.request import Options, Source
 from arrayflow.plan.value_types import CommandDefault, Role, ValueType, value_type
-from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location
 
 NO_DEFAULT = inspect.Parameter.empty

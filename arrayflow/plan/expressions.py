@@ -9,14 +9,14 @@ from typing import Unpack
 
 from arrayflow.api.lazy import Lazy, node_of
 from arrayflow.api.parsing import parsed
+from arrayflow.api.plan import Plan
 from arrayflow.errors import ConfigError, PlanError
 from arrayflow.expr.decoding import decoded
 from arrayflow.expr.node import ordered
 from arrayflow.expr.reducing import Reduce
-from arrayflow.plan.copy import copy_operation
+from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Options, Request, Source
-from arrayflow.runtime.plan import Plan
 
 
 def store(outputs: Mapping[Destination, Source], **options: Unpack[Options]) -> Plan:

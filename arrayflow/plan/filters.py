@@ -14,8 +14,9 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.api.array import Array
+from arrayflow.api.plan import Plan
 from arrayflow.array.casting import cast
-from arrayflow.array.handle import Array
 from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.interpreting import as_stored, as_values, coding_of, unpacked, value_attributes
 from arrayflow.array.meaning import Meaning
@@ -28,11 +29,10 @@ from arrayflow.formats.units import spelled_out
 from arrayflow.geometry import Index
 from arrayflow.geometry.axes import PerAxis, per_axis, real_numbers, whole_numbers
 from arrayflow.ops.write import Write
+from arrayflow.plan.arrays.labelling import checked_threshold
 from arrayflow.plan.following import following
 from arrayflow.plan.map_blocks import mapping_plan
 from arrayflow.plan.request import Destination, Options, Request, Source
-from arrayflow.plan.segment.building import checked_threshold
-from arrayflow.runtime.plan import Plan
 
 Values = NDArray[Any]
 Morphology = Literal["erode", "dilate", "open", "close"]

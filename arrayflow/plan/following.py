@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
+from arrayflow.api.plan import Plan, follow_with, operations_of, renewed
 from arrayflow.array.volume import HeldVolume
 from arrayflow.errors import PlanError
 from arrayflow.runtime.operation import Operation
-from arrayflow.runtime.plan import Plan, follow_with, operations_of, renewed
 
 P = ParamSpec("P")
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
+from arrayflow.api.array import Array, view_of
+from arrayflow.api.opening import open
+from arrayflow.api.plan import Plan
 from arrayflow.array.commit import require_conditions
-from arrayflow.array.handle import Array, view_of
 from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.interpreting import coding_of
 from arrayflow.array.naming import lined_up
-from arrayflow.array.opening import open
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, warn
@@ -27,7 +28,6 @@ from arrayflow.identity.encoding import Named
 from arrayflow.ops.write import Write, is_same, stored_in
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Options, Request, Source
-from arrayflow.runtime.plan import Plan
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Location, Store
 

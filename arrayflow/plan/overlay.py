@@ -5,72 +5,22 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, ParamSpec, Unpack
+from collections.abc import Callable
+from typing import ParamSpec, Unpack
 
-from arrayflow.array.handle import Array, view_of
-from arrayflow.array.levels import level_paths, open_level
-from arrayflow.array.naming import without_extra_axes
-from arrayflow.array.view import View
+from arrayflow.api.array import view_of
+from arrayflow.api.plan import Plan, only_step
 from arrayflow.errors import ConfigError, PlanError
-from arrayflow.formats import ome
-from arrayflow.formats.nodes import read_node
-from arrayflow.formats.spec import ZARR_FORMATS, Spec
-from arrayflow.geometry import Frame, Index
+from arrayflow.formats.spec import ZARR_FORMATS
+from arrayflow.ops.pyramid import Pyramid
+from arrayflow.plan.arrays.overlay import SHARED, Levels, image_above, is_plain_name, overlay_on
 from arrayflow.plan.following import following
-from arrayflow.plan.pyramid import Pyramid, pyramid, pyramid_of
+from arrayflow.plan.pyramid import pyramid
 from arrayflow.plan.request import Options, Request, Source
-from arrayflow.runtime.plan import Plan, only_step
-from arrayflow.stores import Location, Store
+from arrayflow.runtime.operation import producer_of
+from arrayflow.stores import Location
 
 P = ParamSpec("P")
-
-SHARED = ("memory", "overwrite", "durable", "storage_options")
-
-
-class Levels(NamedTuple):
-    store: Store
-    specs: list[Spec]
-
-    @classmethod
-    def of(cls, store: Store | None) -> Levels | None:
-        node = store and read_node(store, *ZARR_FORMATS)
-        if not (store and node and node.is_group and (paths := level_paths(store, node))):
-            return None
-        return cls(store, [open_level(store, node, path).spec for path in paths])
-
-    def axes_of(self, view: View) -> Index:
-        """The image's axis for each of the labels': by name, or else the last ones."""
-        dims, ndim = self.specs[0].frame.dims, view.box.ndim
-        if ndim > len(dims):
-            raise ConfigError(f"labels of shape {view.box.shape} have more axes than {self.store.url}; index them")
-        if all(dim is not None and dim in dims for dim in view.frame.dims):
-            return tuple(map(dims.index, view.frame.dims))
-        return tuple(range(len(dims) - ndim, len(dims)))
-
-    def keywords(self, view: View, axes: Index, added: Sequence[int] = ()) -> dict[str, Any]:
-        """Those of `af.create` that lay the labels on the image. Those with coordinates of their own keep them."""
-        base = self.specs[0].take(axes)
-        own: dict[str, Any] = {"dims": base.frame.dims, "format": base.format, "kind": "labels"}
-        is_plain = replace(view.frame, dims=(None,) * len(axes)) == Frame.plain(len(axes)) and not any(view.box.start)
-        if is_plain and all(n == base.shape[a] or a in added for a, n in enumerate(view.box.shape)):
-            own |= {name: getattr(base.frame, name) for name in ("voxel_size", "units", "translation")}
-            own["origin"] = base.origin
-        return own
-
-    def steps(self, axes: Index) -> dict[str, Any]:
-        """The keywords of `pyramid` that give the image's levels."""
-        factors = []
-        for fine, coarse in zip(self.specs, self.specs[1:], strict=False):
-            ratios = [coarse.frame.voxel_size[axis] / fine.frame.voxel_size[axis] for axis in axes]
-            if any(ratio < 0.9 or abs(ratio / round(ratio) - 1) > 0.1 for ratio in ratios):
-                raise ConfigError(
-                    f"the levels of {self.store.url} shrink by {ratios}, which are no whole numbers; write the labels "
-                    "with pyramid, and give it factors="
-                )
-            factors.append([round(ratio) for ratio in ratios])
-        return {"levels": len(self.specs), "factors": factors or None}
 
 
 @following
@@ -116,33 +66,6 @@ def overlay(labels: Source, image: Location | Plan, *, name: str = "labels", **o
         return overlay_on(request, view, levels, name, after)
 
 
-def overlay_on(request: Request, view: View, image: Levels, name: str, after: View | None, **given: Any) -> Plan:
-    """`given` has keywords of `pyramid`."""
-    if view.dtype.kind not in "iu":
-        raise ConfigError(f"an overlay has integer labels, but these are {view.dtype}; convert them with astype()")
-    view = without_extra_axes(view, image.specs[0].frame.dims) if all(view.frame.dims) else view
-    axes, every = image.axes_of(view), tuple(range(len(image.specs[0].shape)))
-    missing = [axis for axis in every if axis not in axes]
-    view = view_of(Array(view)[(*[None] * len(missing), ...)].transpose(*map([*missing, *axes].index, every)))
-    options = {
-        key: value for key, value in request.options.items() if value is not None and key not in ("dims", "series")
-    }
-    request.options = image.keywords(view, every, missing) | options
-    if given.get("factors") is None and given.get("levels") in (None, len(image.specs)):
-        given |= image.steps(every)
-    group = image.store.child(f"{ome.LABELS}/{name}", durable=options.get("durable", True))
-    return pyramid_of(request, request.source(Array(view)), group, after=after, **given)
-
-
-def is_plain_name(name: object) -> bool:
-    return (
-        isinstance(name, str)
-        and name[:1] not in ("", ".", "_")
-        and not set(name) & set("/\\\0")
-        and name != "zarr.json"
-    )
-
-
 def overlaid(builder: Callable[P, Plan]) -> Callable[P, Plan]:
     """Lets a builder of labels take `image/labels/name` as its target. It writes level 0, and the others follow."""
 
@@ -154,6 +77,7 @@ def overlaid(builder: Callable[P, Plan]) -> Callable[P, Plan]:
             return builder(*args, **keywords)
         call.arguments["target"] = f"{os.fspath(target).rstrip('/')}/0"
         view = view_of(builder(*call.args, **call.kwargs).output)
+        producer = producer_of(view)
         try:
             axes = levels.axes_of(view)
             steps = levels.steps(axes)
@@ -161,26 +85,9 @@ def overlaid(builder: Callable[P, Plan]) -> Callable[P, Plan]:
             raise PlanError(*error.args) from None
         if not steps["factors"]:
             raise PlanError(f"{levels.store.url} has one level; write the labels elsewhere, and use af.plan.overlay")
-        if not view.producer.in_place:
+        if not (producer and producer.in_place):
             call.arguments["options"] = levels.keywords(view, axes) | options
         shared = {name: options[name] for name in SHARED if name in options}
         return pyramid(builder(*call.args, **call.kwargs), method="mode", **steps, **shared)
 
     return build
-
-
-def image_above(target: object, builder: Callable[..., Plan], options: Any) -> Levels | None:
-    """The image, if the target is a place for its labels."""
-    if not isinstance(target, str | os.PathLike) or os.fspath(target).rstrip("/").split("/")[-2:-1] != [ome.LABELS]:
-        return None
-    with Request(builder, options, target) as request:
-        store = request.store(target)
-        if (node := read_node(store)) and not node.is_group:
-            return None  # A plain array was written there before there was an image.
-        image = (folder := store.parent()) and folder.parent()
-        if (levels := Levels.of(image)) is None and image and image.name.lower().endswith(".ome.zarr"):
-            raise ConfigError(
-                f"{image.url} is no image yet, so its levels are not known; write it first, or write the labels "
-                "elsewhere and give overlay the image's plan"
-            )
-        return levels

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from arrayflow import catalog
+from arrayflow.api.plan import Plan
 from arrayflow.errors import ConfigError, suggest, warn
 from arrayflow.plan.definitions import Definition, define
 from arrayflow.plan.options import document_options
-from arrayflow.runtime.plan import Plan
 
 Builder = Callable[..., Plan]
 

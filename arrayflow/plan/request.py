@@ -17,16 +17,17 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.api.array import Array, view_of
 from arrayflow.api.lazy import Lazy, node_of
+from arrayflow.api.opening import open
+from arrayflow.api.plan import Plan, only_step, renewed, result_view
 from arrayflow.api.unstored import UnstoredPlan
 from arrayflow.array.attributes import checked_attributes, writable
 from arrayflow.array.creating import missing_groups, with_place_format
 from arrayflow.array.fitting import Arrangement, arrangement, chosen_format, seen_as
-from arrayflow.array.handle import Array, view_of
 from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.interpreting import coding_of
 from arrayflow.array.levels import if_readable
-from arrayflow.array.opening import open
 from arrayflow.array.specs import SpecOptions, check_keywords, checked_dims, checked_dtype, derive_spec
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.transactions import is_bound
@@ -58,7 +59,6 @@ from arrayflow.runtime.intermediate import as_intermediate, nowhere
 from arrayflow.runtime.intermediate import named as named_intermediate
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import overlap
-from arrayflow.runtime.plan import Plan, only_step, renewed, result_view
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Location, Store, open_store
 from arrayflow.stores.urls import shared_options

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
+from arrayflow.api.plan import Plan, check_targets, follow_with, is_renewable, operations_of, renewed
 from arrayflow.errors import PlanError
-from arrayflow.runtime.plan import Plan, check_targets, follow_with, is_renewable, operations_of, renewed
 
 
 def together(*plans: Plan) -> Plan:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from numpy.typing import ArrayLike
 
-from arrayflow.runtime.plan import Plan
+from arrayflow.api.plan import Plan
 
 
 class Role(enum.Enum):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part as Part
-from arrayflow.array.view import View
+from arrayflow.array.view import PlannedMetadata, Producer, View
 from arrayflow.array.volume import Volume
 from arrayflow.expr.calling import Call
 from arrayflow.expr.functions import UserFunction, function_volumes, functions_of
@@ -108,7 +108,7 @@ class Stage:
 
 
 @dataclass(eq=False, kw_only=True)
-class Operation(ABC):
+class Operation(Producer):
     name: str
     sources: tuple[View, ...]  # the mask too
     targets: tuple[Target, ...]  # the first holds the receipts
@@ -159,6 +159,10 @@ class Operation(ABC):
     @abstractmethod
     def needs(self, region: Box) -> list[Part]:
         """What writing `region` reads of each source."""
+
+    def planned_metadata(self, volume: Volume) -> PlannedMetadata | None:
+        created = (each for each in self.targets if each.store.url == volume.url and each.documents is not None)
+        return next((PlannedMetadata(each.attributes, each.default_fill) for each in created), None)
 
     def isolating(self, block: Box) -> Box:
         """The smallest region in which that block is computed from the same values as in the whole run."""
@@ -255,10 +259,10 @@ class Operation(ABC):
         for target in self.targets:
             target.prepare()
 
-    def finish(self) -> None:  # noqa: B027
+    def finish(self) -> None:
         """Called when every task is done."""
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Called before each use of the plan, to refuse what has gone wrong since it was built."""
 
     @property
@@ -319,6 +323,11 @@ class Operation(ABC):
         found = {identity: self.positions[identity] for identity, volume in self.volumes.items() if volume.store}
         found |= {url: f"file{i}" for i, url in enumerate(self.urls)}
         return found | {each.hash: each.portable for one in self.functions for each in (one.code, one.keywords)}
+
+
+def producer_of(view: View) -> Operation | None:
+    """The operation that writes the view's volume, if any does."""
+    return view.producer if isinstance(view.producer, Operation) else None
 
 
 @dataclass(eq=False, kw_only=True)

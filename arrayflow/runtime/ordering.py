@@ -9,7 +9,7 @@ from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.geometry import Box
 from arrayflow.runtime.job import Job
-from arrayflow.runtime.operation import Operation, Part
+from arrayflow.runtime.operation import Operation, Part, producer_of
 
 MOST_STEPS = 200
 
@@ -48,9 +48,9 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
         jobs.append(Job(operation, region))
         captured = [(base, base.box) for view in operation.captured for base in view.bases]
         for view, box in (*operation.reach(region), *captured):
-            if view.producer is not None and view.producer.bundle is None:
-                key = _identity(view.producer)
-                need = view.producer.main.map.from_stored(view.stored_box(box))
+            if (producer := producer_of(view)) and producer.bundle is None:
+                key = _identity(producer)
+                need = producer.main.map.from_stored(view.stored_box(box))
                 before = wanted.get(key, need)
                 wanted[key] = None if before is None or region == operation.main.box else before.hull(need)
     jobs.reverse()
@@ -82,7 +82,7 @@ def _identity(operation: Operation) -> object:
 
 def _producers(operation: Operation) -> list[Operation]:
     bases = [*operation.bases, *(base for view in operation.captured for base in view.bases)]
-    return [view.producer for view in bases if view.producer is not None]
+    return list(filter(None, map(producer_of, bases)))
 
 
 def _written(job: Job) -> Iterable[Part]:
@@ -145,7 +145,7 @@ def _check_folders(operations: list[Operation]) -> None:
 
 
 def _made_by(view: View, operation: Operation) -> bool:
-    producer = view.producer
+    producer = producer_of(view)
     return producer is not None and (
         _identity(_first(producer)) == _identity(_first(operation))
         or any(_made_by(source, operation) for source in producer.bases if source.volume.url == view.volume.url)

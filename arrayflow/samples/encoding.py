@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.casting import cast
 from arrayflow.array.creating import blank_spec
-from arrayflow.array.handle import Array
+from arrayflow.array.gathering import indexed
 from arrayflow.array.specs import derive_spec
 from arrayflow.array.stored import StoredVolume
+from arrayflow.array.trace import Trace, users_read
 from arrayflow.array.view import View
 from arrayflow.errors import ArrayflowError, ConfigError
 from arrayflow.formats.documents import dump_document
@@ -75,7 +77,9 @@ class Codec:
         if encoding == VIDEO:
             return frames(lambda start, stop: data[start:stop], len(data), sample, dtype, key)
         if encoding == TILED:
-            return self._tiles(data.decode())[key].read()[()]
+            part = indexed(self._tiles(data.decode()), key)
+            with users_read() as trace:
+                return part.read(part.box, trace)[()]
         if encoding == PICTURE:
             values = media.known_picture(data, shape)
         elif encoding in _DECODERS:
@@ -150,16 +154,17 @@ class Codec:
         layout, documents = new_array(spec, {}, store.url)
         # From the top, so that the folders down to it are synced too.
         self.objects.put(f"tiles/{name}/zarr.json", dump_document(documents["zarr.json"]))
-        Array(View.of(StoredVolume(store, layout, writable=True, strict=True))).write(values)
+        tiles = View.of(StoredVolume(store, layout, writable=True, strict=True))
+        tiles.write(tiles.box, cast(values, tiles.dtype, store.url), Trace())
         return Sample(TILED, values.shape, name.encode())
 
-    def _tiles(self, name: str) -> Array:
+    def _tiles(self, name: str) -> View:
         store = self.objects.store.child(f"tiles/{name}")
         if not name.isalnum() or (node := read_node(store, "zarr3")) is None:
             raise chunks.damaged(store.url)
         volume = StoredVolume(store, node.layout(store.url), writable=False, strict=True)
         volume.cache = self.objects.cache
-        return Array(View.of(volume))
+        return View.of(volume)
 
 
 def room_for(samples: Sequence[Sample | None], dtype: str | None) -> Any:

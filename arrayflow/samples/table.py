@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from arrayflow import integrations
 from arrayflow.errors import ConfigError, RowError
 from arrayflow.geometry.axes import is_whole
 from arrayflow.identity.objects import Summarised
@@ -315,7 +315,7 @@ class Table(Summarised):
             >>> plan.output["note"][:]
             ['A', 'B']
         """
-        return importlib.import_module("arrayflow.plan.ingest.mapping").map_rows(self, fn, target, **keywords)
+        return integrations.load("map rows").map_rows(self, fn, target, **keywords)
 
     def _summary(self) -> list[Any] | None:
         return None if self._draft.is_changed else [self.url, self.version]

@@ -18,7 +18,6 @@ from arrayflow.stores.base import NOTHING, Buffer, Entry, Store, Version
 from arrayflow.stores.connection import BROKEN, HOPELESS, BadReply, Connection
 from arrayflow.stores.redaction import public_url
 from arrayflow.stores.remote import RemoteStore
-from arrayflow.stores.urls import open_store
 
 T = TypeVar("T")
 
@@ -66,7 +65,8 @@ class GenericStore(RemoteStore):
 
     conditional = deletes_conditionally = False
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], open_store: Callable[..., Store]) -> None:
+        """`open_store` opens the archive that the rest of a chain names."""
         links = url.split("::")
         if "://" not in links[-1]:
             links[-1] = f"file://{os.path.realpath(os.path.expanduser(links[-1]))}"
@@ -76,7 +76,9 @@ class GenericStore(RemoteStore):
         self._opted_in = options.get(OPT_IN) is True
         first = next(n for n, link in enumerate(links) if "://" in link)
         options = {name: value for name, value in options.items() if name != OPT_IN}
-        self._connection = _GenericConnection(url, options, _container("::".join(links[first + 1 :]), options))
+        self._connection = _GenericConnection(
+            url, options, _container("::".join(links[first + 1 :]), options, open_store)
+        )
         self._head = "".join(f"{link}::" for link in links[:first])
         self._tail = "".join(f"::{public_url(link)}" for link in links[first + 1 :])
         shown = public_url(links[first]).partition("?")[0].rstrip("/")
@@ -201,7 +203,7 @@ class GenericStore(RemoteStore):
         return self._connection.send(action, self.locate(key), locked, answers)
 
 
-def _container(rest: str, options: Mapping[str, Any]) -> Store | None:
+def _container(rest: str, options: Mapping[str, Any], open_store: Callable[..., Store]) -> Store | None:
     """The archive or list of references that a file system is made from."""
     url = rest or options.get("fo")
     if not isinstance(url, str):

@@ -114,4 +114,4 @@ def _open_remote(scheme: str, path: str, url: str, options: StorageOptions) -> S
         return HttpStore(url, options)
     from arrayflow.stores.generic import GenericStore
 
-    return GenericStore(url, options)
+    return GenericStore(url, options, open_store)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.handle import Array, view_of
+from arrayflow.api.array import Array, view_of
+from arrayflow.api.opening import open
 from arrayflow.array.levels import MOST_LEVELS
-from arrayflow.array.opening import open
 from arrayflow.datasets.opening import variable_of
 from arrayflow.errors import ConfigError, NotFoundError
 from arrayflow.formats.ome import usual_order

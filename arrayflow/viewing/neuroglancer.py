@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.array.handle import Array, view_of
+from arrayflow.api.array import Array, view_of
 from arrayflow.errors import ConfigError, require
 from arrayflow.formats.units import nanometers, symbol
 from arrayflow.geometry.axes import whole_numbers

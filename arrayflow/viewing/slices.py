@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.handle import Array, view_of
+from arrayflow.api.array import Array, view_of
 from arrayflow.errors import ConfigError, require
 from arrayflow.geometry.axes import PerAxis, per_axis, whole_numbers
 from arrayflow.stores import Location, open_store

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 
 if TYPE_CHECKING:
-    from arrayflow.runtime.plan import Plan
+    from arrayflow.api.plan import Plan
     from arrayflow.stores import Location
 
 
@@ -53,7 +53,7 @@ class Accessor:
             >>> af.open("smooth.zarr/rain").read().tolist()
             [1.0, 1.0, 0.0, 1.0]
         """
-        from arrayflow.plan.labelled import map_blocks
+        from arrayflow.plan.xarray_map import map_blocks
 
         return map_blocks(fn, self._source, target, **keywords)
 

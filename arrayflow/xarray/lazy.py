@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from arrayflow.array.handle import Array, view_of
+from arrayflow.api.array import Array, view_of
 from arrayflow.array.inheriting import view_attributes
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset

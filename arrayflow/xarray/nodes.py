@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from arrayflow.array.handle import Array, view_of
+from arrayflow.api.array import Array, view_of
+from arrayflow.api.opening import open
 from arrayflow.array.inheriting import view_attributes
 from arrayflow.array.levels import level_paths, open_level
-from arrayflow.array.opening import open
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset, described

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import arrayflow as af
-from arrayflow.array.handle import view_of
+from arrayflow.api.array import view_of
 from tests.support import METHODS, assert_same, counting, downsampled, files, fresh, noise, shapes, sizes, stored
 
 FORMATS = [{}, {"format": "n5"}, {"shards": 6, "chunks": 2}]

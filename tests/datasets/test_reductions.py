@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
-from arrayflow.plan.reduce import operation, tiling
+from arrayflow.ops.reduce import operation, tiling
 from tests.datasets import OSTIA, assert_close, assert_consolidated, ostia, read, to_zarr, weather
 from tests.support import boxes, fresh, noise, shapes, sizes, storage, stored
 

@@ -86,7 +86,7 @@ def test_a_function_that_makes_something_of_nothing_gets_every_block():
 
 @pytest.fixture
 def few_pieces(monkeypatch):
-    monkeypatch.setattr(importlib.import_module("arrayflow.plan.copy"), "MOST_PIECES", 4)
+    monkeypatch.setattr(importlib.import_module("arrayflow.ops.copy"), "MOST_PIECES", 4)
 
 
 @pytest.mark.long

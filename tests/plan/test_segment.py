@@ -14,8 +14,8 @@ from PIL import Image
 import arrayflow as af
 from arrayflow.geometry import Box, Grid
 from arrayflow.geometry.sizes import parse_bytes
-from arrayflow.plan.segment.tables import Numbering
-from arrayflow.plan.segment.tree import Shaping
+from arrayflow.ops.labelling.tables import Numbering
+from arrayflow.ops.labelling.tree import Shaping
 from tests.support import (
     assert_same,
     boxes,

@@ -7,8 +7,8 @@ import scipy.ndimage as ndi
 
 import arrayflow as af
 from arrayflow import samples
-from arrayflow.plan.ingest.target import SamplesTarget
-from arrayflow.plan.measure import operation
+from arrayflow.ops.tables import measure
+from arrayflow.ops.tables.samples import SamplesTarget
 from tests.support import assert_same, counting, noise, stored
 
 IMAGE = noise((9, 20, 24), "uint16")
@@ -53,7 +53,7 @@ def test_crops_and_a_map_of_them_on_every_engine(engine):
 
 @pytest.mark.on("local", "gcs")
 def test_each_row_lands_once_though_tasks_fail_after_their_writes(root, monkeypatch):
-    monkeypatch.setattr(operation, "_MOST_ROWS", 50)
+    monkeypatch.setattr(measure, "_MOST_ROWS", 50)
     failed = set()
     for name, work in (("write", SamplesTarget.write), ("publish", SamplesTarget.publish)):
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import arrayflow as af
-from arrayflow.array.handle import view_of
+from arrayflow.api.array import view_of
 from arrayflow.stores import open_store
 from tests.servers import Server, Web, s3
 from tests.support import assert_same, counting, files, python, stored

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from arrayflow.errors import NotFoundError, UnsupportedError
 from arrayflow.formats.documents import LIMIT, Document
+from arrayflow.formats.files.tiff_file import description_of
 from arrayflow.formats.units import nanometers
 from arrayflow.geometry import Index
 from arrayflow.stores import Store
@@ -124,8 +125,6 @@ def _first_plane(data: Element, axes: str, shape: Index) -> int:
 
 
 def _xml_in(store: Store, user: Store) -> str | bytes:
-    from arrayflow.formats.files.tiff import description_of
-
     if not store.head("").version:
         raise NotFoundError(f"{user.url} is described in {store.name}, which is missing; put that beside it")
     return (

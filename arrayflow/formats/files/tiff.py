@@ -15,6 +15,7 @@ from arrayflow.errors import NotFoundError, UnsupportedError, require
 from arrayflow.formats.documents import LIMIT
 from arrayflow.formats.files.ome_tiff import Description, Planes, sibling
 from arrayflow.formats.files.reader import Choice, Described, FileReader, RawReader
+from arrayflow.formats.files.tiff_file import tiff_file
 from arrayflow.formats.files.tiff_metadata import Metadata
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
@@ -22,7 +23,6 @@ from arrayflow.geometry.axes import is_whole
 from arrayflow.geometry.grid import split_range
 from arrayflow.stores import Store
 from arrayflow.stores.lanes import for_each
-from arrayflow.stores.local import LocalStore
 from arrayflow.stores.reading import ObjectFile
 
 COMPANION = ".companion.ome"
@@ -32,7 +32,7 @@ _MOST_LISTED, _DESCRIPTION = 8, 270
 def open_tiff(file: ObjectFile, choice: Choice) -> FileReader:
     if file.store.name.lower().endswith(COMPANION):
         return _linked(file, Description(file.read_at(0, LIMIT), file.store), choice)
-    with _opened(file) as tiff:
+    with tiff_file(file) as tiff:
         if not tiff.pages:
             raise ValueError("it holds no image")
         if choice.is_pages:
@@ -50,14 +50,9 @@ def open_tiff(file: ObjectFile, choice: Choice) -> FileReader:
 
 def slice_spacing(file: ObjectFile) -> tuple[float, str | None] | None:
     """The distance to the next slice, and its unit, which a file of one slice may give."""
-    with _opened(file) as tiff:
+    with tiff_file(file) as tiff:
         ome = _description(tiff, file.store)
         return Metadata(tiff, tiff.pages.first, ome, ome.own_image if ome else 0).sizes().get("z")
-
-
-def description_of(store: Store) -> str:
-    with _opened(ObjectFile(store)) as tiff:
-        return str(tiff.pages.first.description)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +141,7 @@ def _linked(file: ObjectFile, ome: Description, choice: Choice) -> FileReader:
         raise NotFoundError(
             f"{store.url} is one image with {name}, which is missing; put that beside it, under that name"
         )
-    with _opened(ObjectFile(sibling(store, names[0]))) as tiff:
+    with tiff_file(ObjectFile(sibling(store, names[0]))) as tiff:
         page, is_whole_here = tiff.pages[int(planes.pages.flat[0])], names == [store.name]
         numbers, lead = (planes.pages.ravel().tolist(), planes.pages.shape) if is_whole_here else ([page.index], ())
         reader: FileReader = _pages(tiff, numbers, lead, choice.level)
@@ -262,9 +257,3 @@ class SegmentReader:
         decoded = self._decode(data, number % self._per_page, jpegtables=self._tables)[0]
         kept: NDArray[Any] = decoded[None][tuple(slice(None) if n > 1 else 0 for n in self._page_shape)]
         return np.expand_dims(kept, [a for a in range(len(self.spec.shape)) if a not in self._in_page])
-
-
-def _opened(file: ObjectFile) -> Any:
-    # By its path, tifffile finds the other files of a series, so that we can refuse it.
-    source = file.store.url if isinstance(file.store, LocalStore) else file.buffered()
-    return require("tifffile", "files", "Reading TIFF").TiffFile(source)

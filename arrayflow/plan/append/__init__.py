@@ -9,8 +9,9 @@ from typing import Annotated, Unpack
 
 import numpy as np
 
+from arrayflow.api.array import Array
+from arrayflow.api.plan import Plan
 from arrayflow.array.coding import recoded
-from arrayflow.array.handle import Array
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable, described
 from arrayflow.datasets.links import checked_names
@@ -19,13 +20,12 @@ from arrayflow.datasets.opening import open_dataset, variable_of
 from arrayflow.errors import ConfigError
 from arrayflow.formats.nodes import read_node
 from arrayflow.identity.encoding import digest
-from arrayflow.plan.append.journal import Appending, Growing, as_committed
+from arrayflow.ops.append import Appending, Growing, as_committed
 from arrayflow.plan.append.placing import check_alike, check_same_steps, extended, new_extents, position
-from arrayflow.plan.copy import copy_operation
+from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.datasets.writing import Writing, bundle_plan, check_apart
 from arrayflow.plan.request import Labelled, Options, Request
 from arrayflow.plan.value_types import CommandDefault
-from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location
 
 

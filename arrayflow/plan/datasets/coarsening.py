@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.api.plan import Plan
 from arrayflow.array.coarsening import Coarsened
 from arrayflow.array.coding import Coding
 from arrayflow.array.reduction import TOTAL, Method, Reduction, checked_nodata, usual_method, window_of
@@ -20,13 +21,12 @@ from arrayflow.datasets.labelled import held, in_memory
 from arrayflow.errors import ConfigError
 from arrayflow.formats.conventions import VALID, are_categories, is_longitude
 from arrayflow.geometry.axes import find_axes, whole_numbers
+from arrayflow.plan.arrays.downsample import downsampling
+from arrayflow.plan.arrays.pyramid import level_steps
 from arrayflow.plan.datasets import cells
 from arrayflow.plan.datasets.members import by_dimension
 from arrayflow.plan.datasets.writing import Maker, Writing, with_nan, without_flags
-from arrayflow.plan.downsample import downsampling
-from arrayflow.plan.pyramid import level_steps
 from arrayflow.plan.request import Request
-from arrayflow.runtime.plan import Plan
 
 _LONGITUDES = ("lon", "longitude")
 

@@ -23,7 +23,7 @@ from arrayflow.formats.spec import Spec
 from arrayflow.formats.zarr import fills
 from arrayflow.geometry import Box, Frame
 from arrayflow.geometry.axes import is_sequence, per_axis
-from arrayflow.plan.datasets.group import Group
+from arrayflow.ops.group import Group
 from arrayflow.plan.request import Destination, Request
 from arrayflow.runtime.target import Target
 

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.handle import Array, view_of
-from arrayflow.array.joining import stack
+from arrayflow.api.array import Array, view_of
+from arrayflow.api.joining import stack
+from arrayflow.api.plan import Plan
 from arrayflow.datasets import links
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.datasets.labelled import held, in_memory, is_labelled
 from arrayflow.errors import ConfigError, require, suggest
 from arrayflow.formats.conventions import are_categories
 from arrayflow.geometry.axes import is_sequence
+from arrayflow.plan.arrays.reduce import GROUP, Grouping, reducing
 from arrayflow.plan.datasets import cells
 from arrayflow.plan.datasets.writing import Maker, Writing, with_nan, without_flags
-from arrayflow.plan.reduce import GROUP, Grouping, reducing
 from arrayflow.plan.request import Request
-from arrayflow.runtime.plan import Plan
 
 _OF_TIMES = ("mean", "min", "max", "count")
 _OF_TEXT = ("min", "max", "count")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from arrayflow.api.plan import Plan
 from arrayflow.array.attributes import checked_attributes
 from arrayflow.array.creating import missing_groups, with_place_format
 from arrayflow.array.view import View
@@ -20,13 +21,12 @@ from arrayflow.errors import ConfigError, warn
 from arrayflow.formats.conventions import FILL, FLAGS, are_categories
 from arrayflow.formats.documents import dump_document
 from arrayflow.formats.spec import ZARR_FORMATS
-from arrayflow.plan.copy import copy_operation
-from arrayflow.plan.datasets.group import Group
+from arrayflow.ops.group import Group
+from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.datasets.members import Member, dataset_options, is_label
 from arrayflow.plan.request import Destination, Request, warn_unless_ome
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.operation import Operation
-from arrayflow.runtime.plan import Plan
+from arrayflow.runtime.operation import Operation, producer_of
 from arrayflow.stores.lanes import each_result
 
 Maker = Callable[[Request, View, Destination], Operation]
@@ -137,7 +137,7 @@ def without_flags(variable: Variable, name: str) -> Variable:
 
 def check_apart(bundle: Bundle) -> None:
     for view in (view for operation in bundle.operations for view in operation.bases):
-        if view.volume.lies_in(bundle.store) and getattr(view.producer, "bundle", None) is not bundle:
+        if view.volume.lies_in(bundle.store) and producer_of(view) not in bundle.operations:
             raise ConfigError(
                 f"the target {bundle.store.url} holds the source {view.volume.url}; write to another place"
             )

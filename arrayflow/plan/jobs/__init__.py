@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from arrayflow.api.plan import Plan
 from arrayflow.plan import registry
 from arrayflow.plan.jobs.schema import json_schema
-from arrayflow.runtime.plan import Plan
 from arrayflow.stores import Location
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
+from arrayflow.api.plan import Plan, only_step
 from arrayflow.errors import ArrayflowError, ConfigError, PlanError, suggest
 from arrayflow.plan.jobs.calls import Call
 from arrayflow.plan.jobs.reading import read_yaml
@@ -13,7 +14,6 @@ from arrayflow.plan.jobs.steps import parse_steps
 from arrayflow.plan.together import together
 from arrayflow.plan.value_types import Role
 from arrayflow.runtime.ordering import MOST_STEPS
-from arrayflow.runtime.plan import Plan, only_step
 from arrayflow.stores import Location
 from arrayflow.stores.redaction import public_url
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from arrayflow.api.plan import Plan
 from arrayflow.errors import ConfigError
 from arrayflow.plan.definitions import Definition, Parameter
 from arrayflow.plan.jobs.functions import import_function
 from arrayflow.plan.jobs.sources import STEP_PREFIX, ArrayReference
 from arrayflow.plan.value_types import Role, map_roles
-from arrayflow.runtime.plan import Plan
 from arrayflow.stores.urls import shared_options
 
 

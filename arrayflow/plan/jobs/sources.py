@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from arrayflow.array.opening import open
+from arrayflow.api.opening import open
+from arrayflow.api.plan import Plan, only_step
 from arrayflow.errors import ConfigError, suggest
 from arrayflow.geometry.axes import find_axes, is_whole
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.plan import Plan, only_step
 from arrayflow.runtime.table import TableTarget
 
 STEP_PREFIX = "step:"

@@ -1,0 +1,1 @@
+"""A function on overlapping windows, whose results are blended."""

@@ -1,0 +1,1 @@
+"""The operation of `af.plan.reduce`, which keeps its partial results."""

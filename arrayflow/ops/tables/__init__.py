@@ -1,0 +1,1 @@
+"""The operations that write tables: Parquet files, or samples."""

@@ -1,0 +1,1 @@
+"""Watersheds, as labellings whose pieces are basins."""

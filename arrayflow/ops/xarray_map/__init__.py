@@ -1,0 +1,1 @@
+"""A function on blocks of an xarray Dataset."""

@@ -1,1 +1,0 @@
-"""The plans that write tables of samples."""
