@@ -19,6 +19,11 @@ SERIES = {"time": -1, "latitude": 8}
 MONTHS = {"time": 30, "latitude": 90, "longitude": 180}
 """The chunks that a year of daily files gets."""
 
+FLAT = "-flat"
+"""Added to the path of a scan, it gives its flat field."""
+
+DARK, SIGMA, WHITE, PERCENTILES = np.float32(100), 1.0, np.float32(2000), (1, 99)
+
 Values = NDArray[Any]
 
 
@@ -46,6 +51,17 @@ Tool = Callable[[Case], Work]
 
 If it gives a function, the rest of the work is that, and is not timed.
 """
+
+
+def cleaned(raw: Any, flat: Any, smoothed: Callable[[Any], Any]) -> Any:
+    """Five steps of a light-sheet clean-up, in the same words for a Lazy and for a dask array."""
+    even = smoothed((raw - DARK) / flat)
+    return np.clip(even * (255 / WHITE), 0, 255).astype(np.uint8)
+
+
+def normalised(raw: Any, low: Any, high: Any) -> Any:
+    low, high = low.astype(np.float32), high.astype(np.float32)
+    return (np.clip((raw - low) / (high - low), 0, 1) * 255).astype(np.uint8)
 
 
 def edges(block: Values) -> Values:

@@ -14,7 +14,7 @@ class Job:
     name: str
     tools: dict[str, str]  # each is "module:function" in benchmarks.tools, and ours is the first
     goals: dict[str, float]  # by how a peer's name starts: how many times as long its fastest way should take
-    volume: str = "image"  # or "slices", "dataset", "days", "model", "uint32" or "uint64"
+    volume: str = "image"  # or "slices", "scan", "dataset", "days", "model", "uint32" or "uint64"
     chunks: tuple[int, ...] = (64, 64, 64)
     shards: tuple[int, ...] | None = None
     synced: bool = False
@@ -73,6 +73,14 @@ JOBS = [
     _SEGMENT,
     replace(_RECHUNK, tools=_RECHUNK.tools | {"Dask": "dask:rechunk", "Cubed": "zarr:cubed_rechunk"}),
     _HALO,
+    *(
+        Job(name, _tools(function, Dask=f"dask:{function}"), {"Dask": 1.5}, "scan", shape=(256, 1024, 1024))
+        for name, function in (
+            ("clean-up", "clean_up"),
+            ("clean-up with a Gaussian", "clean_up_smoothly"),
+            ("normalise, then a pyramid", "normalise"),
+        )
+    ),
     Job("watershed", _tools("watershed", **{"scikit-image": "scipy:watershed"}), {"": 10}, shape=(256, 512, 512)),
     Job("measure", _tools("measure", SciPy="scipy:measure"), {"": 3}, "uint32", shape=(256, 512, 512)),
     *(

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import arrayflow as af
-from benchmarks.case import INTENSITY, VARIABLES
+from benchmarks.case import DARK, FLAT, INTENSITY, VARIABLES
 from benchmarks.jobs import Job
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -50,6 +50,13 @@ def sea_temperatures(steps: int, small: bool) -> Any:
     return xr.Dataset(variables, dict(zip(real.dims, axes, strict=True)))
 
 
+def scan(image: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """An 8-bit image as a 16-bit camera with uneven light would see it, and that flat field."""
+    y, x = np.ix_(*(np.linspace(-1, 1, n, dtype=np.float32) for n in image.shape[1:]))
+    flat, rng = 1 - (y * y + x * x) / 4, np.random.default_rng(0)
+    return np.stack([(8 * flat * plane + rng.normal(DARK, 3, plane.shape)).astype(np.uint16) for plane in image]), flat
+
+
 class Volumes:
     """The stored sources of the jobs, each made when it is first asked for."""
 
@@ -80,6 +87,9 @@ class Volumes:
                     shape[0] if small or job.shape else max(shape[0] * 2 // np.dtype(job.volume).itemsize // 8 * 8, 8)
                 )
                 values = load(self._labels, (depth, *shape[1:])).astype(job.volume)
+            elif job.volume == "scan":
+                values, flat = scan(load(self._image, shape))
+                af.create(path + FLAT, flat.shape, dtype=flat.dtype, chunks=256, dims="yx", durable=False)[...] = flat
             else:
                 values = load(self._image, shape)
             options: dict[str, Any] = {"dtype": values.dtype, "chunks": chunks, "shards": shards, "dims": "zyx"}

@@ -137,22 +137,27 @@ class Lazy(NDArrayOperatorsMixin, Expression):
 
     @property
     def shape(self) -> Index:
+        """The number of elements along each axis."""
         return self._node.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._node.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._node.box.size
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype that NumPy would give."""
         return self._node.dtype
 
     @property
     def nbytes(self) -> int:
+        """The size that it would have in memory."""
         return self.size * self.dtype.itemsize
 
     @property
@@ -187,10 +192,12 @@ class Lazy(NDArrayOperatorsMixin, Expression):
 
     @property
     def voxel_size(self) -> tuple[float, ...]:
+        """The physical size of an element along each axis."""
         return self._node.spec.frame.voxel_size
 
     @property
     def units(self) -> tuple[str | None, ...]:
+        """The unit of `voxel_size` along each axis, or None."""
         return self._node.spec.frame.units
 
     @property
@@ -200,14 +207,17 @@ class Lazy(NDArrayOperatorsMixin, Expression):
 
     @property
     def T(self) -> Lazy:
+        """The axes in reverse order."""
         return self.transpose()
 
     @property
     def real(self) -> Lazy:
+        """The real parts."""
         return Lazy(call("real", [self], {}))
 
     @property
     def imag(self) -> Lazy:
+        """The imaginary parts."""
         return Lazy(call("imag", [self], {}))
 
     def read(self, memory: int | str = reading.BUDGET) -> NDArray[Any]:

@@ -89,7 +89,7 @@ class Elementwise(Spreading):
         self.slots = [(next(numbers), None) if isinstance(each, Node) else (None, each) for each in arguments]
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             dtype = kernel(*self.arguments([np.empty(0, each.dtype) for each in inputs])).dtype
-            fill = self._fill(inputs)
+            fill = self._fill(inputs, spec.shape)
         kinds = {each.spec.kind for each in inputs if each.dtype.kind != "b"}
         spec = replace(spec, kind="labels" if kinds == {"labels"} and dtype.kind in "iu" else "image")
         parameters = kernel.keywords, kernel.output, encode(self.slots)
@@ -98,8 +98,9 @@ class Elementwise(Spreading):
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
         return [scalar if number is None else inputs[number] for number, scalar in self.slots]
 
-    def _fill(self, inputs: Sequence[Node]) -> Any:
-        if any(each.fill is None for each in inputs):
+    def _fill(self, inputs: Sequence[Node], shape: Index) -> Any:
+        # A statistic, a flat field or an array in memory has values where a sparse input has none.
+        if any(each.fill is None or each.shape != shape or each.is_held for each in inputs):
             return None
         try:
             return self.kernel(*self.arguments([each.spec.filled((1,)) for each in inputs]))[0]

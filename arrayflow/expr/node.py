@@ -120,10 +120,12 @@ class Node:
         spec = spec or inputs[0].spec
         own = spec.dtype if dtype is None else np.dtype(dtype)
         self.fill = None if fill is None else np.asarray(fill).astype(own)[()]
+        # Where it is not known, zero and NaN are the likeliest to come out as they went in.
+        likely = spec.fill_value if own.kind == spec.dtype.kind == "f" and np.isnan(spec.fill_value) else None
         self.spec: Spec = replace(
             spec,
             dtype=own,
-            fill_value=np.zeros((), own)[()] if fill is None else self.fill,
+            fill_value=self.fill if fill is not None else np.zeros((), own)[()] if likely is None else own.type(likely),
             kind=spec.kind if own.kind in "iu" or own == spec.dtype else "image",
             declares_fill=True,
             is_revised=False,

@@ -12,12 +12,13 @@ from typing import Any
 from arrayflow.array.inheriting import between, view_attributes
 from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
-from arrayflow.expr.elementwise import astype
+from arrayflow.expr.broadcasting import Broadcast
+from arrayflow.expr.elementwise import Fused, astype
 from arrayflow.expr.functions import FunctionVolume, UserFunction
 from arrayflow.expr.graph import Graph, placings
 from arrayflow.expr.mapping import MapBlocks
 from arrayflow.expr.node import Node, Read, Values, cell_shape, ordered, part_of
-from arrayflow.expr.slicing import Described, remapped
+from arrayflow.expr.slicing import Described, Slice, remapped
 from arrayflow.formats import positions
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.spec import Spec
@@ -94,12 +95,16 @@ class Computed(FunctionVolume):
         self._note(_hull(ranges), trace)
 
     def holds_only_fill(self, ranges: Ranges, trace: Trace) -> bool:
-        root = self.root
-        if root.fill is None or root.spec.filled(()).tobytes() != self.spec.filled(()).tobytes():
+        root, box = self.root, _hull(ranges)
+        is_known = root.fill is not None and self.spec.is_fill(root.spec.filled(()))
+        # These make one broadcast value of such values at no cost, so the answer may also depend on a statistic.
+        is_free = all(isinstance(node, Read | Fused | Slice | Described | Broadcast) for node in self.graph.nodes)
+        parts = (part for part in self.under(ranges) if is_known or part[1].size > 1)
+        if not (is_known or is_free) or not all(view.is_absent(part, trace) for view, part in parts):
             return False
-        if not all(view.is_absent(box, trace) for view, box in self.under(ranges)):
+        if not is_known and not self.spec.is_fill(next(self.graph.evaluate([(root, box)], trace))):
             return False
-        self._note(_hull(ranges), trace)
+        self._note(box, trace)
         return True
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:

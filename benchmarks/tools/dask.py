@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import multiprocessing.util
+import os
+from collections.abc import Callable
 from typing import Any
 
+import dask
 import dask.array as da
 import distributed
 import numpy as np
+import scipy.ndimage
 
 from arrayflow.stores.lanes import cores
-from benchmarks.case import LEVELS, MONTHS, SERIES, Case, Work, edges
+from benchmarks.case import FLAT, LEVELS, MONTHS, PERCENTILES, SERIES, SIGMA, Case, Work, cleaned, edges, normalised
 from benchmarks.tools.zarr import created, use_zarrs
 
 BLOCK = 256
@@ -30,9 +34,9 @@ def cluster() -> Any:
     return client
 
 
-def pyramid(case: Case) -> Work:
+def pyramid(case: Case, prepared: Callable[[Any], Any] = lambda source: source) -> Work:
     def work() -> None:
-        levels = [da.from_zarr(case.source, chunks=(BLOCK,) * 3)]
+        levels = [prepared(da.from_zarr(case.source, chunks=(BLOCK,) * 3))]
         while len(levels) < LEVELS:
             total = da.coarsen(window_sum, levels[-1], dict.fromkeys(range(3), 2))
             levels.append((total / 8).round().astype(levels[0].dtype).rechunk(BLOCK))
@@ -40,6 +44,42 @@ def pyramid(case: Case) -> Work:
         da.store(levels[case.first_level :], outs, lock=False)
 
     return work
+
+
+def clean_up(case: Case, smoothed: Callable[[Any], Any] = lambda even: even) -> Work:
+    def work() -> None:
+        blocks = tuple(map(int, os.environ.get("DB", "256,256,256").split(",")))
+        eight = cleaned(
+            da.from_zarr(case.source, chunks=blocks), da.from_zarr(case.source + FLAT, chunks=blocks[1:]), smoothed
+        )
+        da.store(eight, created(case, "", eight), lock=False)
+
+    return work
+
+
+def clean_up_smoothly(case: Case) -> Work:
+    def smoothed(even: Any) -> Any:
+        halo, meta = int(4 * SIGMA + 0.5), np.empty((0, 0, 0), even.dtype)
+        return even.map_overlap(scipy.ndimage.gaussian_filter, depth=halo, boundary="none", meta=meta, sigma=SIGMA)
+
+    return clean_up(case, smoothed)
+
+
+def normalise(case: Case) -> Work:
+    """Dask's own percentile is an estimate, and slower than this exact one, which counts each of the 65,536 values."""
+
+    def prepared(raw: Any) -> Any:
+        counts = dask.compute(*(dask.delayed(_counts)(block) for block in raw.to_delayed().ravel()))
+        below, position = np.sum(counts, 0).cumsum(), (raw.size - 1) * np.divide(PERCENTILES, 100)
+        low, high = (np.searchsorted(below, rank, "right") for rank in (np.floor(position), np.ceil(position)))
+        return normalised(raw, *(low + (high - low) * (position % 1)))
+
+    return pyramid(case, prepared)
+
+
+def _counts(block: Any) -> Any:
+    """Plane by plane, since bincount makes a 64-bit copy."""
+    return sum(np.bincount(plane.ravel(), minlength=2**16) for plane in np.array_split(block, 16))
 
 
 def rechunk(case: Case) -> Work:

@@ -8,11 +8,28 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 import arrayflow as af
 from arrayflow import compiled
-from benchmarks.case import INTENSITY, LEVELS, MONTHS, SERIES, THRESHOLD, Case, Work, edges
+from benchmarks.case import (
+    FLAT,
+    INTENSITY,
+    LEVELS,
+    MONTHS,
+    PERCENTILES,
+    SERIES,
+    SIGMA,
+    THRESHOLD,
+    Case,
+    Work,
+    cleaned,
+    edges,
+    normalised,
+)
 
 os.environ.setdefault(compiled.SETTING, "1")
 
@@ -82,6 +99,27 @@ def days(case: Case) -> Work:
 def halo(case: Case, **engine: Any) -> Work:
     options = {"halo": 1, "boundary": "nearest", **_storage(case)}
     return lambda: _run(af.plan.map_blocks(edges, case.source, case.target, **options), engine)
+
+
+def clean_up(case: Case, smoothed: Callable[[Any], Any] = lambda even: even) -> Work:
+    def work() -> None:
+        eight = cleaned(af.lazy(case.source), af.lazy(case.source + FLAT), smoothed)
+        _run(af.plan.copy(eight, case.target, **_storage(case)), {})
+
+    return work
+
+
+def clean_up_smoothly(case: Case) -> Work:
+    return clean_up(case, lambda even: af.plan.gaussian(even, sigma=SIGMA).output)
+
+
+def normalise(case: Case) -> Work:
+    def work() -> None:
+        raw = af.lazy(case.source)
+        eight = normalised(raw, *np.percentile(raw, PERCENTILES))
+        _run(af.plan.pyramid(eight, case.target, levels=LEVELS, factors=2, **_storage(case)), {})
+
+    return work
 
 
 def pyramid_on_cluster(case: Case) -> Work:

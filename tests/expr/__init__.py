@@ -124,7 +124,7 @@ def random_step(rng, values):
         f"windows {n} {axis}": lambda x, y: sliding_window_view(x, n, axis),
         f"{exact} {axes} {keep}": lambda x, y: getattr(np, exact)(x, axis=axes, keepdims=keep),
         f"minus {exact} {axes}": lambda x, y: x - getattr(np, exact)(x, axis=axes, keepdims=True),
-        f"{arg} {axis} {keep}": lambda x, y: getattr(np, arg)(x, axis=axis if keep else None),
+        f"{arg} {axis} {keep}": lambda x, y: getattr(np, arg)(x, axis=axis if keep and ndim else None),
         f"{quantile} {q} {axes} {method}": lambda x, y: getattr(np, quantile)(x, q, axes, method=method),
         f"histogram {n}": lambda x, y: np.histogram(x, 7, (-20, 40) if keep else None)[n % 2],
         f"map_blocks {n} {edge}": lambda x, y: _mapped(x, y, n, edge),
@@ -132,7 +132,9 @@ def random_step(rng, values):
     sums = {
         f"{rounded} {axes} {keep}": lambda x, y: getattr(np, rounded)(x, axis=axes, keepdims=keep),
         f"minus {rounded} {axes}": lambda x, y: x - getattr(np, rounded)(x, axis=axes, keepdims=True),
-        f"cumsum {axis} {keep}": lambda x, y: (np.cumsum if n % 2 else np.nancumsum)(x, axis if keep else None),
+        f"cumsum {axis} {keep}": lambda x, y: (np.cumsum if n % 2 else np.nancumsum)(
+            x, axis if keep and ndim else None
+        ),
         f"einsum {axis}": lambda x, y: np.einsum(f"{letters},{letters}->{letters[:axis][::-1]}", x, y),
         "dot": lambda x, y: np.dot(x, y.T),
     }

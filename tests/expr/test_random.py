@@ -49,3 +49,9 @@ def check(seed, **placement):
 @pytest.mark.parametrize("seed", range(EXAMPLES))
 def test_on_threads(seed):
     check(seed, workers=1 + seed % 3)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1000 + EXAMPLES // 10))
+@pytest.mark.parametrize("name", ["dask", pytest.param("beam", marks=pytest.mark.long)])
+def test_on_other_engines(seed, name, request):
+    check(seed, engine=name, **{"client": request.getfixturevalue("dask_client")} if name == "dask" else {})
