@@ -17,7 +17,6 @@ from arrayflow.array import background
 from arrayflow.array.attributes import Attributes, writable
 from arrayflow.array.background import Future
 from arrayflow.array.casting import cast
-from arrayflow.array.coarsening import downsampled
 from arrayflow.array.gathering import indexed
 from arrayflow.array.masked import unmasked
 from arrayflow.array.naming import named_like
@@ -28,6 +27,7 @@ from arrayflow.array.transactions import Transaction, bound, is_bound
 from arrayflow.array.view import Capturable, View
 from arrayflow.array.volume import Order
 from arrayflow.errors import ConfigError, UnwritableError
+from arrayflow.expr.coarsening import downsampled
 from arrayflow.geometry import Box, Dims, Index
 from arrayflow.geometry.axes import PerAxis, find_axes, is_sequence, per_axis, whole_numbers
 from arrayflow.geometry.keys import relative_key

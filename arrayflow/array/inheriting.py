@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from arrayflow.array.attributes import source_attributes
-from arrayflow.array.coarsening import Coarsened
 from arrayflow.array.gathering import Gathered
 from arrayflow.array.interpreting import default_fill, value_attributes
 from arrayflow.array.view import View
@@ -81,7 +80,7 @@ def view_attributes(view: View) -> tuple[Document, list[str]]:
         found, lost = source_attributes(view), []
     else:
         found, lost = view_attributes(source := volume.inputs[0])
-        if isinstance(volume, Gathered | Coarsened):
+        if isinstance(volume, Gathered) or volume.is_resampled:
             found, more = positions.moved(
                 found, _picked(volume) if isinstance(volume, Gathered) else between(source.spec, spec)
             )

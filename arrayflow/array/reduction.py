@@ -79,6 +79,14 @@ class Reduction:
         return replace(spec, shape=box.shape, origin=box.start, frame=spec.frame.resample(factors, offsets))
 
 
+def survives_downsampling(fill: Any) -> bool:
+    """Whether every method makes exactly this value of a window that is full of it. A mean of floats may round."""
+    value = np.asarray(fill)
+    is_zero = not value.tobytes().strip(b"\0")
+    kind = value.dtype.kind
+    return kind in "biu" or (kind in "fc" and is_zero) or (kind == "f" and bool(np.isnan(value)))
+
+
 def reducible(view: View, method: str | None, nodata: Any) -> tuple[View, str | None]:
     """One array with its meaning, and the method that does to its stored numbers what `method` does to its values.
 

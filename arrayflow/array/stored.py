@@ -136,12 +136,12 @@ class StoredVolume(Volume):
                 f"the array at {self.url} has shrunk to {shapes[self]} since it was opened; open it again"
             )
 
-    def is_absent(self, keys: Iterable[str], trace: Trace) -> bool:
+    def holds_only_fill(self, ranges: Ranges, trace: Trace) -> bool:
         if self.strict:
             return False
         self.confirm((), trace)
         found: dict[str, Version] = {}
-        keys, count = iter(keys), 1
+        keys, count = iter(self.keys(ranges)), 1
         # The batches start with one key and grow, so that a region with data usually costs one look-up.
         while batch := list(itertools.islice(keys, count)):
             if any((versions := self.versions(batch)).values()):

@@ -177,10 +177,7 @@ class View:
 
     def is_absent(self, box: Box, trace: Trace) -> bool:
         """Whether nothing is stored in `box`, so that all of it is fill. If so, that counts as a read."""
-        volume = self.volume
-        if box.size and isinstance(volume, StoredVolume):
-            return volume.is_absent(self.keys(box), trace)
-        return bool(box.size) and volume.holds_only_fill(self.map.crop(box).ranges(), trace)
+        return bool(box.size) and self.volume.holds_only_fill(self.map.crop(box).ranges(), trace)
 
     def present(self, data: NDArray[Any]) -> NDArray[np.bool_]:
         """False where an element that was read from this view is missing. It broadcasts to the data."""

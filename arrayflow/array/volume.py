@@ -54,6 +54,8 @@ class Volume(ABC):
     cache: Cache | None = None
     is_join = False
     """Whether it is a concatenation, whose inputs may differ in their attributes."""
+    is_resampled = False
+    """Whether it shows its one input on another grid, which its frame describes."""
     notes_versions = False
     """Whether it stores nothing, but notes versions of its own in receipts, which say how a read was put together."""
     is_computed = False

@@ -18,12 +18,11 @@ from numpy.typing import NDArray
 
 from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
-from arrayflow.array.reduction import Reduction
+from arrayflow.array.reduction import Reduction, survives_downsampling
 from arrayflow.array.view import View
 from arrayflow.expr.mask import Mask, masked
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.ops.blocks import Sizing
-from arrayflow.ops.sparse import shares_fill
 from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 
 _TILE_BYTES = 4 * 2**20
@@ -123,11 +122,11 @@ class Cascade:
         reads, views = self.reads(owned), [view for view, _ in self.outputs]
         if self.result_mask and self.result_mask.is_empty(owned[0], io.trace, math.prod(tile)):
             return True
-        if not all(shares_fill(views[0], view) for view in views):
+        if not all(_keeps_fill(views[0], view) for view in views):
             return False
         if self.source_mask and self.source_mask.is_empty(reads, io.trace, math.prod(tile)):
             return True
-        return shares_fill(self.source, views[0]) and self.source.is_absent(reads, io.trace)
+        return _keeps_fill(self.source, views[0]) and self.source.is_absent(reads, io.trace)
 
     def _stream(self, copied: Box | None, first: Box | None, tile: Index, io: TaskIO) -> NDArray[Any]:
         """Write `copied` to the copy, and return the box `first` of the first level."""
@@ -223,6 +222,14 @@ class Cascade:
         streamed = math.prod(tile) * (3 * itemsize + self.source.cast_bytes) + (mask.memory(tile) if mask else 0)
         overhead = max(self.source.volume.read_overhead, writable(outputs[0][0].volume).write_overhead)
         return 2 * levels * itemsize + streamed + overhead
+
+
+def _keeps_fill(source: View, target: View) -> bool:
+    """Whether the source's fill value, cast and downsampled, is surely the target's."""
+    ours, theirs = np.asarray(source.fill_value), np.asarray(target.fill_value)
+    if not (survives_downsampling(ours) and survives_downsampling(theirs)):
+        return False
+    return not (ours or theirs) or (ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes())
 
 
 def _times(a: Index, b: Index) -> Index:

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.api.plan import Plan
-from arrayflow.array.coarsening import Coarsened
 from arrayflow.array.coding import Coding
 from arrayflow.array.reduction import TOTAL, Method, Reduction, checked_nodata, usual_method, window_of
 from arrayflow.array.view import View
@@ -19,6 +18,7 @@ from arrayflow.datasets import links
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
 from arrayflow.datasets.labelled import held, in_memory
 from arrayflow.errors import ConfigError
+from arrayflow.expr.coarsening import Coarsened
 from arrayflow.formats.conventions import VALID, are_categories, is_longitude
 from arrayflow.geometry.axes import find_axes, whole_numbers
 from arrayflow.plan.arrays.downsample import downsampling
