@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.access_log import CHANGED
 from arrayflow.array.patches import as_slices
 from arrayflow.array.spill import Spill
 from arrayflow.array.strips import Piece, pieces
-from arrayflow.array.trace import CHANGED, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, ConflictError
 from arrayflow.geometry import Box, Grid, Index, Ranges
 from arrayflow.geometry.sizes import format_bytes, parse_bytes

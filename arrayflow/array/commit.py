@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.access_log import Stamp
+from arrayflow.array.trace import Trace
 from arrayflow.errors import ConflictError, CorruptDataError, UnwritableError
 from arrayflow.formats.documents import Document, dump_document, parse_document
 from arrayflow.formats.layout import PRIVATE

@@ -6,11 +6,12 @@ import functools
 import math
 from collections.abc import Iterable, Mapping
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit, require_conditions
 from arrayflow.array.objects import Chunks, Mapper, StoredObject
 from arrayflow.array.patches import Edit
 from arrayflow.array.strips import Piece
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.formats.layout import Layout
 from arrayflow.geometry import Box, Index
 from arrayflow.stores import Store, Version

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.trace import Cancelled, Trace
+from arrayflow.array.limits import Cancelled
+from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Order, Volume
 from arrayflow.errors import (
     ArrayflowError,

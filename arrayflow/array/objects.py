@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from arrayflow.array import strips
 from arrayflow.array.commit import Content
+from arrayflow.array.limits import Cancelled
 from arrayflow.array.patches import Edit, as_slices
 from arrayflow.array.strips import Piece, Strip, assign
-from arrayflow.array.trace import Cancelled
 from arrayflow.buffers import borrow
 from arrayflow.errors import ArrayflowError, CorruptDataError, NotFoundError
 from arrayflow.formats.layout import Fetch, Layout

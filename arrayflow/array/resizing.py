@@ -16,13 +16,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import Content, OvertakenError, commit, edit_document, require_conditions
 from arrayflow.array.consolidation import refresh
 from arrayflow.array.objects import Chunks, StoredObject
 from arrayflow.array.patches import Edit
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.strips import Piece
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, ConflictError, CorruptDataError
 from arrayflow.formats.documents import Document, dump_document, parse_document, read_document
 from arrayflow.formats.layout import PRIVATE, parsing

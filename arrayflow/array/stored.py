@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow import compiled
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.batch_writer import BatchWriter
 from arrayflow.array.commit import Content, commit, require_conditions
 from arrayflow.array.editing import Editing
@@ -21,7 +22,7 @@ from arrayflow.array.objects import FRAMING, Chunks, Mapper, StoredObject, cover
 from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.shards import RUN_BYTES, part_checksum, read_shard, span_of
 from arrayflow.array.strips import Piece, Strip, batches, pieces, strips
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Change, Order, Sink, Volume
 from arrayflow.buffers import reusing
 from arrayflow.errors import ConfigError, ConflictError, NotFoundError

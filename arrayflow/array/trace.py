@@ -1,91 +1,37 @@
-"""The record of one read, write or task: what it saw, what it stored, and how much it may have in flight."""
+"""The context of one read, write or task, and the one that a user's function reads in."""
 
 from __future__ import annotations
 
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
 
+from arrayflow.array.access_log import AccessLog, Stamp
+from arrayflow.array.limits import Limits
 from arrayflow.array.patches import Edit
 from arrayflow.array.relay import Relay
 from arrayflow.geometry import Index
-from arrayflow.identity.encoding import Aliases
-from arrayflow.stores import Buffer, Version
-from arrayflow.stores.lanes import cores
-
-CHANGED: Version = "changed while it was read"
-UNKNOWN = "?"
-"""Stands among an object's checksums for a read that had none."""
-
-
-class Stamp(NamedTuple):
-    """An object's version, and the checksum and size of its bytes at that version if they are known."""
-
-    version: Version
-    checksum: str | None = None
-    size: int | None = None
-
-
-class Cancelled(Exception):
-    """The run was interrupted."""
-
+from arrayflow.stores import Buffer
 
 _ambient: ContextVar[Trace | None] = ContextVar("trace", default=None)
 _listeners: set[Trace] = set()
 
 
-class Trace:
-    """The tables are by volume identity, then by key."""
+class Trace(AccessLog, Limits):
+    """Passed to every read and write. Besides the log and the limits, it holds a task's instructions to volumes."""
 
     def __init__(self, *, threads: int | None = None, spare: int = 2**28, stop: threading.Event | None = None) -> None:
-        self.seen: defaultdict[str, dict[str, Version]] = defaultdict(dict)
-        self.checksums: defaultdict[str, dict[str, str]] = defaultdict(dict)  # of what was read, with spaces between
-        self.aliases: Aliases | None = None  # Only a task has them, and only then do reads take checksums.
-        self.stored: defaultdict[str, dict[str, Stamp]] = defaultdict(dict)
-        self.pinned: dict[str, dict[str, Stamp]] = {}  # A write to one of these fails if it has moved on.
+        AccessLog.__init__(self)
+        Limits.__init__(self, threads, spare, stop)
+        self.pinned: dict[str, dict[str, Stamp]] = {}  # A write to one of these objects fails if its version differs.
         self.relay: Relay | None = None
         self.inspect: Callable[[str, Buffer | None], None] | None = None  # sees each chunk's key and bytes, or raises
-        self.held: list[Edit] | None = None  # Writes to shards that are no boxes wait here, to be committed together.
+        self.held: list[Edit] | None = None  # Writes to a hashed shard wait here, to be committed together.
         self.needs_latest = False  # whether a cache has to check its chunks, whatever staleness it allows
         self.shapes: dict[object, Index] = {}  # of the arrays that have been confirmed
-        self.counts: Counter[str] = Counter()
         self.files: Callable[[], Mapping[str, str]] = dict
         """Gives the versions of the files in `depends_on`, which a task then depends on."""
-        self._threads = threads or cores()
-        self.spare = spare
-        self._stop = stop
-        self._lock = threading.Lock()
-
-    def lanes(self, wanted: int, items: int, item_bytes: int) -> int:
-        """How many items to have in flight. Beyond the first, they must fit in the spare memory."""
-        # Threads that only pass the GIL around are slower than one.
-        threads = self._threads if item_bytes >= 2**15 else 1
-        return min(max(wanted, threads), items, 1 + self.spare // max(item_bytes, 1))
-
-    @property
-    def room(self) -> int:
-        """The memory that each of a few lanes may take for buffers that only save time."""
-        return self.spare // 16
-
-    @property
-    def takes_checksums(self) -> bool:
-        return self.aliases is not None
-
-    def saw(self, volume: str, versions: Mapping[str, Version], checksums: Mapping[str, str] | None = None) -> None:
-        """Note a read. A checksum is any text without spaces that the volume's `reread` understands."""
-        with self._lock:
-            seen = self.seen[volume]
-            for key, version in versions.items():
-                seen[key] = version if seen.get(key, version) == version else CHANGED
-            if checksums or self.takes_checksums:
-                known, checksums = self.checksums[volume], checksums or {}
-                for key in filter(versions.get, versions):
-                    new = checksums.get(key) or UNKNOWN
-                    if known.setdefault(key, new) != new:
-                        known[key] = " ".join(sorted({*known[key].split(), *new.split()}))
 
     def helper(self) -> Trace:
         """A trace for part of this one's reads, on one thread."""
@@ -98,26 +44,6 @@ class Trace:
         own = Trace(threads=1, spare=self.spare, stop=self._stop)
         own.needs_latest, own.aliases = self.needs_latest, self.aliases
         return own
-
-    def take(self, other: Trace, volumes: Iterable[str] | None = None) -> None:
-        """Note what another trace has seen of those volumes, or of all."""
-        with other._lock:
-            names = [name for name in (other.seen if volumes is None else volumes) if name in other.seen]
-            found = [(name, dict(other.seen[name]), dict(other.checksums.get(name, {}))) for name in names]
-        for reads in found:
-            self.saw(*reads)
-
-    def wrote(self, volume: str, stamps: Mapping[str, Stamp]) -> None:
-        with self._lock:
-            self.stored[volume].update(stamps)
-
-    def count(self, name: str, amount: int = 1) -> None:
-        with self._lock:
-            self.counts[name] += amount
-
-    def check(self) -> None:
-        if self._stop is not None and self._stop.is_set():
-            raise Cancelled
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, ConflictError, CorruptDataError
 from arrayflow.formats.documents import LIMIT, Document, parse_document
 from arrayflow.identity.encoding import checksum

@@ -16,8 +16,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.checkpoint import trees
 from arrayflow.checkpoint.folder import INDEX, SAVING, VERSION, WHOLE, Folder, Record, encoded
 from arrayflow.checkpoint.leaves import bits_type

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from arrayflow.array.trace import Cancelled
+from arrayflow.array.limits import Cancelled
 from arrayflow.buffers import reusing
 from arrayflow.engines.progress import showing
 from arrayflow.runtime.engine import Placement

@@ -11,6 +11,7 @@ from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.datasets.writing import copy_dataset
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Labelled, Options, Request
+from arrayflow.plan.sources import open_array_or_dataset
 
 
 @following
@@ -42,7 +43,7 @@ def copy(
         array([ 0,  2,  4,  6,  8, 10])
     """
     with Request(copy, options, target, source) as request:
-        view = request.either(source, target, variables=variables)
+        view = open_array_or_dataset(request, source, target, variables=variables)
         if isinstance(view, Dataset):
             return copy_dataset(request, view, target)
         return request.plan(copy_operation(request, view, target))

@@ -13,6 +13,7 @@ from arrayflow.plan.arrays.downsample import downsampling
 from arrayflow.plan.datasets.coarsening import downsample_dataset
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Labelled, Options, Request
+from arrayflow.plan.sources import open_array_or_dataset
 
 
 @following
@@ -49,7 +50,9 @@ def downsample(
         [2, 6, 9]
     """
     with Request(downsample, options, target, source) as request:
-        view = request.either(source, target, variables=variables, factors=factors, method=method, nodata=nodata)
+        view = open_array_or_dataset(
+            request, source, target, variables=variables, factors=factors, method=method, nodata=nodata
+        )
         if isinstance(view, Dataset):
             return downsample_dataset(request, view, target, factors, method, nodata)
         view, how = reducible(view, method, nodata)

@@ -15,6 +15,7 @@ from arrayflow.expr.decoding import decoded
 from arrayflow.expr.node import ordered
 from arrayflow.expr.reducing import Reduce
 from arrayflow.plan.arrays.copy import copy_operation
+from arrayflow.plan.checks import warn_of_tiny_chunks
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Options, Request, Source
 
@@ -47,7 +48,7 @@ def store(outputs: Mapping[Destination, Source], **options: Unpack[Options]) -> 
         group = uuid.uuid4().hex
         for operation in operations:
             operation.group = group if len(operations) > 1 else ""
-            request.warn_of_tiny_chunks(operation)
+            warn_of_tiny_chunks(operation)
         return Plan(tuple(operations))
 
 

@@ -17,6 +17,7 @@ from arrayflow.plan.arrays.pyramid import pyramid_of
 from arrayflow.plan.datasets.coarsening import pyramid_dataset
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Labelled, Options, Request
+from arrayflow.plan.sources import open_array_or_dataset
 from arrayflow.stores import Location
 
 
@@ -61,7 +62,7 @@ def pyramid(
     """
     with Request(pyramid, options, target, source) as request:
         own = {"levels": levels, "factors": factors, "method": method, "nodata": nodata}
-        view = request.either(source, target, variables=variables, **own)
+        view = open_array_or_dataset(request, source, target, variables=variables, **own)
         if isinstance(view, Dataset):
             return pyramid_dataset(request, view, target, levels, factors, method, nodata)
         if not isinstance(target, str | os.PathLike | None):

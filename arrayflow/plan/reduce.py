@@ -17,6 +17,7 @@ from arrayflow.plan.arrays.reduce import GROUP, Grouping, reducing, warn_of_labe
 from arrayflow.plan.datasets.reducing import reduce_dataset
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Labelled, Options, Request
+from arrayflow.plan.sources import open_array_or_dataset
 
 Statistic = Literal["sum", "mean", "min", "max", "std", "count"]
 
@@ -64,7 +65,9 @@ def reduce(
             raise ConfigError(f"method={method!r} is not known; {suggest(method, get_args(Statistic))}")
         if options.get("per") is not None:
             raise ConfigError("reduce treats each index of the other axes alone anyway; leave per= out")
-        view = request.either(source, target, rename=False, variables=variables, dim=dim, method=method, by=by)
+        view = open_array_or_dataset(
+            request, source, target, rename=False, variables=variables, dim=dim, method=method, by=by
+        )
         if isinstance(view, Dataset):
             return reduce_dataset(request, view, target, dim, method, by)
         axes = range(view.box.ndim) if dim is None else find_axes("dim", dim, view.frame.dims)

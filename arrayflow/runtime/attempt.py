@@ -9,9 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.attributes import writable
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.geometry import Box

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache, partial
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.attributes import writable
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.errors import PlanError
 from arrayflow.identity.encoding import checksum
 from arrayflow.runtime import claims, in_place, receipts

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import digest
 from arrayflow.runtime.claims import Claim

@@ -11,7 +11,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from arrayflow.array.trace import UNKNOWN, Stamp, Trace
+from arrayflow.array.access_log import UNKNOWN, Stamp
+from arrayflow.array.trace import Trace
 from arrayflow.identity.encoding import checksum, checksum_of_parts, digest
 from arrayflow.runtime import receipts, scratch
 from arrayflow.runtime.claims import Claim

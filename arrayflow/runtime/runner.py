@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from arrayflow.array.commit import OvertakenError
-from arrayflow.array.trace import Cancelled, Trace
+from arrayflow.array.limits import Cancelled
+from arrayflow.array.trace import Trace
 from arrayflow.errors import ArrayflowError, ConflictError, TransientError
 from arrayflow.runtime import receipts, renewal
 from arrayflow.runtime.attempt import Attempt, MissingScratchError

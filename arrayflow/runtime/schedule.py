@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from arrayflow.array.trace import Cancelled
+from arrayflow.array.limits import Cancelled
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ArrayflowError, TaskError
 from arrayflow.runtime.bundle import Bundle

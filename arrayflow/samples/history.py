@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit, require_conditions
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, ConflictError, CorruptDataError, ExistsError, NotFoundError, suggest
 from arrayflow.formats.documents import LIMIT, Document, read_document
 from arrayflow.formats.layout import parsing

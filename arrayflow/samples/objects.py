@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.cache import Cache, Kept
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Stamp, Trace
+from arrayflow.array.trace import Trace
 from arrayflow.identity.encoding import digest
 from arrayflow.samples import chunks
 from arrayflow.stores import ABSENT, Store

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import erase, is_file
-from arrayflow.array.trace import Stamp
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ConflictError, ExistsError, NotFoundError
 from arrayflow.formats.documents import read_document

@@ -25,6 +25,7 @@ from arrayflow.plan.append.placing import check_alike, check_same_steps, extende
 from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.datasets.writing import Writing, bundle_plan, check_apart
 from arrayflow.plan.request import Labelled, Options, Request
+from arrayflow.plan.sources import open_array_or_dataset, repeat_on_each_use
 from arrayflow.plan.value_types import CommandDefault
 from arrayflow.stores import Location
 
@@ -68,10 +69,10 @@ def append(
         for name in ("region", "mask", "per", "dtype", "overwrite"):
             if options.get(name) is not None and options.get(name) is not False:
                 raise ConfigError(f"append takes no {name}=; leave it out, and prepare the source with xarray")
-        new = request.either(source, target, variables=variables, dim=dim)
+        new = open_array_or_dataset(request, source, target, variables=variables, dim=dim)
         if not isinstance(new, Dataset):
             raise ConfigError(f"append goes by a dataset's coordinate, but {new.volume.url} is one array; see resize()")
-        request.repeat(source, target, {"variables": variables, "dim": dim})
+        repeat_on_each_use(request, source, target, {"variables": variables, "dim": dim})
         if not isinstance(dim, str) or dim not in new.variables or new.variables[dim].dims != (dim,):
             raise ConfigError(
                 f"{new.url} has no coordinate along {dim!r}; give it one, and keep the axis of a single step"

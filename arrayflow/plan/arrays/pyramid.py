@@ -21,7 +21,8 @@ from arrayflow.geometry.axes import find_region, is_sequence, whole_numbers
 from arrayflow.identity.encoding import Named
 from arrayflow.ops.image import Image, fixed_axes, image_around, image_axes, new_paths
 from arrayflow.ops.pyramid import Pyramid
-from arrayflow.plan.request import Request, warn_unless_ome
+from arrayflow.plan.checks import warn_unless_ome
+from arrayflow.plan.request import Request
 from arrayflow.stores import Store
 
 

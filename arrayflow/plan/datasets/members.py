@@ -25,6 +25,7 @@ from arrayflow.geometry import Box, Frame
 from arrayflow.geometry.axes import is_sequence, per_axis
 from arrayflow.ops.group import Group
 from arrayflow.plan.request import Destination, Request
+from arrayflow.plan.whole_axes import noting_whole_axes, with_stored_lengths
 from arrayflow.runtime.target import Target
 
 _BY_DIMENSION = ("chunks", "shards", "block", "region")
@@ -95,7 +96,7 @@ class Member(Request):
     def target(self, value: Destination | None, natural: Spec, carry: Inheritance | None = None) -> Target:
         self.options = self._narrowed(natural.frame.dims)
         store, attrs = self._group.store.child(self._path), dict(self._variable.attrs)
-        options = {**self.kept_wholes(store, natural), "format": self._group.format}
+        options = {**with_stored_lengths(self.options, store, natural), "format": self._group.format}
         if self._is_label(natural):
             options["chunks"] = [_LABEL_CHUNK, *(max(n, 1) for n in natural.shape[1:])][: len(natural.shape)]
             options["shards"] = None
@@ -113,7 +114,7 @@ class Member(Request):
             "overwrite": not self._is_data or self.is_grid,
         }
         target = replace(self.new_target(store, "", spec, natural, None), is_member=True)
-        self._group.arrays[self._path] = target = self.repaired(self.with_wholes(target, natural))
+        self._group.arrays[self._path] = target = self.repaired(noting_whole_axes(self.options, target, natural))
         return target
 
     def mask(self, bounds: Box, frame: Frame) -> Mask | None:

@@ -23,8 +23,9 @@ from arrayflow.formats.documents import dump_document
 from arrayflow.formats.spec import ZARR_FORMATS
 from arrayflow.ops.group import Group
 from arrayflow.plan.arrays.copy import copy_operation
+from arrayflow.plan.checks import warn_of_tiny_chunks, warn_unless_ome
 from arrayflow.plan.datasets.members import Member, dataset_options, is_label
-from arrayflow.plan.request import Destination, Request, warn_unless_ome
+from arrayflow.plan.request import Destination, Request
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.operation import Operation, producer_of
 from arrayflow.stores.lanes import each_result
@@ -147,7 +148,7 @@ def bundle_plan(request: Request, bundle: Bundle) -> Plan:
     if not bundle.operations:
         raise ConfigError(f"there is no variable to write to {bundle.store.url}; check the source and variables=")
     for operation in bundle.operations:
-        request.warn_of_tiny_chunks(operation)
+        warn_of_tiny_chunks(operation)
     return Plan(tuple(bundle.operations), request.again)
 
 
