@@ -22,9 +22,9 @@ from arrayflow.api.opening import open
 from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
 from arrayflow.array.halo import read_padded
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.masked import unmasked
 from arrayflow.array.patches import Patch
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.engines.beam import OverIndices, after, unique_label
 from arrayflow.geometry import Box, Grid, Index
@@ -240,7 +240,7 @@ class _Read(OverIndices):
         while tracker.try_claim(index):
             core = self._blocks[scattered(index, self._blocks.count)]
             box = core.grow(self._halo) if self._modes else core.grow(self._halo).intersect(view.box)
-            values = read_padded(view, box, self._modes or (), self._constant, Trace(threads=1))
+            values = read_padded(view, box, self._modes or (), self._constant, IOContext(threads=1))
             yield Block(box.start, box.stop, core) if any(self._halo) else box, values
             index += 1
 
@@ -253,7 +253,7 @@ def _split(pair: Any, view: View) -> Iterator[Any]:
     whole = {cell for cell in cells if box.contains(cell) and not is_hashed}
     if whole:
         inner = functools.reduce(Box.hull, whole)
-        view.write(inner, values[inner.within(box)], Trace(threads=1))
+        view.write(inner, values[inner.within(box)], IOContext(threads=1))
         yield inner
     for cell in whole:  # Only a checksum, by which a rival for the object is found.
         own = values[cell.within(box)]
@@ -284,15 +284,15 @@ def _commit(group: Any, view: View) -> Iterator[Any]:
         yield box
     edits = []
     for cell, (values, known) in cells.items():
-        if written and _differ(view.read(cell, Trace(threads=1)), values, known):
+        if written and _differ(view.read(cell, IOContext(threads=1)), values, known):
             raise _overlapping(view, cell)
         patch = Patch.of(values) if known.all() else Patch(functools.partial(tuple, (values, known)), False)
         if len(cells) == 1 and patch.is_dense:
-            view.write(cell, values, Trace(threads=1))
+            view.write(cell, values, IOContext(threads=1))
         else:
             edits += [edit for _, edit in view.remap(view.map.crop(cell)).edits(patch)]
     if edits:
-        writable(view.volume).apply(edits, Trace(threads=1))
+        writable(view.volume).apply(edits, IOContext(threads=1))
 
 
 def _differ(held: Any, values: Any, known: Any) -> bool:

@@ -12,7 +12,7 @@ from numcodecs import zstd
 
 import arrayflow as af
 from arrayflow.geometry import Box, Grid
-from arrayflow.stores.lanes import cores
+from arrayflow.stores.concurrency import cores
 
 
 def floor(inputs: list[str], outputs: list[str]) -> float:

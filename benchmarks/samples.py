@@ -24,7 +24,7 @@ from PIL import Image
 
 from arrayflow import samples
 from arrayflow.stores import ABSENT, open_store
-from arrayflow.stores.lanes import cores, for_each
+from arrayflow.stores.concurrency import cores, for_each
 from benchmarks import measuring, volume
 from benchmarks.scaling import heading, row
 from tests.servers import BUCKET, OFFLINE, Gcs, Server

@@ -17,12 +17,12 @@ from arrayflow.array import background
 from arrayflow.array.attributes import Attributes, writable
 from arrayflow.array.background import Future
 from arrayflow.array.casting import cast
+from arrayflow.array.downsampling import Method
 from arrayflow.array.gathering import indexed
+from arrayflow.array.io_context import IOContext, users_read
 from arrayflow.array.masked import unmasked
 from arrayflow.array.naming import named_like
-from arrayflow.array.reduction import Method
 from arrayflow.array.resizing import resize
-from arrayflow.array.trace import Trace, users_read
 from arrayflow.array.transactions import Transaction, bound, is_bound
 from arrayflow.array.view import Capturable, View
 from arrayflow.array.volume import Order
@@ -301,10 +301,10 @@ class Array(Capturable):
         """
         if order not in ("C", "F"):
             raise ConfigError(f"order={order!r} is not known; choose 'C' or 'F'")
-        with users_read() as trace:
+        with users_read() as ctx:
             if self._view.casts:
-                return np.asarray(self._view.read(self.box, trace), order=order)
-            return self._view.read(self.box, trace, np.empty(self.shape, self.dtype, order))
+                return np.asarray(self._view.read(self.box, ctx), order=order)
+            return self._view.read(self.box, ctx, np.empty(self.shape, self.dtype, order))
 
     def write(self, data: ArrayLike) -> None:
         """Store values in this view. `a[key] = data` is short for `a[key].write(data)`.
@@ -422,10 +422,10 @@ class Array(Capturable):
 
         if is_bound(self._view) and self._view.volume.inputs:
             self._view.volume.check_writable()
-            return self.write(change(self.box, replace(self._view, casts=()).read(self.box, Trace())))
+            return self.write(change(self.box, replace(self._view, casts=()).read(self.box, IOContext())))
         own = uuid.uuid4().hex
         try:
-            return self._view.update(self.box, change, digest(own if token is None else str(token)), Trace())
+            return self._view.update(self.box, change, digest(own if token is None else str(token)), IOContext())
         except BaseException as error:
             if token is None and not isinstance(error, UnwritableError) and not is_bound(self._view):
                 error.add_note(f"Some chunks may be updated. To update just the others, repeat it with token={own!r}.")
@@ -506,7 +506,7 @@ class Array(Capturable):
         whole = self._broadcast(values, self.shape)
         if copy:
             whole = np.broadcast_to(_compact(whole).copy("K"), self.shape)
-        return lambda: view.write(view.box, whole, Trace())
+        return lambda: view.write(view.box, whole, IOContext())
 
     def _broadcast(self, values: NDArray[Any], shape: Index) -> NDArray[Any]:
         try:

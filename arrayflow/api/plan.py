@@ -20,24 +20,24 @@ from arrayflow.identity.objects import Summarised
 from arrayflow.runtime import history, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.checking import StatusCheck, Verify
-from arrayflow.runtime.cleaning import clean_jobs
+from arrayflow.runtime.cleaning import clean_workloads
 from arrayflow.runtime.context import warn_of_hidden
 from arrayflow.runtime.engine import Engine, Placement, execute, load_engine
 from arrayflow.runtime.explain import explain
 from arrayflow.runtime.growth import grown_sources
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation
-from arrayflow.runtime.ordering import order_jobs
+from arrayflow.runtime.ordering import order_workloads
 from arrayflow.runtime.picturing import plan_html
 from arrayflow.runtime.placing import placed
 from arrayflow.runtime.recorder import launched
 from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
-from arrayflow.runtime.runner import Settings
-from arrayflow.runtime.running import Run
+from arrayflow.runtime.run_schedule import Run
 from arrayflow.runtime.snapshots import snapshot
 from arrayflow.runtime.table import TableTarget
+from arrayflow.runtime.task_runner import Settings
 from arrayflow.runtime.termination import stopping_on_sigterm
+from arrayflow.runtime.workload import Workload
 
 Check = Literal["versions", "receipts"]
 
@@ -57,7 +57,7 @@ class Plan(Summarised):
 
     def __init__(self, operations: tuple[Operation, ...], again: Callable[[], Plan] | None = None) -> None:
         self._operations, self._again = operations, again
-        self._ordered = order_jobs(operations)
+        self._ordered = order_workloads(operations)
         self._follow: Callable[[], Plan] | None = None
         self._lag = ""  # says which source it has not been able to follow
 
@@ -78,12 +78,12 @@ class Plan(Summarised):
     @property
     def task_count(self) -> int:
         """The tasks of all stages, with those of the plans that this one reads, before masking."""
-        return sum(job.task_count for job in self._jobs)
+        return sum(workload.task_count for workload in self._workloads)
 
     def explain(self) -> str:
         """The stages, with their tasks, block shape, bytes, requests, scratch and peak memory a task."""
         self._renewed()
-        return explain(self._jobs)
+        return explain(self._workloads)
 
     def run(
         self,
@@ -154,7 +154,9 @@ class Plan(Summarised):
 
     def runs(self) -> list[RunRecord]:
         """`af.runs` of all of this plan's targets together, the latest last."""
-        return history.latest(history.recorded_in({job.home.url: job.home for job in self._ordered}.values()))
+        return history.latest(
+            history.recorded_in({workload.home.url: workload.home for workload in self._ordered}.values())
+        )
 
     def verify(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None
@@ -193,7 +195,7 @@ class Plan(Summarised):
             >>> plan.run().tasks_run
             0
         """
-        return clean_jobs(self._jobs, marker_days)
+        return clean_workloads(self._workloads, marker_days)
 
     def to_dask(self, *, retries: int = 0, check: Check = "versions", again: bool = False) -> Any:
         """Wrap a run of the plan for a Dask graph of your own. It will run your functions as they are now.
@@ -231,7 +233,7 @@ class Plan(Summarised):
         return load_engine("beam").RunSchedule(self._run("beam", retries, check, again))
 
     def __repr__(self) -> str:
-        steps = dict.fromkeys(job.operation.whole_step for job in self._ordered)
+        steps = dict.fromkeys(workload.operation.whole_step for workload in self._ordered)
         return f"<Plan {', '.join(step.label for step in steps)}: {self.task_count:,} tasks>"
 
     def _repr_html_(self) -> str:
@@ -243,15 +245,15 @@ class Plan(Summarised):
     def _summary(self) -> list[Any]:
         """What each step computes and where to, and the users' objects that it holds, which may change later."""
         found: list[Any] = []
-        for job in self._ordered:
-            operation = job.operation
+        for workload in self._ordered:
+            operation = workload.operation
             targets = [] if operation.is_intermediate else [each.volume.identity for each in operation.targets]
             held = [tuple(each.provider.current().callables) for each in operation.functions if each.fingerprints]
-            found.append((operation.fingerprint, targets, job.region, held))
+            found.append((operation.fingerprint, targets, workload.region, held))
         return found
 
     @property
-    def _jobs(self) -> list[Job]:
+    def _workloads(self) -> list[Workload]:
         return placed(self._ordered)
 
     def _renewed(self) -> None:
@@ -273,21 +275,21 @@ class Plan(Summarised):
             operations[0].whole_step.step = self._operations[0].whole_step.step
         self._operations, self._ordered = operations, plan._ordered
 
-    def _snapshot(self, deferred: bool = False) -> list[Job]:
-        """The jobs for one use of the plan, with its sources and functions as they are now."""
+    def _snapshot(self, deferred: bool = False) -> list[Workload]:
+        """The workloads for one use of the plan, with its sources and functions as they are now."""
         self._renewed()
         check_targets(self._operations)
-        jobs = snapshot(self._jobs, deferred=deferred)
+        workloads = snapshot(self._workloads, deferred=deferred)
         if self._lag:
             advice = "open the source again, and build the plan again"
             warnings.warn(f"{self._lag}, so it covers only the old part; {advice}", stacklevel=3)
-        for job in jobs:
-            job.operation.check()
-            upgrading.look(job.operation)
-            warn_of_hidden(job.operation)
-            for volume in job.operation.volumes.values():
+        for workload in workloads:
+            workload.operation.check()
+            upgrading.look(workload.operation)
+            warn_of_hidden(workload.operation)
+            for volume in workload.operation.volumes.values():
                 volume.forget()
-        return jobs
+        return workloads
 
     def _run(self, engine: Engine, retries: int, check: Check, again: bool, deferred: bool = True) -> Run:
         if check not in ("versions", "receipts"):
@@ -342,7 +344,9 @@ def result_view(plan: Plan, role: str) -> View:
 
 def without_stored_steps(plan: Plan) -> Plan:
     """The plan, changed so that it only reads what its earlier steps store, and does not run them."""
-    plan._ordered = [job for job in plan._ordered if job.operation.is_intermediate or job is plan._ordered[-1]]
+    plan._ordered = [
+        workload for workload in plan._ordered if workload.operation.is_intermediate or workload is plan._ordered[-1]
+    ]
     return plan
 
 

@@ -8,7 +8,7 @@ import tempfile
 import numpy as np
 
 from arrayflow.api.plan import Plan, without_stored_steps
-from arrayflow.array.trace import users_read
+from arrayflow.array.io_context import users_read
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.expr.functions import function_volumes

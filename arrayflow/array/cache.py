@@ -17,16 +17,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.access_log import CHANGED
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.patches import as_slices
 from arrayflow.array.spill import Spill
 from arrayflow.array.strips import Piece, pieces
-from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, ConflictError
 from arrayflow.geometry import Box, Grid, Index, Ranges
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import Version, retry
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 from arrayflow.system import clock, on_fork
 
 if TYPE_CHECKING:
@@ -149,28 +149,28 @@ def as_cache(value: Cache | int | str | None) -> Cache | None:
     return value if value is None or isinstance(value, Cache) else Cache(value)
 
 
-def read_cached(volume: Volume, cache: Cache, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+def read_cached(volume: Volume, cache: Cache, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
     for attempt in retry.attempts():
-        since = clock() if attempt or trace.needs_latest else cache._trusted_since(volume)
-        seen = _Read(volume, cache, trace, since).run(ranges, out)
+        since = clock() if attempt or ctx.needs_latest else cache._trusted_since(volume)
+        seen = _Read(volume, cache, ctx, since).run(ranges, out)
         if CHANGED not in seen.seen[volume.identity].values():  # If not, a shard was seen at two versions.
-            return trace.take(seen)
+            return ctx.take(seen)
     raise ConflictError(f"{volume.url} kept changing while it was read; read it when writers pause")
 
 
 class _Read:
-    def __init__(self, volume: Volume, cache: Cache, trace: Trace, since: float) -> None:
-        self._volume, self._cache, self._trace, self._since = volume, cache, trace, since
+    def __init__(self, volume: Volume, cache: Cache, ctx: IOContext, since: float) -> None:
+        self._volume, self._cache, self._ctx, self._since = volume, cache, ctx, since
         store = volume.store
-        self._lanes = store.read_lanes if store else 1
+        self._concurrency = store.read_concurrency if store else 1
         self._grid = Grid.over(Box.of(volume.spec.shape), _cell(volume))
         self._array = volume.identity, store and store.service, volume.encoding, str(volume.spec.dtype)
-        self._spill = cache._spill if self._lanes > 1 and volume.spec.dtype.kind not in "OT" else None
+        self._spill = cache._spill if self._concurrency > 1 and volume.spec.dtype.kind not in "OT" else None
         self._versions: dict[str, Version] = {}  # the objects' versions, looked up at `_started` or later
         self._started = clock()
 
-    def run(self, ranges: Ranges, out: NDArray[Any]) -> Trace:
-        volume, seen = self._volume, self._trace.helper()
+    def run(self, ranges: Ranges, out: NDArray[Any]) -> IOContext:
+        volume, seen = self._volume, self._ctx.helper()
         parts = []
         for piece in pieces(ranges, self._grid.cell)[1]:
             box = self._grid.box(piece.cell)
@@ -178,7 +178,7 @@ class _Read:
             parts.append((piece, own, next(iter(volume.keys(own)))))
         found = ((key, self._cache._get((self._array, own))) for _, own, key in parts)
         if doubtful := {key for key, kept in found if kept and kept.checked < self._since}:
-            volume.confirm(ranges, self._trace)
+            volume.confirm(ranges, self._ctx)
             self._versions = volume.versions(doubtful)
 
         def read(part: tuple[Piece, Ranges, str]) -> None:
@@ -188,7 +188,7 @@ class _Read:
             out[piece.places] = kept.values[as_slices(piece.ranges)]
             seen.saw(volume.identity, {key: kept.version}, {key: kept.checksum} if seen.takes_checksums else {})
 
-        for_each(read, parts, self._trace.lanes(self._lanes, len(parts), volume.read_overhead))
+        for_each(read, parts, self._ctx.concurrency(self._concurrency, len(parts), volume.read_overhead))
         return seen
 
     def _current(self, own: Ranges, key: str, wanted: Ranges, handed: list[Kept]) -> Kept:
@@ -197,12 +197,12 @@ class _Read:
         if kept and kept.checked >= self._since:
             return kept
         if kept and key not in self._versions:
-            self._volume.confirm(wanted, self._trace)
+            self._volume.confirm(wanted, self._ctx)
             self._versions |= self._volume.versions([key])
         if kept and kept.version == self._versions[key]:
             kept = kept._replace(checked=self._started)
         else:
-            self._volume.confirm(wanted, self._trace)
+            self._volume.confirm(wanted, self._ctx)
             kept = self._load(own, key)
             if self._spill and kept.version:
                 self._spill.put(digest(name), kept.version, kept.values.tobytes(self._volume.order))
@@ -218,14 +218,14 @@ class _Read:
         return Kept(values, found[0], -math.inf)
 
     def _load(self, own: Ranges, key: str) -> Kept:
-        volume, trace, started = self._volume, Trace(threads=1), clock()
-        trace.aliases = {}  # A task may come to use this chunk, and need its checksum.
-        self._trace.check()
+        volume, ctx, started = self._volume, IOContext(threads=1), clock()
+        ctx.aliases = {}  # A task may come to use this chunk, and need its checksum.
+        self._ctx.check()
         # The wanted elements are known to be inside the array, though the chunk may reach past its end.
-        trace.shapes[volume] = volume.spec.shape
-        volume.load(own, values := np.empty(tuple(map(len, own)), volume.spec.dtype, volume.order), trace)
-        self._trace.count("bytes_read", trace.counts["bytes_read"])
-        version, noted = trace.seen[volume.identity][key], trace.checksums[volume.identity].get(key, "")
+        ctx.shapes[volume] = volume.spec.shape
+        volume.load(own, values := np.empty(tuple(map(len, own)), volume.spec.dtype, volume.order), ctx)
+        self._ctx.count("bytes_read", ctx.counts["bytes_read"])
+        version, noted = ctx.seen[volume.identity][key], ctx.checksums[volume.identity].get(key, "")
         return Kept(values if version else volume.spec.all_fill(values.shape), version, started, noted)
 
 

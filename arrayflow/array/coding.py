@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.patches import as_slices
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
 from arrayflow.array.volume import DerivedVolume
 from arrayflow.errors import ConfigError
@@ -142,9 +142,9 @@ class Recoded(DerivedVolume):
     def under(self, ranges: Ranges) -> list[Part]:
         return [(self.inputs[0], Box((r[0] for r in ranges), (r[-1] + 1 for r in ranges)).shift(self.spec.origin))]
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         ((source, box),) = self.under(ranges)
-        stored = source.read(box, trace)[as_slices(range(0, r[-1] - r[0] + 1, r.step) for r in ranges)]
+        stored = source.read(box, ctx)[as_slices(range(0, r[-1] - r[0] + 1, r.step) for r in ranges)]
         out[...] = self.after.encode(self.before.decode(stored), self._where)
 
 

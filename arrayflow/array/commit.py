@@ -12,13 +12,13 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from arrayflow.array.access_log import Stamp
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.errors import ConflictError, CorruptDataError, UnwritableError
 from arrayflow.formats.documents import Document, dump_document, parse_document
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.identity.encoding import checksum
 from arrayflow.stores import ABSENT, NOTHING, Buffer, Entry, Store, retry
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 NEUTRAL = "-"
 _MARKERS = f"{PRIVATE}/applied"
@@ -35,7 +35,7 @@ def commit(
     store: Store,
     key: str,
     content: Content | Callable[[bytes | None], Content],
-    trace: Trace,
+    ctx: IOContext,
     *,
     blank: Callable[[], Buffer] = bytes,
     pinned: Stamp | None = None,
@@ -53,9 +53,9 @@ def commit(
         strict: With `pinned`, raise OvertakenError for any change of the object's version.
     """
     for attempt in retry.attempts():
-        trace.check()
+        ctx.check()
         with _looking(store, key, callable(content), None if attempt or strict else pinned) as found:
-            trace.count("bytes_read", len(found.data))
+            ctx.count("bytes_read", len(found.data))
             if strict and pinned and found.version != pinned.version:
                 raise OvertakenError(f"{store.locate(key)} was changed by another writer")
             # Look for the marker after reading the object: a marker is written before its tag goes away.
@@ -72,30 +72,30 @@ def commit(
             stamp = Stamp(found.version) if data is None else Stamp(found.version, checksum(data), len(data))
             # A lost reply makes our own write look like a rival's, so compare content before calling it a conflict.
             if not token and (
-                (pinned and stamp[:2] == pinned[:2] and data is not None) or _holds(store, key, found, data, trace)
+                (pinned and stamp[:2] == pinned[:2] and data is not None) or _holds(store, key, found, data, ctx)
             ):
                 return stamp
-            if token and store.versions_repeat and _holds(store, key, found, data, trace):
+            if token and store.versions_repeat and _holds(store, key, found, data, ctx):
                 # Writing these bytes again would keep the version, so rivals would not see that the tag changed.
                 _mark(store, key, token)
                 return stamp
             if pinned and found.version != pinned.version:
-                trace.count("conflicts", not attempt)  # A later attempt follows a refusal that is already counted.
+                ctx.count("conflicts", not attempt)  # A later attempt follows a refusal that is already counted.
                 raise OvertakenError(f"{store.locate(key)} was changed by another writer")
 
             if found.tag and found.tag != NEUTRAL:
                 _mark(store, key, found.tag)
-            trace.check()
+            ctx.check()
             try:
                 if data is None:
                     store.delete(key, expect=found.version)
                     return Stamp(ABSENT)
                 version = store.put(key, data, expect=found.version, tag=tag)
             except ConflictError:
-                trace.count("conflicts")
+                ctx.count("conflicts")
                 continue
-        trace.count("objects_written")
-        trace.count("bytes_written", len(data))
+        ctx.count("objects_written")
+        ctx.count("bytes_written", len(data))
         if token:
             _mark(store, key, token)
         return stamp._replace(version=version)
@@ -105,7 +105,7 @@ def commit(
     )
 
 
-def commit_new(store: Store, contents: Iterable[tuple[str, Content]], trace: Trace) -> dict[str, Stamp]:
+def commit_new(store: Store, contents: Iterable[tuple[str, Content]], ctx: IOContext) -> dict[str, Stamp]:
     """Create many objects that were seen to be absent. A store can do that far more cheaply than one by one.
 
     An object that has no stamp in the result was created by another writer, and must go through `commit`.
@@ -120,11 +120,11 @@ def commit_new(store: Store, contents: Iterable[tuple[str, Content]], trace: Tra
             else:
                 sent[key] = checksum(data), len(data)
                 yield key, data
-        trace.check()
+        ctx.check()
 
     created = store.create(stored())
-    trace.count("objects_written", len(created))
-    trace.count("bytes_written", sum(sent[key][1] for key in created))
+    ctx.count("objects_written", len(created))
+    ctx.count("bytes_written", sum(sent[key][1] for key in created))
     return stamps | {key: Stamp(version, *sent[key]) for key, version in created.items()}
 
 
@@ -146,7 +146,7 @@ def edit_document(store: Store, key: str, edit: Callable[[Document], object]) ->
         after = dump_document(document)
         return old if after == before else after
 
-    commit(store, key, merge, Trace(threads=1))
+    commit(store, key, merge, IOContext(threads=1))
     return document
 
 
@@ -161,7 +161,9 @@ def drop_markers(store: Store, before: float, needed: Container[str]) -> int:
                 store.delete(key, expect=marker.version)
                 dropped.append(1)
 
-    for_each(drop, (key for key, _ in store.walk(_MARKERS) if key.rpartition("/")[2] not in needed), store.read_lanes)
+    for_each(
+        drop, (key for key, _ in store.walk(_MARKERS) if key.rpartition("/")[2] not in needed), store.read_concurrency
+    )
     return len(dropped)
 
 
@@ -171,7 +173,7 @@ def _looking(store: Store, key: str, merges: bool, pinned: Stamp | None) -> Abst
     return store.editing(key) if merges else nullcontext(store.head(key))
 
 
-def _holds(store: Store, key: str, found: Entry, data: Content, trace: Trace) -> bool:
+def _holds(store: Store, key: str, found: Entry, data: Content, ctx: IOContext) -> bool:
     if data is None or not found.version:
         return data is None and not found.version
     if found.size != len(data):
@@ -181,7 +183,7 @@ def _holds(store: Store, key: str, found: Entry, data: Content, trace: Trace) ->
             whole = store.get(key)
         except CorruptDataError:  # The store inflates this object and cannot, so it does not hold our bytes.
             return False
-        trace.count("bytes_read", len(whole.data))
+        ctx.count("bytes_read", len(whole.data))
         return whole.version == found.version and whole.data == bytes(data)
     return found.data == bytes(data)
 

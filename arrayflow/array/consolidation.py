@@ -10,7 +10,7 @@ from arrayflow.formats.documents import Document, read_document
 from arrayflow.formats.nodes import new_group
 from arrayflow.formats.spec import ZARR_FORMATS
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import each_result
+from arrayflow.stores.concurrency import each_result
 
 V2_KEY = ".zmetadata"
 _V2_DOCUMENTS = (".zarray", ".zgroup", ".zattrs")
@@ -97,7 +97,7 @@ def _entries(group: Store, format: str, paths: list[str]) -> dict[str, Document 
 
     names: Iterable[str] = _V2_DOCUMENTS if format == "zarr2" else ("",)
     keys = [key for path in paths for name in names if (key := _join(path, name))]
-    return dict(zip(keys, each_result(read, keys, group.read_lanes), strict=True))
+    return dict(zip(keys, each_result(read, keys, group.read_concurrency), strict=True))
 
 
 def _lineage(path: str) -> list[str]:

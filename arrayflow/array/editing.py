@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping
 
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit, require_conditions
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.objects import Chunks, Mapper, StoredObject
 from arrayflow.array.patches import Edit
 from arrayflow.array.strips import Piece
-from arrayflow.array.trace import Trace
 from arrayflow.formats.layout import Layout
 from arrayflow.geometry import Box, Index
 from arrayflow.stores import Store, Version
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 
 def object_cell(layout: Layout, chunk: Index) -> Index:
@@ -40,13 +40,13 @@ class Editing:
         identity: str,
         chunks: Chunks,
         edits: Iterable[Edit],
-        trace: Trace,
+        ctx: IOContext,
         *,
         token: str | None = None,
         complete: bool = False,
         read: Mapping[str, Version] | None = None,
     ) -> None:
-        self._store, self._identity, self._chunks, self._trace = store, identity, chunks, trace
+        self._store, self._identity, self._chunks, self._ctx = store, identity, chunks, ctx
         self._token, self._complete, self._read = token, complete, read or {}
         self.objects: dict[str, dict[Index, list[Edit]]] = {}
         key_of, ends = functools.cache(chunks.layout.key), []
@@ -61,7 +61,7 @@ class Editing:
             way_out = f"write whole objects of {chunks.layout.spec.object_shape}, without reading them"
             require_conditions(store, "changing part of a chunk or shard", way_out)
 
-    def commit(self, lanes: int, each: Mapper) -> None:
+    def commit(self, concurrency: int, each: Mapper) -> None:
         def commit_object(key: str) -> None:
             edits = self.objects[key]
             stored = StoredObject(self._chunks, [Piece(next(iter(edits)), (), ())], self._store.locate(key))
@@ -72,16 +72,16 @@ class Editing:
                 self._store,
                 key,
                 content,
-                self._trace,
+                self._ctx,
                 blank=stored.blank,
                 pinned=pin,
                 token=self._token,
                 strict=key in self._read,
             )
-            self._trace.wrote(self._identity, {key: stamp})
+            self._ctx.wrote(self._identity, {key: stamp})
 
-        pinned = self._trace.pinned.get(self._identity, {})
-        for_each(commit_object, self.objects, lanes)
+        pinned = self._ctx.pinned.get(self._identity, {})
+        for_each(commit_object, self.objects, concurrency)
 
     def _replaces(self, key: str) -> bool:
         layout, spec, edits = self._chunks.layout, self._chunks.spec, self.objects[key]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.limits import Cancelled
-from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Order, Volume
 from arrayflow.errors import (
     ArrayflowError,
@@ -62,7 +62,7 @@ class FileVolume(Volume):
 
     @property
     def read_overhead(self) -> int:
-        return super().read_overhead + (REQUEST_BYTES if self.store.read_lanes > 1 else 0)
+        return super().read_overhead + (REQUEST_BYTES if self.store.read_concurrency > 1 else 0)
 
     @property
     def order(self) -> Order:
@@ -72,23 +72,23 @@ class FileVolume(Volume):
     def axes_in_a_file(self) -> Sequence[int]:
         return range(len(self.spec.shape))[:: 1 if self.order == "F" else -1]
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
-        trace.check()
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
+        ctx.check()
         with explained(self.store):
             file = ObjectFile(self.store)
             reader = _reader(self.spec.format, file, self.choice)
             if (reader.spec.shape, reader.spec.dtype) != (self.spec.shape, self.spec.dtype):
                 raise ConflictError(f"{self.url} has another shape or dtype than when it was opened; open it again")
-            lanes = trace.lanes(self.store.read_lanes, self.store.read_lanes, self.read_overhead)
-            trace.count("bytes_read", reader.read(file, ranges, out, lanes))
-        trace.saw(
+            concurrency = ctx.concurrency(self.store.read_concurrency, self.store.read_concurrency, self.read_overhead)
+            ctx.count("bytes_read", reader.read(file, ranges, out, concurrency))
+        ctx.saw(
             self.identity,
             {"": file.version},
-            {"": values_checksum(ranges, out, self.order)} if trace.takes_checksums else {},
+            {"": values_checksum(ranges, out, self.order)} if ctx.takes_checksums else {},
         )
 
-    def reread(self, key: str, noted: str, trace: Trace) -> bool:
-        return reread_values(self, noted, trace)
+    def reread(self, key: str, noted: str, ctx: IOContext) -> bool:
+        return reread_values(self, noted, ctx)
 
     def present_shape(self) -> Index:
         return FileVolume(self.store, self.spec.format, self.choice).spec.shape
@@ -107,15 +107,15 @@ def values_checksum(ranges: Ranges, values: NDArray[Any], order: Order) -> str:
     return f"{','.join(f'{r.start}:{r.stop}:{r.step}' for r in ranges)}={digest(str(values.dtype), content)}"
 
 
-def reread_values(volume: Volume, noted: str, trace: Trace) -> bool:
+def reread_values(volume: Volume, noted: str, ctx: IOContext) -> bool:
     """`Volume.reread`, for a volume whose reads note a `values_checksum`."""
     ranges = tuple(range(*map(int, axis.split(":"))) for axis in noted.partition("=")[0].split(",") if axis)
     shape = volume.spec.shape
     if len(ranges) != len(shape) or any(indices[-1] >= size for indices, size in zip(ranges, shape, strict=True)):
         return False
-    volume.load(ranges, np.empty(tuple(map(len, ranges)), volume.spec.dtype, volume.order), own := trace.helper())
-    trace.count("bytes_read", own.counts["bytes_read"])
-    trace.take(own)
+    volume.load(ranges, np.empty(tuple(map(len, ranges)), volume.spec.dtype, volume.order), own := ctx.helper())
+    ctx.count("bytes_read", own.counts["bytes_read"])
+    ctx.take(own)
     return list(own.checksums[volume.identity].values()) == [noted]
 
 

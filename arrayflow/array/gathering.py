@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.patches import Edit, Patch
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
 from arrayflow.array.volume import DerivedVolume, Sink
 from arrayflow.formats.spec import Spec
@@ -20,7 +20,7 @@ from arrayflow.geometry import Index, Ranges
 from arrayflow.geometry.keys import split_key
 from arrayflow.geometry.selection import Line, Selection, Share
 from arrayflow.identity.encoding import checksum
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 _TILE_BYTES = 2**22
 _POINT_BYTES = 64  # for sorting a point by its chunk
@@ -59,17 +59,19 @@ class Gathered(DerivedVolume):
     def under(self, ranges: Ranges) -> list[Part]:
         return [(self.inputs[0], self.selection.crop(ranges).bounds().shift(self.inputs[0].box.start))]
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         source, selection = self.inputs[0].volume, self.selection.crop(ranges)
         result = selection.as_result(out)
 
         def gather(share: Share) -> None:
-            source.read(share.ranges, block := np.empty(tuple(map(len, share.ranges)), out.dtype), trace)
+            source.read(share.ranges, block := np.empty(tuple(map(len, share.ranges)), out.dtype), ctx)
             result[share.places] = selection.as_source(block)[share.within]
 
-        waiting = max((base.volume.store.read_lanes for base in self.inputs[0].bases if base.volume.store), default=1)
-        lanes = trace.lanes(waiting, out.size, self.read_overhead) if waiting > 1 else 1
-        for_each(gather, selection.shares(self._tile()), lanes)
+        waiting = max(
+            (base.volume.store.read_concurrency for base in self.inputs[0].bases if base.volume.store), default=1
+        )
+        concurrency = ctx.concurrency(waiting, out.size, self.read_overhead) if waiting > 1 else 1
+        for_each(gather, selection.shares(self._tile()), concurrency)
 
     def check_writable(self) -> None:
         self.inputs[0].volume.check_writable()

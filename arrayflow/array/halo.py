@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import View
 from arrayflow.buffers import borrow
 from arrayflow.geometry import Box
 from arrayflow.geometry.boundary import Padding, pad_axis
 
 
-def read_padded(view: View, box: Box, modes: tuple[str, ...], constant: Any, trace: Trace) -> NDArray[Any]:
+def read_padded(view: View, box: Box, modes: tuple[str, ...], constant: Any, ctx: IOContext) -> NDArray[Any]:
     """The values in `box`, a block grown by its halo. Where it leaves the view, `modes` says what is there."""
     if view.box.contains(box):
-        return view.read(box, trace, None if view.casts else borrow(box.shape, view.dtype))
+        return view.read(box, ctx, None if view.casts else borrow(box.shape, view.dtype))
     out = borrow(box.shape, view.dtype)
     for part, places in padded_parts(view.box, box, modes):
-        view.read(part, trace, out[places])
+        view.read(part, ctx, out[places])
     fill_margins(out, view.box, box, modes, constant)
     return out
 

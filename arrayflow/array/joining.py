@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.specs import checked_dims
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
 from arrayflow.array.volume import Change, DerivedVolume, Sink
 from arrayflow.geometry import Box, Ranges
@@ -57,21 +57,21 @@ class Joined(DerivedVolume):
             for _, view, own, _ in self._cut(ranges)
         ]
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         for view, places in self._parts(ranges):
-            view.read(view.box, trace, out[places])
-        self._note([str(number) for number, *_ in self._cut(ranges)], trace)
+            view.read(view.box, ctx, out[places])
+        self._note([str(number) for number, *_ in self._cut(ranges)], ctx)
 
-    def reread(self, key: str, noted: str, trace: Trace) -> bool:
-        return int(key) < len(self.inputs) and self._note([key], trace) == {key: noted}
+    def reread(self, key: str, noted: str, ctx: IOContext) -> bool:
+        return int(key) < len(self.inputs) and self._note([key], ctx) == {key: noted}
 
     def check_writable(self) -> None:
         for view in self.inputs:
             view.volume.check_writable()
 
-    def write(self, ranges: Ranges, data: NDArray[Any], trace: Trace) -> None:
+    def write(self, ranges: Ranges, data: NDArray[Any], ctx: IOContext) -> None:
         for view, values in [(view, _storable(view, data[places])) for view, places in self._parts(ranges)]:
-            view.write(view.box, values, trace)
+            view.write(view.box, values, ctx)
 
     def edits(self, ranges: Ranges, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
         def make(view: View, part: Patch) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
@@ -84,7 +84,7 @@ class Joined(DerivedVolume):
                 make(view, own)  # A value that does not fit is refused before anything is stored.
             yield from view.edits(own._replace(make=functools.partial(make, view, own)))
 
-    def update(self, ranges: Ranges, change: Change, token: str, trace: Trace) -> None:
+    def update(self, ranges: Ranges, change: Change, token: str, ctx: IOContext) -> None:
         def change_part(view: View, first: int, box: Box, values: NDArray[Any]) -> NDArray[Any]:
             shift = (first * (axis == self.axis) - start for axis, start in enumerate(view.box.start))
             for dtype in view.casts:
@@ -94,18 +94,18 @@ class Joined(DerivedVolume):
         for (view, places), (_, whole, *_) in zip(self._parts(ranges), self._cut(ranges), strict=True):
             # Two inputs may lie in one object, and each has to take effect.
             own = digest(token, whole.map.ranges())
-            view.update(view.box, functools.partial(change_part, view, places[self.axis].start), own, trace)
+            view.update(view.box, functools.partial(change_part, view, places[self.axis].start), own, ctx)
 
-    def _note(self, keys: list[str], trace: Trace) -> dict[str, str]:
-        """Record in the trace that these inputs were read, and return their checksums.
+    def _note(self, keys: list[str], ctx: IOContext) -> dict[str, str]:
+        """Note in `ctx` that these inputs were read, and return their checksums.
 
         An input's checksum is like its version, but has its position among the plan's inputs in place of its URL.
         """
         checksums = {
-            key: digest(self.inputs[int(key)].volume.meaning(), *self._place(int(key)), aliases=trace.aliases)
-            for key in (keys if trace.takes_checksums else ())
+            key: digest(self.inputs[int(key)].volume.meaning(), *self._place(int(key)), aliases=ctx.aliases)
+            for key in (keys if ctx.takes_checksums else ())
         }
-        trace.saw(self.identity, self.versions(keys), checksums)
+        ctx.saw(self.identity, self.versions(keys), checksums)
         return checksums
 
     def _version(self, number: int) -> Version:

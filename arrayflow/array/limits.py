@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from arrayflow.stores.lanes import cores
+from arrayflow.stores.concurrency import cores
 
 
 class Cancelled(Exception):
@@ -17,7 +17,7 @@ class Limits:
     def __init__(self, threads: int | None, spare: int, stop: threading.Event | None) -> None:
         self._threads, self.spare, self._stop = threads or cores(), spare, stop
 
-    def lanes(self, wanted: int, items: int, item_bytes: int) -> int:
+    def concurrency(self, wanted: int, items: int, item_bytes: int) -> int:
         """How many items to have in flight. Beyond the first, they must fit in the spare memory."""
         # Threads that only pass the GIL around are slower than one.
         threads = self._threads if item_bytes >= 2**15 else 1
@@ -25,7 +25,7 @@ class Limits:
 
     @property
     def room(self) -> int:
-        """The memory that each of a few lanes may take for buffers that only save time."""
+        """The memory that each of a few threads may take for buffers that only save time."""
         return self.spare // 16
 
     def check(self) -> None:

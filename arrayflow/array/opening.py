@@ -76,7 +76,7 @@ def find_volume(store: Store, format: str | None, choice: Choice) -> Volume | Op
         files = None if format in WRITABLE_FORMATS else find_files(store)
     if files:
         return _open_files(store, files, format, choice._replace(path=files.path))
-    if (is_source or store.read_lanes == 1) and (file := _file_around(store, any_name=True)):
+    if (is_source or store.read_concurrency == 1) and (file := _file_around(store, any_name=True)):
         return inside(file)
     raise _not_found(store, format)
 
@@ -127,7 +127,7 @@ def _node(store: Store, format: str | None) -> Node | None:
         except (TransientError, NoBucketError):
             raise
         except StoreError as error:
-            if store.read_lanes == 1:
+            if store.read_concurrency == 1:
                 raise
             refusal = refusal or error
     if refusal:

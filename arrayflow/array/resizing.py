@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import Content, OvertakenError, commit, edit_document, require_conditions
 from arrayflow.array.consolidation import refresh
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.objects import Chunks, StoredObject
 from arrayflow.array.patches import Edit
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.strips import Piece
-from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, ConflictError, CorruptDataError
 from arrayflow.formats.documents import Document, dump_document, parse_document, read_document
 from arrayflow.formats.layout import PRIVATE, parsing
@@ -31,7 +31,7 @@ from arrayflow.formats.nodes import read_node
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.stores import retry
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 VERSION = 1
 KEY = f"{PRIVATE}/extent.json"
@@ -61,7 +61,7 @@ def resize(volume: StoredVolume, shape: Index) -> StoredVolume:
         _clear(volume, now, tuple(map(min, wanted, _extent(read_document(store, KEY) or {}, volume))))
         layout.reshape(document := parse_document(entry.data, volume.url), wanted)
         try:
-            commit(store, layout.metadata_key, dump_document(document), Trace(), pinned=Stamp(entry.version))
+            commit(store, layout.metadata_key, dump_document(document), IOContext(), pinned=Stamp(entry.version))
         except OvertakenError:
             continue
         refresh(store, volume.spec.format)
@@ -109,13 +109,13 @@ def _clear(volume: StoredVolume, inner: Index, outer: Index) -> None:
                     edits.append([Edit(position, tuple(map(range, spec.chunks)), apply, replaces=not all(kept))])
             return stored.edit(edits, old) if edits and old is not None else old
 
-        commit(volume.objects, layout.key(cell), merge, Trace(threads=1), blank=stored.blank)
+        commit(volume.objects, layout.key(cell), merge, IOContext(threads=1), blank=stored.blank)
 
     slabs = list(_between(turned(inner), turned(outer), spec.object_shape))
     cells = _stored_among(volume, slabs)
     while batch := {layout.key(cell): cell for cell in itertools.islice(cells, 4096)}:
         present = [batch[key] for key, version in volume.versions(batch).items() if version]
-        for_each(clear, present, min(volume.store.write_lanes, len(present)))
+        for_each(clear, present, min(volume.store.write_concurrency, len(present)))
 
 
 def _stored_among(volume: StoredVolume, slabs: list[Grid]) -> Iterator[Index]:

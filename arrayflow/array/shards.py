@@ -10,9 +10,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.objects import Mapper, StoredObject
 from arrayflow.array.strips import Strip
-from arrayflow.array.trace import Trace
 from arrayflow.errors import ConflictError, NotFoundError
 from arrayflow.identity.encoding import checksum
 from arrayflow.stores import ABSENT, Buffer, Store, Version, retry
@@ -30,19 +30,19 @@ class _AbsentError(NotFoundError):
 class _Shard:
     """Fetches byte ranges of one shard, and fails if they are not all of the version that the first request saw."""
 
-    def __init__(self, store: Store, key: str, trace: Trace) -> None:
-        self._store, self._key, self._trace = store, key, trace
+    def __init__(self, store: Store, key: str, ctx: IOContext) -> None:
+        self._store, self._key, self._ctx = store, key, ctx
         self.version, self.checksums = ABSENT, list[str]()
 
     def fetch(self, span: slice) -> tuple[Buffer, int]:
         entry = self._store.get(self._key, span)
-        self._trace.count("bytes_read", len(entry.data))
+        self._ctx.count("bytes_read", len(entry.data))
         if self.version and entry.version != self.version:
             raise ConflictError(f"{self._store.locate(self._key)} was replaced between its index and its chunks")
         if not entry.version:
             raise _AbsentError
         self.version = entry.version
-        if self._trace.takes_checksums:
+        if self._ctx.takes_checksums:
             self.checksums.append(part_checksum(span, entry.data))
         return entry.data, entry.size
 
@@ -58,7 +58,7 @@ def span_of(noted: str) -> slice | None:
 
 
 def read_shard(
-    store: Store, key: str, stored: StoredObject, out: NDArray[Any], trace: Trace, each: Mapper
+    store: Store, key: str, stored: StoredObject, out: NDArray[Any], ctx: IOContext, each: Mapper
 ) -> tuple[Version, list[str]]:
     """Read the pieces of a shard into `out`. Returns its version, and the checksums of the ranges that were read."""
 
@@ -72,13 +72,13 @@ def read_shard(
 
     strips = stored.strips()
     for _ in retry.attempts():
-        shard, spans = _Shard(store, key, trace), {}
+        shard, spans = _Shard(store, key, ctx), {}
         try:
             with suppress(_AbsentError):
                 spans = stored.spans(shard.fetch, [number for numbers, _ in strips for number in numbers])
             list(each(functools.partial(read_group, shard, spans), _groups(spans, strips)))
         except ConflictError:
-            trace.count("conflicts")
+            ctx.count("conflicts")
         else:
             return shard.version, sorted(shard.checksums)
     raise ConflictError(f"{stored.url} kept changing while it was read; read it when writers pause")

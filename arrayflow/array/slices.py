@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from arrayflow.array.files import WHOLE, FileVolume, reread_values, values_checksum
 from arrayflow.array.interpreting import about_values
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, warn
 from arrayflow.formats import positions
@@ -22,7 +22,7 @@ from arrayflow.formats.files.tiff import slice_spacing
 from arrayflow.geometry import Index, Ranges
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import Store, Version
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 from arrayflow.stores.reading import ObjectFile
 
 MOST_CHECKED = 2000
@@ -54,7 +54,7 @@ class SlicesVolume(Volume):
             self.attributes = {name: value for name, value in self.attributes.items() if name != positions.CHANNELS}
         is_revised = own.is_revised or bool(series.doubt) or (own.format == "tiff" and any(frame.units))
         self.spec = replace(spec, shape=series.names.shape + own.shape, frame=frame, is_revised=is_revised)
-        if series.folder.read_lanes == 1 and series.names.size <= MOST_CHECKED:
+        if series.folder.read_concurrency == 1 and series.names.size <= MOST_CHECKED:
             for name in series.names.flat:
                 with suppress(_Unreadable):
                     self._compare_places(self._file(name, damaged=_Unreadable))
@@ -67,13 +67,13 @@ class SlicesVolume(Volume):
     def axes_in_a_file(self) -> Sequence[int]:
         return [axis + self._series.names.ndim for axis in self._first.axes_in_a_file]
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         count = self._series.names.ndim
 
         def read(item: tuple[tuple[Any, ...], str]) -> None:
             place, name = item
-            trace.check()
-            file, own = self._file(name), Trace(threads=1, spare=0)
+            ctx.check()
+            file, own = self._file(name), IOContext(threads=1, spare=0)
             if self._lies_elsewhere(file):
                 warn(
                     f"{file.url} lies elsewhere than {self._first.url}, whose transform their stack has; "
@@ -81,16 +81,14 @@ class SlicesVolume(Volume):
                 )
             indices = tuple(axis[at : at + 1] for axis, at in zip(ranges, place, strict=False)) + ranges[count:]
             self._read(file, indices, out[(*place, ...)], own)
-            trace.count("bytes_read", own.counts["bytes_read"])
+            ctx.count("bytes_read", own.counts["bytes_read"])
             # The checksum says where in the stack the values lie, since a file may get another place in it.
-            checksums = (
-                {name: values_checksum(indices, out[(*place, ...)], file.order)} if trace.takes_checksums else {}
-            )
-            trace.saw(self.identity, {name: own.seen[file.identity][""]}, checksums)
+            checksums = {name: values_checksum(indices, out[(*place, ...)], file.order)} if ctx.takes_checksums else {}
+            ctx.saw(self.identity, {name: own.seen[file.identity][""]}, checksums)
 
         places = list(itertools.product(*map(range, out.shape[:count])))
-        lanes = trace.lanes(self.store.read_lanes, len(places), self.read_overhead)
-        for_each(read, zip(places, self.keys(ranges), strict=True), lanes)
+        concurrency = ctx.concurrency(self.store.read_concurrency, len(places), self.read_overhead)
+        for_each(read, zip(places, self.keys(ranges), strict=True), concurrency)
 
     def present_shape(self) -> Index:
         files = find_files(self._pattern)
@@ -103,15 +101,15 @@ class SlicesVolume(Volume):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self._series.folder.versions(keys)
 
-    def reread(self, key: str, noted: str, trace: Trace) -> bool:
-        return reread_values(self, noted, trace)
+    def reread(self, key: str, noted: str, ctx: IOContext) -> bool:
+        return reread_values(self, noted, ctx)
 
     def lies_in(self, folder: Store) -> bool:
         own = self._series.folder
         return any(f"{own.locate(name)}/".startswith(f"{folder.url.rstrip('/')}/") for name in self._series.names.flat)
 
-    def _read(self, file: FileVolume, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
-        file.load(ranges[self._series.names.ndim :], out, trace)
+    def _read(self, file: FileVolume, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
+        file.load(ranges[self._series.names.ndim :], out, ctx)
 
     def _lies_elsewhere(self, file: FileVolume) -> bool:
         """Whether the stack has a transform, and the file does not share it."""
@@ -171,7 +169,7 @@ class LinkedVolume(SlicesVolume):
     def present_shape(self) -> Index:
         return self.spec.shape
 
-    def _read(self, file: FileVolume, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def _read(self, file: FileVolume, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         count = self._pages.ndim
         page = int(self._pages[tuple(each[0] for each in ranges[:count])])
         if page >= file.spec.shape[0] or (file.spec.shape[1:], file.spec.dtype) != (
@@ -181,7 +179,7 @@ class LinkedVolume(SlicesVolume):
             raise CorruptDataError(
                 f"{file.url} lacks a page that {self.url} lists, or has another shape or type; restore it"
             )
-        file.load((range(page, page + 1), *ranges[count:]), out[None], trace)
+        file.load((range(page, page + 1), *ranges[count:]), out[None], ctx)
 
     def _file(self, name: str, damaged: type[CorruptDataError] = CorruptDataError) -> FileVolume:
         return FileVolume(self._series.folder.child(name), "tiff", self._choice)

@@ -18,11 +18,11 @@ from arrayflow.array.access_log import Stamp
 from arrayflow.array.batch_writer import BatchWriter
 from arrayflow.array.commit import Content, commit, require_conditions
 from arrayflow.array.editing import Editing
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.objects import FRAMING, Chunks, Mapper, StoredObject, covers
 from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.shards import RUN_BYTES, part_checksum, read_shard, span_of
 from arrayflow.array.strips import Piece, Strip, batches, pieces, strips
-from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Change, Order, Sink, Volume
 from arrayflow.buffers import reusing
 from arrayflow.errors import ConfigError, ConflictError, NotFoundError
@@ -33,7 +33,7 @@ from arrayflow.geometry import Index, Ranges
 from arrayflow.geometry.grid import split_range
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.stores import ABSENT, Store, Version
-from arrayflow.stores.lanes import each_result, for_each
+from arrayflow.stores.concurrency import each_result, for_each
 
 
 class StoredVolume(Volume):
@@ -77,11 +77,11 @@ class StoredVolume(Volume):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self.objects.versions(keys)
 
-    def reread(self, key: str, noted: str, trace: Trace) -> bool:
+    def reread(self, key: str, noted: str, ctx: IOContext) -> bool:
         entry = self.objects.get(key, span := span_of(noted))
         found = (checksum(entry.data) if span is None else part_checksum(span, entry.data)) + self.layout.settings
-        trace.count("bytes_read", len(entry.data))
-        trace.saw(self.identity, {key: entry.version}, {key: found})
+        ctx.count("bytes_read", len(entry.data))
+        ctx.saw(self.identity, {key: entry.version}, {key: found})
         return bool(entry.version) and found == noted
 
     def check_writable(self) -> None:
@@ -127,8 +127,8 @@ class StoredVolume(Volume):
     def present_shape(self) -> Index:
         return self.stored_shape()
 
-    def confirm(self, ranges: Ranges | None = None, trace: Trace | None = None) -> None:
-        shapes = trace.shapes if trace else {}
+    def confirm(self, ranges: Ranges | None = None, ctx: IOContext | None = None) -> None:
+        shapes = ctx.shapes if ctx else {}
         if self not in shapes:
             shapes[self] = self.stored_shape()
         ends = self.spec.shape if ranges is None else (indices[-1] + 1 for indices in ranges)
@@ -137,10 +137,10 @@ class StoredVolume(Volume):
                 f"the array at {self.url} has shrunk to {shapes[self]} since it was opened; open it again"
             )
 
-    def holds_only_fill(self, ranges: Ranges, trace: Trace) -> bool:
+    def holds_only_fill(self, ranges: Ranges, ctx: IOContext) -> bool:
         if self.strict:
             return False
-        self.confirm((), trace)
+        self.confirm((), ctx)
         found: dict[str, Version] = {}
         keys, count = iter(self.keys(ranges)), 1
         # The batches start with one key and grow, so that a region with data usually costs one look-up.
@@ -148,62 +148,62 @@ class StoredVolume(Volume):
             if any((versions := self.versions(batch)).values()):
                 return False
             found, count = found | versions, min(64 * count, 2**16)
-        trace.saw(self.identity, found)
+        ctx.saw(self.identity, found)
         return True
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
-        self.confirm(ranges, trace)
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
+        self.confirm(ranges, ctx)
         ranges, out, spec = self.layout.turned(ranges), self.turned(out), self.layout.inner
-        chunks, store, is_sharded = self._chunks(ranges, trace), self.objects, self.layout.sharding is not None
+        chunks, store, is_sharded = self._chunks(ranges, ctx), self.objects, self.layout.sharding is not None
         count, parts = strips(ranges, spec.object_shape, 1 if is_sharded else chunks.longest)
 
         def read_strip(strip: Strip) -> None:
-            trace.check()
+            ctx.check()
             cells = strip.cells
             keys = list(map(self.layout.key, cells))
             versions, contents = zip(*store.get_each(keys, spec.chunk_bytes + FRAMING), strict=True)
             found = [data if version else None for version, data in zip(versions, contents, strict=True)]
-            if trace.inspect:
+            if ctx.inspect:
                 for key, data in zip(keys, found, strict=True):
-                    trace.inspect(key, data)
-            if trace.relay:
-                trace.relay.offer(self.identity, cells, found)
+                    ctx.inspect(key, data)
+            if ctx.relay:
+                ctx.relay.offer(self.identity, cells, found)
             chunks.decode(strip, list(zip(found, map(store.locate, keys), strict=True)), out)
-            trace.count("bytes_read", sum(map(len, contents)))
-            taken = zip(keys, contents, strict=True) if trace.takes_checksums else ()
+            ctx.count("bytes_read", sum(map(len, contents)))
+            taken = zip(keys, contents, strict=True) if ctx.takes_checksums else ()
             checksums = {key: checksum(data) + self.layout.settings for key, data in taken}
-            trace.saw(self.identity, dict(zip(keys, versions, strict=True)), checksums)
+            ctx.saw(self.identity, dict(zip(keys, versions, strict=True)), checksums)
 
         def read_one_shard(key: str) -> None:
-            trace.check()
+            ctx.check()
             stored = StoredObject(chunks, shards[key], store.locate(key))
-            version, parts = read_shard(store, key, stored, out, trace, each)
-            trace.saw(self.identity, {key: version}, {key: " ".join(part + self.layout.settings for part in parts)})
+            version, parts = read_shard(store, key, stored, out, ctx, each)
+            ctx.saw(self.identity, {key: version}, {key: " ".join(part + self.layout.settings for part in parts)})
 
         if not is_sharded:
-            return for_each(read_strip, parts, trace.lanes(store.read_lanes, count, self.read_overhead))
+            return for_each(read_strip, parts, ctx.concurrency(store.read_concurrency, count, self.read_overhead))
         shards: dict[str, list[Piece]] = {}
         for strip in parts:
             shards.setdefault(self.layout.key(strip.first.cell), []).append(strip.first)
-        lanes = trace.lanes(store.read_lanes, len(shards), self.read_overhead)
-        each = self._fetching_shard(trace, lanes)
-        return for_each(read_one_shard, shards, lanes)
+        concurrency = ctx.concurrency(store.read_concurrency, len(shards), self.read_overhead)
+        each = self._fetching_shard(ctx, concurrency)
+        return for_each(read_one_shard, shards, concurrency)
 
-    def write(self, ranges: Ranges, data: NDArray[Any], trace: Trace) -> None:
+    def write(self, ranges: Ranges, data: NDArray[Any], ctx: IOContext) -> None:
         self.check_write(ranges)
         if self.spec.hashing:
             edits = [edit for _, edit in self.edits(ranges, Patch.of(data))]
-            return self._hold_or_apply(edits, trace, complete=data.shape == self.spec.shape)
+            return self._hold_or_apply(edits, ctx, complete=data.shape == self.spec.shape)
         self.confirm(ranges)
-        inner, pinned = self.layout.turned(ranges), trace.pinned.get(self.identity)
-        chunks = self._chunks(inner, trace)
+        inner, pinned = self.layout.turned(ranges), ctx.pinned.get(self.identity)
+        chunks = self._chunks(inner, ctx)
         known = {key: pinned[key].version for key in self.keys(ranges)} if pinned else {}
         blank = known and not any(data.strides) and not chunks.keeps_fill and self.spec.is_fill(data)
         if blank and not any(known.values()):
-            return trace.wrote(self.identity, dict.fromkeys(known, Stamp(ABSENT)))
+            return ctx.wrote(self.identity, dict.fromkeys(known, Stamp(ABSENT)))
         longest = 1 if self.layout.sharding else chunks.longest
         count, parts = strips(inner, chunks.spec.object_shape, longest)
-        lanes = trace.lanes(self.store.write_lanes, count, self.write_overhead)
+        concurrency = ctx.concurrency(self.store.write_concurrency, count, self.write_overhead)
         if self.store.lists and not pinned and count >= 16:
             known = self.versions(self.keys(ranges))  # A listing spares each new object a request of its own.
 
@@ -211,11 +211,15 @@ class StoredVolume(Volume):
             return self.layout.turned(self.stored_shape())
 
         with self._changing(), reusing(), self.objects.batch() as store:
-            each = self._within_shard(trace, lanes)
-            write = BatchWriter(store, self.identity, chunks, self.turned(data), trace, each, known, shape)
-            return for_each(write.batch, batches(parts, min(longest, count // lanes if lanes > 1 else longest)), lanes)
+            each = self._within_shard(ctx, concurrency)
+            write = BatchWriter(store, self.identity, chunks, self.turned(data), ctx, each, known, shape)
+            return for_each(
+                write.batch,
+                batches(parts, min(longest, count // concurrency if concurrency > 1 else longest)),
+                concurrency,
+            )
 
-    def update(self, ranges: Ranges, change: Change, token: str, trace: Trace) -> None:
+    def update(self, ranges: Ranges, change: Change, token: str, ctx: IOContext) -> None:
         require_conditions(self.store, "an update", "write the new values to another array")
         self.confirm(ranges)
         ranges, spec = self.layout.turned(ranges), self.layout.inner
@@ -228,11 +232,13 @@ class StoredVolume(Volume):
         if spec.hashing:
             parts = pieces(ranges, spec.chunks)[1]
             edits = [Edit(piece.cell, piece.ranges, functools.partial(change_piece, piece)) for piece in parts]
-            return self._hold_or_apply(edits, trace, token=token)
+            return self._hold_or_apply(edits, ctx, token=token)
         count, parts = pieces(ranges, spec.object_shape)
         # Use several threads only to wait for a remote store.
-        lanes = min(self.store.read_lanes, trace.lanes(self.store.read_lanes, count, 2 * self.write_overhead))
-        chunks, each = self._chunks(ranges, trace), self._within_shard(trace, lanes)
+        concurrency = min(
+            self.store.read_concurrency, ctx.concurrency(self.store.read_concurrency, count, 2 * self.write_overhead)
+        )
+        chunks, each = self._chunks(ranges, ctx), self._within_shard(ctx, concurrency)
 
         def update_object(piece: Piece) -> None:
             key, shape = self.layout.key(piece.cell), tuple(map(len, piece.ranges))
@@ -244,11 +250,11 @@ class StoredVolume(Volume):
                 change_piece(piece, values)
                 return stored.merge(values, old, each)
 
-            stamp = commit(self.objects, key, merge, trace, blank=stored.blank, token=token)
-            trace.wrote(self.identity, {key: stamp})
+            stamp = commit(self.objects, key, merge, ctx, blank=stored.blank, token=token)
+            ctx.wrote(self.identity, {key: stamp})
 
         with self._changing():
-            return for_each(update_object, parts, lanes)
+            return for_each(update_object, parts, concurrency)
 
     def edits(self, ranges: Ranges, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
         spec, patch = self.layout.inner, patch.seen(self.turned)
@@ -259,24 +265,24 @@ class StoredVolume(Volume):
             paint = patch.part(piece.places).paint
             yield self, Edit(piece.cell, piece.ranges, paint, patch.is_dense, whole and patch.is_dense)
 
-    def apply(self, edits: Iterable[Edit], trace: Trace, **how: Any) -> None:
+    def apply(self, edits: Iterable[Edit], ctx: IOContext, **how: Any) -> None:
         """Commit each object once, with all of its edits. The keywords are those of `Editing`."""
-        editing = Editing(self.objects, self.identity, Chunks(self.layout, self.strict), edits, trace, **how)
+        editing = Editing(self.objects, self.identity, Chunks(self.layout, self.strict), edits, ctx, **how)
         if editing.reach is not None:
             self.confirm(self.layout.turned(editing.reach))
-            lanes = trace.lanes(self.store.write_lanes, len(editing.objects), self.write_overhead)
+            concurrency = ctx.concurrency(self.store.write_concurrency, len(editing.objects), self.write_overhead)
             with self._changing():
-                editing.commit(lanes, self._within_shard(trace, lanes))
+                editing.commit(concurrency, self._within_shard(ctx, concurrency))
 
     def turned(self, data: NDArray[Any]) -> NDArray[Any]:
         """Transpose from the array's order of axes to that of its stored chunks, or back."""
         return data.T if self.layout.is_reversed else data
 
-    def _hold_or_apply(self, edits: list[Edit], trace: Trace, **how: Any) -> None:
-        if trace.held is None:
-            self.apply(edits, trace, **how)
+    def _hold_or_apply(self, edits: list[Edit], ctx: IOContext, **how: Any) -> None:
+        if ctx.held is None:
+            self.apply(edits, ctx, **how)
         else:
-            trace.held += edits
+            ctx.held += edits
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -286,23 +292,23 @@ class StoredVolume(Volume):
             if self.cache:
                 self.cache._doubt(self)
 
-    def _chunks(self, ranges: Ranges, trace: Trace) -> Chunks:
+    def _chunks(self, ranges: Ranges, ctx: IOContext) -> Chunks:
         # Use no strips on a remote store, where a strip's chunks would be fetched one after another.
-        chunks = Chunks(self.layout, self.strict, trace.room if self.store.read_lanes == 1 else 0)
+        chunks = Chunks(self.layout, self.strict, ctx.room if self.store.read_concurrency == 1 else 0)
         if chunks.longest > 1 and (count := math.prod(map(len, ranges)) // math.prod(self.spec.chunks)) > 3:
-            compiled.expect(count, trace.spare)
+            compiled.expect(count, ctx.spare)
         return chunks
 
-    def _within_shard(self, trace: Trace, busy: int) -> Mapper:
+    def _within_shard(self, ctx: IOContext, busy: int) -> Mapper:
         """How to work through the chunks of one shard: in parallel, unless `busy` shards already are."""
         return lambda work, items: each_result(
-            work, items, 1 if busy > 1 else trace.lanes(1, len(items), 2 * self.spec.chunk_bytes)
+            work, items, 1 if busy > 1 else ctx.concurrency(1, len(items), 2 * self.spec.chunk_bytes)
         )
 
-    def _fetching_shard(self, trace: Trace, busy: int) -> Mapper:
+    def _fetching_shard(self, ctx: IOContext, busy: int) -> Mapper:
         """Like `_within_shard`, for reading: the `busy` shards share the requests that a remote store has in flight."""
-        if (requests := self.store.read_lanes // max(busy, 1)) <= 1:
-            return self._within_shard(trace, busy)
+        if (requests := self.store.read_concurrency // max(busy, 1)) <= 1:
+            return self._within_shard(ctx, busy)
         return lambda work, items: each_result(
-            work, items, trace.lanes(requests * busy, len(items) * busy, self.read_overhead) // busy
+            work, items, ctx.concurrency(requests * busy, len(items) * busy, self.read_overhead) // busy
         )

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from arrayflow.array.commit import require_conditions
 from arrayflow.array.editing import object_cell
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.strips import pieces
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.array.volume import Change, Order, Sink, Volume
 from arrayflow.errors import ConfigError, ConflictError, UnwritableError
@@ -67,7 +67,7 @@ class Transaction:
 
     def __init__(self, atomic: bool) -> None:
         self._atomic, self._is_open, self._lock = atomic, True, threading.RLock()
-        self._read = Trace()
+        self._read = IOContext()
         self._refusal: UnwritableError | None = None
         self._volumes: dict[str, Volume] = {}  # This and `_edits` are keyed by the volume's identity.
         self._edits: dict[str, dict[Index, list[Edit]]] = {}
@@ -94,14 +94,14 @@ class Transaction:
                     raise ConflictError(
                         f"{name} changed after the transaction read it; nothing was written, so repeat it"
                     )
-        trace = Trace()
+        ctx = IOContext()
         try:
             for identity, chunks in staged.items():
                 stored, edits = self._volumes[identity], (edit for own in chunks.values() for edit in own)
                 assert isinstance(stored, StoredVolume)
-                stored.apply(edits, trace, read=self._read.seen[identity])
+                stored.apply(edits, ctx, read=self._read.seen[identity])
         except Exception as error:
-            done = sum(map(len, trace.stored.values()))
+            done = sum(map(len, ctx.stored.values()))
             error.add_note(f"The transaction had committed {done} of its {len(self._objects)} stored objects.")
             raise
 
@@ -167,7 +167,7 @@ class Staged(Volume):
     def read_overhead(self) -> int:
         return self.plain.read_overhead
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         transaction, volume = self._transaction, self.plain
         with transaction._lock:
             transaction._check_open()
@@ -199,7 +199,7 @@ class Staged(Volume):
     def edits(self, ranges: Ranges, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
         return ((self, edit) for _, edit in self.plain.edits(ranges, patch))
 
-    def apply(self, edits: Iterable[Edit], trace: Trace) -> None:
+    def apply(self, edits: Iterable[Edit], ctx: IOContext) -> None:
         transaction, volume, edits = self._transaction, self.plain, list(edits)
         assert isinstance(volume, StoredVolume)
         require_conditions(volume.store, "a transaction", "write without one")
@@ -222,13 +222,13 @@ class Staged(Volume):
                     staged.pop(edit.cell, None)
                 staged.setdefault(edit.cell, []).append(edit)
 
-    def update(self, ranges: Ranges, change: Change, token: str, trace: Trace) -> None:
+    def update(self, ranges: Ranges, change: Change, token: str, ctx: IOContext) -> None:
         changed = np.empty(tuple(map(len, ranges)), self.spec.dtype)
         with self._transaction._lock:
-            self.load(ranges, changed, trace)
+            self.load(ranges, changed, ctx)
             for piece in pieces(ranges, self.spec.object_shape)[1]:
                 changed[piece.places] = change(piece.places[:-1], changed[piece.places])
-            self.write(ranges, changed, trace)
+            self.write(ranges, changed, ctx)
 
 
 def _sets_all(edits: list[Edit], ranges: Ranges, chunk: Index) -> bool:

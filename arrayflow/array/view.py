@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.meaning import Meaning
 from arrayflow.array.patches import Edit, Patch
 from arrayflow.array.relay import Relay
 from arrayflow.array.stored import StoredVolume
-from arrayflow.array.trace import Trace
 from arrayflow.array.volume import HeldVolume, Sink, Volume
 from arrayflow.buffers import borrow
 from arrayflow.formats.spec import Spec
@@ -175,9 +175,9 @@ class View:
     def stored_box(self, box: Box) -> Box:
         return self.map.crop(box).stored_box()
 
-    def is_absent(self, box: Box, trace: Trace) -> bool:
+    def is_absent(self, box: Box, ctx: IOContext) -> bool:
         """Whether nothing is stored in `box`, so that all of it is fill. If so, that counts as a read."""
-        return bool(box.size) and self.volume.holds_only_fill(self.map.crop(box).ranges(), trace)
+        return bool(box.size) and self.volume.holds_only_fill(self.map.crop(box).ranges(), ctx)
 
     def present(self, data: NDArray[Any]) -> NDArray[np.bool_]:
         """False where an element that was read from this view is missing. It broadcasts to the data."""
@@ -189,11 +189,11 @@ class View:
         axes = axes[:: -1 if self.volume.order == "F" else 1]
         return borrow(tuple(box.shape[axis] for axis in axes), self.dtype).transpose(np.argsort(axes))
 
-    def read(self, box: Box, trace: Trace, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    def read(self, box: Box, ctx: IOContext, out: NDArray[Any] | None = None) -> NDArray[Any]:
         data = np.empty(box.shape, self.volume.spec.dtype) if out is None or self.casts else out
         if box.size:
             part = self.map.crop(box)
-            self.volume.read(part.ranges(), part.as_stored(data), trace)
+            self.volume.read(part.ranges(), part.as_stored(data), ctx)
         for dtype in self.casts:
             data = data.astype(dtype)
         if out is None or out is data:
@@ -201,22 +201,22 @@ class View:
         out[...] = data
         return out
 
-    def read_in_any_order(self, box: Box, trace: Trace) -> NDArray[Any]:
+    def read_in_any_order(self, box: Box, ctx: IOContext) -> NDArray[Any]:
         """Quicker than `read`, for a caller that takes any order in memory and soon lets go of the values."""
-        return self.read(box, trace, None if self.casts else self.empty(box))
+        return self.read(box, ctx, None if self.casts else self.empty(box))
 
-    def write(self, box: Box, data: NDArray[Any], trace: Trace) -> None:
+    def write(self, box: Box, data: NDArray[Any], ctx: IOContext) -> None:
         """Store `data`, which has the box's shape and the volume's dtype."""
         self.volume.check_writable()
         if box.size:
             part = self.map.crop(box)
-            self.volume.write(part.ranges(), part.as_stored(data), trace)
+            self.volume.write(part.ranges(), part.as_stored(data), ctx)
 
     def edits(self, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
         """What writing `patch` to all of the view does to each chunk."""
         return self.volume.edits(self.map.ranges(), patch.seen(self.map.as_stored))
 
-    def update(self, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]], token: str, trace: Trace) -> None:
+    def update(self, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]], token: str, ctx: IOContext) -> None:
         """Replace each object's part of `box` by `change` of it, once for each `token`."""
         self.volume.check_writable()
         part = self.map.crop(box)
@@ -232,7 +232,7 @@ class View:
             return part.as_stored(change(owned, values))
 
         if box.size:
-            self.volume.update(part.ranges(), change_piece, token, trace)
+            self.volume.update(part.ranges(), change_piece, token, ctx)
 
     @property
     def fill_value(self) -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.cache import Cache, read_cached
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.masked import is_masked, with_nodata
 from arrayflow.array.patches import Edit, Patch, as_slices
-from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, UnwritableError
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.spec import Spec
@@ -36,7 +36,7 @@ Change = Callable[[tuple[slice, ...], NDArray[Any]], NDArray[Any]]
 class Sink(Protocol):
     """An array that takes edits of its chunks."""
 
-    def apply(self, edits: Iterable[Edit], trace: Trace) -> None: ...
+    def apply(self, edits: Iterable[Edit], ctx: IOContext) -> None: ...
 
 
 class Volume(ABC):
@@ -71,34 +71,34 @@ class Volume(ABC):
     stored_dims: Dims = ()
     """The names by which its attributes know its axes, if it was opened with others."""
 
-    def read(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
-        """Fill `out`, and note in `trace` the version of each object that it came from."""
+    def read(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
+        """Fill `out`, and note in `ctx` the version of each object that it came from."""
         if self.cache is None:
-            self.load(ranges, out, trace)
+            self.load(ranges, out, ctx)
         else:
-            read_cached(self, self.cache, ranges, out, trace)
+            read_cached(self, self.cache, ranges, out, ctx)
 
     @abstractmethod
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         """`read`, past the cache."""
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
         """The objects that hold those elements."""
         return ()
 
-    def holds_only_fill(self, ranges: Ranges, trace: Trace) -> bool:
+    def holds_only_fill(self, ranges: Ranges, ctx: IOContext) -> bool:
         """Whether that is known of those elements without reading them. If so, that counts as a read."""
         return False
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return {}
 
-    def reread(self, key: str, noted: str, trace: Trace) -> bool:
+    def reread(self, key: str, noted: str, ctx: IOContext) -> bool:
         """Repeat the read that noted this checksum for `key`, and say whether it gives the same one now."""
         return False
 
-    def confirm(self, ranges: Ranges | None = None, trace: Trace | None = None) -> None:  # noqa: B027
-        """Refuse to go on if those elements, by default all, are no longer there. One trace looks only once."""
+    def confirm(self, ranges: Ranges | None = None, ctx: IOContext | None = None) -> None:  # noqa: B027
+        """Refuse to go on if those elements, by default all, are no longer there. It checks once for a `ctx`."""
 
     def present_shape(self) -> Index:
         """The shape that it would have if it were opened now."""
@@ -114,19 +114,19 @@ class Volume(ABC):
     def check_writable(self) -> None:
         raise ConfigError(f"{self.url} can only be read; copy it to Zarr with af.plan.copy, and write there")
 
-    def write(self, ranges: Ranges, data: NDArray[Any], trace: Trace) -> None:
+    def write(self, ranges: Ranges, data: NDArray[Any], ctx: IOContext) -> None:
         """Callers of this and the next two call `check_writable` first."""
         sinks: dict[Sink, list[Edit]] = {}
         for sink, edit in self.edits(ranges, Patch.of(data)):
             sinks.setdefault(sink, []).append(edit)
         for sink, edits in sinks.items():
-            sink.apply(edits, trace)
+            sink.apply(edits, ctx)
 
     def edits(self, ranges: Ranges, patch: Patch) -> Iterator[tuple[Sink, Edit]]:
         """What writing `patch` does to each chunk."""
         return iter(())
 
-    def update(self, ranges: Ranges, change: Change, token: str, trace: Trace) -> None:
+    def update(self, ranges: Ranges, change: Change, token: str, ctx: IOContext) -> None:
         """Replace each object's piece by `change` of it, once for each `token`."""
         raise UnwritableError(f"{self.url} cannot be updated; update a slice of it, or use af.transaction()")
 
@@ -198,7 +198,7 @@ class HeldVolume(Volume):
         self.url = "<NumPy array>"
         self.identity = checksum(f"{data.shape} {self.spec.dtype} {checksum(content)}".encode())
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         out[...] = self._data[as_slices(ranges)]
 
 

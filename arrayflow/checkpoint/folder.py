@@ -15,12 +15,12 @@ from typing import Any
 
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.errors import ConfigError, ConflictError, CorruptDataError
 from arrayflow.formats.documents import LIMIT, Document, parse_document
 from arrayflow.identity.encoding import checksum
 from arrayflow.stores import Store, Version
-from arrayflow.stores.lanes import each_result
+from arrayflow.stores.concurrency import each_result
 
 VERSION = 1
 SAVING, WHOLE, REMOVED = "saving", "whole", "removed"
@@ -59,7 +59,7 @@ class Folder:
     def replace(self, old: Record, state: str, save: str, **facts: Any) -> Record:
         """Write a step's new record. Raises ConflictError if the stored record is no longer `old`."""
         facts = {"version": VERSION, "state": state, "save": save, **facts}
-        stamp = commit(self.store, _key(old.step), encoded(facts), Trace(threads=1), pinned=Stamp(old.version))
+        stamp = commit(self.store, _key(old.step), encoded(facts), IOContext(threads=1), pinned=Stamp(old.version))
         return Record(old.step, stamp.version, state, save, facts)
 
     def listed(self) -> list[int]:
@@ -100,7 +100,7 @@ class Folder:
                 self.store.drop_folder(f"data/{step}")
 
     def _records(self, steps: list[int]) -> Iterable[Record]:
-        return each_result(self.record, steps, self.store.read_lanes)
+        return each_result(self.record, steps, self.store.read_concurrency)
 
 
 def encoded(document: Document) -> bytes:

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.commit import commit
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.stored import StoredVolume
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.buffers import aligned
 from arrayflow.checkpoint.leaves import EXTRA_TYPES, bits_type
@@ -57,12 +57,12 @@ class Parameter:
         document = self._metadata[1]
         if self.entry["dtype"] in EXTRA_TYPES:  # As Zarr's extensions name them, and TensorStore reads them.
             document = document | {"data_type": self.entry["dtype"], "fill_value": "0x" + "00" * self._bits.itemsize}
-        commit(self.home.child(self.entry["path"]), "zarr.json", dump_document(document), Trace(threads=1))
+        commit(self.home.child(self.entry["path"]), "zarr.json", dump_document(document), IOContext(threads=1))
 
     def write(self, box: Box, values: NDArray[Any]) -> dict[str, str]:
         """Write a box of the parameter, and return the checksums of the chunks that lie wholly inside the box."""
-        self._view.write(box, values, trace := Trace(spare=_SPARE))
-        stamps, grid = trace.stored[self._view.volume.identity], self.grid
+        self._view.write(box, values, ctx := IOContext(spare=_SPARE))
+        stamps, grid = ctx.stored[self._view.volume.identity], self.grid
         keys = (self._key(position) for position in grid.restrict(box).positions() if box.contains(grid.box(position)))
         return {key: str(stamps[key].checksum)[: 2 * _SUM_BYTES] for key in keys}
 
@@ -85,9 +85,9 @@ class Parameter:
                 problem = "is missing" if data is None else "does not match its checksum"
                 raise CorruptDataError(f"{self._view.volume.url}/{key} {problem}")
 
-        trace = Trace(spare=_SPARE)
-        trace.inspect = inspect
-        return self._view.read(box, trace, aligned(box.size * self._bits.itemsize).view(self._bits).reshape(box.shape))
+        ctx = IOContext(spare=_SPARE)
+        ctx.inspect = inspect
+        return self._view.read(box, ctx, aligned(box.size * self._bits.itemsize).view(self._bits).reshape(box.shape))
 
     @property
     def _bits(self) -> np.dtype[Any]:

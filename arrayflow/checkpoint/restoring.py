@@ -16,7 +16,7 @@ from arrayflow.checkpoint.trees import Node, Path, named
 from arrayflow.errors import ConfigError, CorruptDataError, NotFoundError, suggest
 from arrayflow.geometry import Box
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import cores, for_each
+from arrayflow.stores.concurrency import cores, for_each
 
 Later = Callable[[], Any]
 
@@ -70,7 +70,7 @@ class _Reading:
             except CorruptDataError as error:
                 raise CorruptDataError(f"in {named(key[0])}, {error}") from error
 
-        for_each(read, self._wanted, max(cores(), min(self._home.read_lanes, 8)))
+        for_each(read, self._wanted, max(cores(), min(self._home.read_concurrency, 8)))
 
     def _branch(self, node: Node, like: Any, path: Path) -> Later:
         kind, stored = trees.kind_of(node), trees.children(node)

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.checkpoint import trees
 from arrayflow.checkpoint.folder import INDEX, SAVING, VERSION, WHOLE, Folder, Record, encoded
 from arrayflow.checkpoint.leaves import bits_type
@@ -31,7 +31,7 @@ from arrayflow.formats.documents import Document, read_document
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import checksum
 from arrayflow.stores import ABSENT, Store
-from arrayflow.stores.lanes import cores, each_result, for_each
+from arrayflow.stores.concurrency import cores, each_result, for_each
 
 T = TypeVar("T")
 
@@ -124,7 +124,7 @@ class Host:
         # The largest and the smallest in turn: large ones keep the cores busy while small ones wait for the store.
         turns = (waiting.pop(0 if n % 2 else -1) for n in range(len(waiting)))
         with self._home.draft() as draft:
-            for_each(write, turns, max(cores(), min(draft.write_lanes, 8)))
+            for_each(write, turns, max(cores(), min(draft.write_concurrency, 8)))
         self._put(self._home, self._key("done", self.rank), sums)
 
     def _is_published(self) -> bool:
@@ -192,7 +192,7 @@ class Host:
     @staticmethod
     def _put(home: Store, key: str, document: Document) -> None:
         """Messages are not synced: after a power cut, nobody is waiting for them."""
-        commit(home.child("", durable=False), key, encoded(document), Trace(threads=1), pinned=Stamp(ABSENT))
+        commit(home.child("", durable=False), key, encoded(document), IOContext(threads=1), pinned=Stamp(ABSENT))
 
 
 class Leader(Host):
@@ -206,7 +206,9 @@ class Leader(Host):
             raise self._overtaken() from None
         self._save = self._nonce
         # From the top, so that the folders down to the save's are synced too.
-        commit(self.folder.store, f"data/{self.step}/{self._save}/save.json", encoded(record.facts), Trace(threads=1))
+        commit(
+            self.folder.store, f"data/{self.step}/{self._save}/save.json", encoded(record.facts), IOContext(threads=1)
+        )
         self._put(self._home, self._key("offer", 0), {"nonce": self._nonce, "tree": self.snapshot.tree})
         tree, orders = self._orders(dict(enumerate(offer["tree"] for offer in self._gather("offer"))))
         self._each(lambda rank: self._put(self._home, self._key("order", rank), orders[rank]), range(1, self.world))
@@ -215,7 +217,7 @@ class Leader(Host):
         self._write(orders[0])
 
         index = encoded({"version": VERSION, "step": self.step, "tree": self._summed(tree, self._gather("done"))})
-        commit(self._home, INDEX, index, Trace(threads=1))
+        commit(self._home, INDEX, index, IOContext(threads=1))
         self._is_published()
         try:
             self.folder.replace(record, WHOLE, self._save, checksum=checksum(index))
@@ -271,7 +273,7 @@ class Leader(Host):
         return tree
 
     def _each(self, work: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
-        return list(each_result(work, list(items), self.folder.store.read_lanes))
+        return list(each_result(work, list(items), self.folder.store.read_concurrency))
 
 
 def _folder_name(path: trees.Path, taken: set[str]) -> str:

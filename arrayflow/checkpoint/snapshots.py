@@ -13,7 +13,7 @@ from arrayflow.checkpoint.trees import Path
 from arrayflow.errors import ConfigError
 from arrayflow.formats.spec import MAX_AXES
 from arrayflow.geometry import Box
-from arrayflow.stores.lanes import cores, for_each
+from arrayflow.stores.concurrency import cores, for_each
 
 _COPY_BYTES = 2**25  # that one thread takes at a time
 

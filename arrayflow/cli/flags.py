@@ -42,7 +42,7 @@ class Where:
             if given and engine != owner:
                 raise ConfigError(f"{name} for --engine {owner}, but the engine is {engine}")
         if engine == "dask" and not self.scheduler and workers is None:
-            from arrayflow.stores.lanes import cores
+            from arrayflow.stores.concurrency import cores
 
             workers = cores()
         return {"engine": engine, "workers": workers, "client": self.scheduler, "options": flags or None}

@@ -13,11 +13,11 @@ from arrayflow.cli.exits import FAILED
 from arrayflow.cli.flags import Json, Running, StorageOptions, Where, parsed
 from arrayflow.cli.output import show, show_plan, show_report
 
-Job = Annotated[str, typer.Argument(metavar="JOB.yaml", help="The job file.")]
+JobPath = Annotated[str, typer.Argument(metavar="JOB.yaml", help="The job file.")]
 
 
 def run(
-    job: Job,
+    job: JobPath,
     running: Running,
     again: Annotated[bool, typer.Option("--again", help="Apply a finished in-place job once more.")] = False,
 ) -> None:
@@ -25,12 +25,12 @@ def run(
     show_report(af.plan.load(job).run(**running.keywords(), again=again), running.as_json)
 
 
-def plan(job: Job, as_json: Json = False) -> None:
+def plan(job: JobPath, as_json: Json = False) -> None:
     """Check a job and show what it would do. Nothing is written."""
     show_plan(af.plan.load(job), as_json)
 
 
-def status(job: Job, where: Where) -> None:
+def status(job: JobPath, where: Where) -> None:
     """Count the tasks of each step that are done, stale and missing, and say why they are stale."""
     found = af.plan.load(job).status(**where.keywords())
     steps = {name: {**dataclasses.asdict(step), "reasons": step.reasons} for name, step in found.steps.items()}
@@ -55,7 +55,7 @@ def runs(
     show(list(map(as_document, found)) if as_json else "\n".join(lines) or f"no run is recorded for {public_url(what)}")
 
 
-def verify(job: Job, where: Where) -> None:
+def verify(job: JobPath, where: Where) -> None:
     """Read a job's output and name each object that is missing, altered or stale."""
     found = af.plan.load(job).verify(**where.keywords())
     verdict = "ok" if found.ok else f"{found.problem_count:,} to repair; run the job again"

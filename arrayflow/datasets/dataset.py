@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from arrayflow.array.coding import Coding, Recoded
 from arrayflow.array.interpreting import default_fill, meaning_of, unpacked
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.meaning import Meaning
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
 from arrayflow.datasets import links
@@ -106,7 +106,7 @@ class Variable:
                 f"{view.volume.url} would be worked on in memory, but has over {MOST_HELD:,} elements; "
                 "leave it out with variables="
             )
-        return view.read(view.box, Trace())
+        return view.read(view.box, IOContext())
 
 
 @dataclass(frozen=True, slots=True)

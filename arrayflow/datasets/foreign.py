@@ -15,7 +15,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.volume import Volume
 from arrayflow.errors import PlanError
 from arrayflow.formats.spec import Spec
@@ -40,12 +40,12 @@ class ForeignVolume(Volume):
         self.url, self.identity = f"<xarray {name}>", digest("xarray", name, dims, str(variable.dtype))
         self._variable, self._known = variable, dict[str, Version]()
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
-        trace.check()
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
+        ctx.check()
         values = self._values(ranges)
         out[...] = values if values.dtype == out.dtype or out.dtype.kind != "i" else values.view(out.dtype)
-        trace.count("bytes_read", values.nbytes)
-        trace.saw(self.identity, dict.fromkeys(self.keys(ranges), _version(values)))
+        ctx.count("bytes_read", values.nbytes)
+        ctx.saw(self.identity, dict.fromkeys(self.keys(ranges), _version(values)))
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
         return [",".join(f"{r.start}:{r.stop}:{r.step}" for r in ranges)]
@@ -57,7 +57,7 @@ class ForeignVolume(Volume):
     def forget(self) -> None:
         self._known = {}
 
-    def confirm(self, ranges: Ranges | None = None, trace: Trace | None = None) -> None:
+    def confirm(self, ranges: Ranges | None = None, ctx: IOContext | None = None) -> None:
         self.forget()
 
     def lies_in(self, folder: Store) -> bool:

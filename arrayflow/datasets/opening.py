@@ -21,7 +21,7 @@ from arrayflow.formats.nodes import METADATA_KEYS, Node, read_node
 from arrayflow.formats.spec import ZARR_FORMATS
 from arrayflow.formats.zarr import fills
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import each_result
+from arrayflow.stores.concurrency import each_result
 from arrayflow.stores.reading import ObjectFile
 
 MOST_VARIABLES = 2000
@@ -37,7 +37,7 @@ def open_dataset(store: Store, path: str | None = None, *, whole: bool = True) -
     if group is None or not group.is_group:
         raise NotFoundError(f"there is no group at {store.url}; check the path")
     checked_count(store.url, names := _members(store, group.format))
-    nodes = each_result(lambda name: read_node(store.child(name), group.format), names, store.read_lanes)
+    nodes = each_result(lambda name: read_node(store.child(name), group.format), names, store.read_concurrency)
     members = {name: node for name, node in zip(names, nodes, strict=True) if node}
     variables = {name: _stored(store.child(name), node) for name, node in members.items() if not node.is_group}
     for name, variable in variables.items():

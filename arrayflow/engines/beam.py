@@ -82,7 +82,9 @@ class RunSchedule(beam.PTransform):  # type: ignore[misc]
 
     def __init__(self, schedule: Schedule[Any], mailbox: str = "", ticks: str = "") -> None:
         """If they are given, the tally goes to the file `mailbox`, and local workers note their progress in `ticks`."""
-        super().__init__(unique_label(f"arrayflow {schedule.jobs[-1].operation.whole_step.label.replace('/', ' ')}"))
+        super().__init__(
+            unique_label(f"arrayflow {schedule.workloads[-1].operation.whole_step.label.replace('/', ' ')}")
+        )
         self._schedule, self._mailbox, self._ticks = schedule, mailbox, ticks
 
     def expand(self, start: Any) -> Any:

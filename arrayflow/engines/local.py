@@ -13,7 +13,7 @@ from arrayflow.engines.progress import showing
 from arrayflow.runtime.engine import Placement
 from arrayflow.runtime.schedule import Phase, R, Schedule
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
-from arrayflow.stores.lanes import cores
+from arrayflow.stores.concurrency import cores
 
 _GRACE_SECONDS = 1.0
 _MOST_WAITING = 64
@@ -25,7 +25,7 @@ def execute(schedule: Schedule[R], placement: Placement) -> R:
         for number, phase in enumerate(schedule.phases):
             if size := phase.size(state):
                 progress.advance(number, 0)
-                workers = placement.workers or max(cores(), min(cores() * phase.crowd, _MOST_WAITING))
+                workers = placement.workers or max(cores(), min(cores() * phase.tasks_per_core, _MOST_WAITING))
                 advance = functools.partial(progress.advance, number)
                 with reusing():
                     state.add(_run_phase(phase, state, min(workers, size), advance))

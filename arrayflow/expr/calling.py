@@ -12,8 +12,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.masked import unmasked
-from arrayflow.array.trace import Trace
 from arrayflow.errors import ConfigError, Terminated
 from arrayflow.expr.functions import UserFunction
 from arrayflow.expr.resources import beam_hints
@@ -52,7 +52,7 @@ class Call:
             _check_call(setup, 0, {})
         return cls(UserFunction(function, setup=setup, kwargs=kwargs, version=version), takes_box)
 
-    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], trace: Trace, may_be_none: bool = False) -> Any:
+    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], trace: IOContext, may_be_none: bool = False) -> Any:
         trace.check()
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
         try:
@@ -65,7 +65,7 @@ class Call:
             raise ConfigError("the function returned None; return the new values")
         return result
 
-    def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, trace: Trace) -> NDArray[Any]:
+    def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, trace: IOContext) -> NDArray[Any]:
         """The function's result, which must have `shape`."""
         values = unmasked(self.invoke(blocks, box, trace))
         if values.shape != shape:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from arrayflow.array.trace import Trace, listening
+from arrayflow.array.io_context import IOContext, listening
 from arrayflow.array.view import View
 from arrayflow.system import on_fork
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _MOST_STATES = 8
 _MOST_REMEMBERED = 1024  # stored objects of one array
 
-_states: dict[object, tuple[Any, Trace]] = {}
+_states: dict[object, tuple[Any, IOContext]] = {}
 _lock = threading.RLock()
 
 
@@ -32,12 +32,12 @@ class CapturedReads:
     """The reads of one run in one process."""
 
     def __init__(self, captured: Iterable[View], has_cache: bool) -> None:
-        self._has_cache, self._active = has_cache, set[Trace]()
+        self._has_cache, self._active = has_cache, set[IOContext]()
         self._volumes = {volume.identity: volume for view in captured for volume in view.volumes}
-        self._earlier = Trace()
-        self._confirmed: set[Trace] = set()
+        self._earlier = IOContext()
+        self._confirmed: set[IOContext] = set()
 
-    def call(self, function: Callable[[], T], trace: Trace) -> T:
+    def call(self, function: Callable[[], T], trace: IOContext) -> T:
         """A call may use what another call read and kept, as xarray and `lru_cache` do.
 
         So if it reads nothing of an array, or has a cache, it depends on what the others have read of that array.
@@ -59,7 +59,7 @@ class CapturedReads:
             trace.take(other, borrowed)
         return result
 
-    def are_current(self, reads: Trace) -> bool:
+    def are_current(self, reads: IOContext) -> bool:
         """Whether what was read then is unchanged. A run asks the store only once."""
         if reads not in self._confirmed:
             for identity, seen in reads.seen.items():
@@ -69,7 +69,7 @@ class CapturedReads:
         return True
 
 
-def set_up_once(key: object, setup: Callable[[], Any], reads: CapturedReads, trace: Trace) -> Any:
+def set_up_once(key: object, setup: Callable[[], Any], reads: CapturedReads, trace: IOContext) -> Any:
     """The result of `setup`, which runs once in this process for each key. The task depends on what it read."""
     with _lock:
         if key not in _states or not reads.are_current(_states[key][1]):

@@ -6,8 +6,8 @@ import itertools
 import math
 from typing import Any
 
-from arrayflow.array.reduction import Reduction, reducible, survives_downsampling, window_of
-from arrayflow.array.trace import Trace
+from arrayflow.array.downsampling import Downsampler, reducible, survives_downsampling, window_of
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import Part, View
 from arrayflow.array.volume import DerivedVolume
 from arrayflow.expr.node import Need, Node, Read, Reader, Values
@@ -22,12 +22,14 @@ class Coarsen(Node):
     name = "downsample"
     depends_on_shape = False
 
-    def __init__(self, node: Node, factors: Index, reduction: Reduction) -> None:
-        self._factors, self._reduction, self._source = factors, reduction, node.spec.box
+    def __init__(self, node: Node, factors: Index, downsampler: Downsampler) -> None:
+        self._factors, self._downsampler, self._source = factors, downsampler, node.spec.box
         is_exact = node.fill is not None and survives_downsampling(node.fill)
-        parameters = factors, reduction, reduction.meaning, node.spec.origin
-        spec = reduction.coarser(node.spec, factors)
-        super().__init__([node], parameters, spec=spec, fill=node.fill if is_exact and not reduction.meaning else None)
+        parameters = factors, downsampler, downsampler.meaning, node.spec.origin
+        spec = downsampler.coarser(node.spec, factors)
+        super().__init__(
+            [node], parameters, spec=spec, fill=node.fill if is_exact and not downsampler.meaning else None
+        )
 
     def needs(self, box: Box) -> list[Need]:
         under = box.shift(self.spec.origin).scale(self._factors).intersect(self._source)
@@ -39,7 +41,7 @@ class Coarsen(Node):
 
     def reduced(self, values: Values, under: Box) -> Values:
         """The result for the values of a box that `needs` gave."""
-        return self._reduction(values, self._factors, under.shift(self._source.start).start)
+        return self._downsampler(values, self._factors, under.shift(self._source.start).start)
 
     def memory(self, box: Box) -> int:
         return 2 * (self.needs(box)[0][1].size + box.size) * self.dtype.itemsize
@@ -57,11 +59,11 @@ class Coarsen(Node):
 
 def downsampled(view: View, factors: Any, method: str | None, nodata: Any) -> View:
     view, method = reducible(view, method, nodata)
-    reduction, window = Reduction.of(method, nodata, view, None, rounding=False), window_of(factors, view.spec)
-    if reduction.method == "stride":
+    downsampler, window = Downsampler.of(method, nodata, view, None, rounding=False), window_of(factors, view.spec)
+    if downsampler.method == "stride":
         steps = tuple(slice(-start % step, None, step) for start, step in zip(view.box.start, window, strict=True))
         return view.remap(view.map.index(steps))
-    return View.of(Coarsened(view, window, reduction))
+    return View.of(Coarsened(view, window, downsampler))
 
 
 class Coarsened(DerivedVolume):
@@ -72,9 +74,9 @@ class Coarsened(DerivedVolume):
 
     is_resampled = True
 
-    def __init__(self, source: View, factors: Index, reduction: Reduction) -> None:
-        super().__init__("downsampling", reduction.coarser(source.spec, factors), [source], (factors, reduction))
-        self._factors, self._node = factors, Coarsen(Read(source), factors, reduction)
+    def __init__(self, source: View, factors: Index, downsampler: Downsampler) -> None:
+        super().__init__("downsampling", downsampler.coarser(source.spec, factors), [source], (factors, downsampler))
+        self._factors, self._node = factors, Coarsen(Read(source), factors, downsampler)
         chunks = source.chunks.cell
         tile = [max(chunk // factor, 1) for chunk, factor in zip(chunks, factors, strict=True)]
         while growing := [axis for axis, n in enumerate(self.spec.shape) if tile[axis] < n]:
@@ -92,11 +94,11 @@ class Coarsened(DerivedVolume):
     def under(self, ranges: Ranges) -> list[Part]:
         return [(self.inputs[0], self._needed(ranges).shift(self.inputs[0].box.start))]
 
-    def load(self, ranges: Ranges, out: Values, trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: Values, ctx: IOContext) -> None:
         for cuts in itertools.product(*itertools.starmap(self._cuts, enumerate(ranges))):
             own = tuple(indices[cut] for indices, cut in zip(ranges, cuts, strict=True))
             source, under = self.inputs[0], self._needed(own)
-            reduced = self._node.reduced(source.read_in_any_order(under.shift(source.box.start), trace), under)
+            reduced = self._node.reduced(source.read_in_any_order(under.shift(source.box.start), ctx), under)
             out[cuts] = reduced[tuple(slice(None, None, indices.step) for indices in own)]
 
     def _needed(self, ranges: Ranges) -> Box:

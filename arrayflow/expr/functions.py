@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from arrayflow.array.commit import OvertakenError
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import Capturable, View
 from arrayflow.array.volume import Volume
 from arrayflow.expr.captures import CapturedReads, set_up_once
@@ -90,7 +90,7 @@ class UserFunction:
         assert isinstance(self.provider, Snapshot)
         return self.definition.running(self.provider.look)
 
-    def __call__(self, trace: Trace, variant: object, /, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, trace: IOContext, variant: object, /, *arguments: Any, **keywords: Any) -> Any:
         """Call it, and note in `trace` what it reads of captured arrays. `setup` runs anew for each `variant`."""
         (function, setup, kwargs), guard, is_copy = self.provider.current()
         if setup is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import Part
 from arrayflow.errors import ConfigError
 from arrayflow.expr.elementwise import Fused, fused
@@ -48,7 +48,7 @@ class Graph:
                 self._ahead.add(node.key)
 
     def evaluate(
-        self, wanted: Wanted, trace: Trace, out: Values | None = None, given: dict[str, Values] | None = None
+        self, wanted: Wanted, trace: IOContext, out: Values | None = None, given: dict[str, Values] | None = None
     ) -> Iterator[Values]:
         """The values of each box, worked out when it is taken. `given` has, by key, those of leaves not to read."""
         evaluation = _Evaluation(self._blocks(wanted), trace, self.memo, given or {})
@@ -125,7 +125,7 @@ def _merged(node: Node, requests: list[tuple[Box, _Block | None]]) -> list[_Bloc
 
 class _Evaluation:
     def __init__(
-        self, blocks: dict[str, list[_Block]], trace: Trace, memo: dict[object, Any], given: dict[str, Values]
+        self, blocks: dict[str, list[_Block]], trace: IOContext, memo: dict[object, Any], given: dict[str, Values]
     ) -> None:
         self.blocks, self.trace, self.memo, self._given = blocks, trace, memo, given
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.interpreting import as_stored
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.naming import without_extra_axes
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
 from arrayflow.errors import ConfigError
 from arrayflow.expr.node import compact
@@ -75,14 +75,14 @@ class Mask:
     def memory(self, shape: Index) -> int:
         return (self.view.dtype.itemsize + 3) * math.prod(shape) + self.view.volume.read_overhead
 
-    def is_empty(self, box: Box, trace: Trace, most: int) -> bool:
+    def is_empty(self, box: Box, trace: IOContext, most: int) -> bool:
         """Whether it keeps nothing of `box`, if that can be told from at most `most` of its elements."""
         cells = self.needs(box)[1]
         if self._is_blank(cells, trace):
             return True
         return cells.size <= most and not self._kept(self.view.read(cells, trace)).any()
 
-    def keep(self, box: Box, trace: Trace) -> Keep | None:
+    def keep(self, box: Box, trace: IOContext) -> Keep | None:
         """Which elements of `box` are kept, broadcast to its shape; None if there are none."""
         cells = self.needs(box)[1]
         return None if self._is_blank(cells, trace) else self.spread(self.view.read(cells, trace), box)
@@ -104,7 +104,7 @@ class Mask:
         others = [axis for axis in range(box.ndim) if axis not in self.axes]
         return np.broadcast_to(np.expand_dims(kept.transpose(np.argsort(self.axes)), others), box.shape)
 
-    def _is_blank(self, cells: Box, trace: Trace) -> bool:
+    def _is_blank(self, cells: Box, trace: IOContext) -> bool:
         return not self.view.fill_value and self.view.is_absent(cells, trace)
 
     def _kept(self, values: NDArray[Any]) -> Keep:

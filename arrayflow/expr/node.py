@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
 from arrayflow.expr.functions import UserFunction, functions_of
@@ -29,7 +29,7 @@ Need = tuple[int, Box]
 class Reader(Protocol):
     """How `Node.compute` gets the values of its inputs."""
 
-    trace: Trace
+    trace: IOContext
     memo: dict[object, Any]
     """Lasts for the run, in one process. Nodes keep here what they make of blocks that hold one value."""
 
@@ -237,7 +237,7 @@ class Read(Node):
         self.is_held = isinstance(view.volume, HeldVolume)
         self.place = view if view.volume.store or view.volume.inputs else None
 
-    def values(self, box: Box, trace: Trace, out: Values | None = None) -> Values:
+    def values(self, box: Box, trace: IOContext, out: Values | None = None) -> Values:
         view, box = self.view, box.shift(self.view.box.start)
         if view.is_absent(box, trace):
             return np.broadcast_to(self.spec.filled(()), box.shape)

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from arrayflow.array.casting import cast
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.masked import unmasked
 from arrayflow.array.patches import as_slices
 from arrayflow.array.strips import pieces
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part, View
 from arrayflow.errors import ConfigError
 from arrayflow.expr.functions import FunctionVolume, UserFunction
@@ -46,12 +46,12 @@ class Virtual(FunctionVolume):
     def read_overhead(self) -> int:
         return 3 * math.prod(self.spec.chunks) * self.spec.dtype.itemsize
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         grid = Grid.over(self.spec.box, self.spec.chunks)
         for piece in pieces(ranges, grid.cell)[1]:
-            trace.check()
+            ctx.check()
             box = grid.box(piece.cell)
-            result = self.function(trace, None, box)
+            result = self.function(ctx, None, box)
             if result is None or np.shape(result) not in (box.shape, ()):
                 found = "None" if result is None else f"shape {np.shape(result)}"
                 raise ConfigError(f"the function of {self.url} returned {found} for {box}; return shape {box.shape}")

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from arrayflow.array.inheriting import between, view_attributes
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import Part, View
 from arrayflow.expr.broadcasting import Broadcast
 from arrayflow.expr.elementwise import Fused, astype
@@ -26,7 +26,7 @@ from arrayflow.geometry import Box, Grid, Index, Ranges
 from arrayflow.geometry.estimates import Costs, estimated
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import ABSENT, Store, Version
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 _PIECE_BYTES = 2**25
 _HALO_PIECE_BYTES, _FEWEST_PIECES = 2**26, 8
@@ -80,7 +80,7 @@ class Computed(FunctionVolume):
     def under(self, ranges: Ranges) -> list[Part]:
         return [*self.graph.reads([(self.root, _hull(ranges))]), *((view, view.box) for view in self._captured)]
 
-    def load(self, ranges: Ranges, out: Values, trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: Values, trace: IOContext) -> None:
         def fill(piece: Ranges) -> None:
             places = (
                 slice(whole.index(own[0]), whole.index(own[-1]) + 1) for own, whole in zip(piece, ranges, strict=True)
@@ -91,10 +91,10 @@ class Computed(FunctionVolume):
                 part[...] = part_of(values, (slice(None, None, each.step) for each in piece))
 
         pieces = list(self._pieces(ranges))
-        for_each(fill, pieces, trace.lanes(1, len(pieces), self._allowance))
+        for_each(fill, pieces, trace.concurrency(1, len(pieces), self._allowance))
         self._note(_hull(ranges), trace)
 
-    def holds_only_fill(self, ranges: Ranges, trace: Trace) -> bool:
+    def holds_only_fill(self, ranges: Ranges, trace: IOContext) -> bool:
         root, box = self.root, _hull(ranges)
         is_known = root.fill is not None and self.spec.is_fill(root.spec.filled(()))
         # These make one broadcast value of such values at no cost, so the answer may also depend on a statistic.
@@ -158,7 +158,7 @@ class Computed(FunctionVolume):
                 half = len(range(indices.start, edge, indices.step))
             pending += [(*piece[:axis], part, *piece[axis + 1 :]) for part in (indices[half:], indices[:half])]
 
-    def _note(self, box: Box, trace: Trace) -> None:
+    def _note(self, box: Box, trace: IOContext) -> None:
         if trace.takes_checksums:
             versions = self.versions([" ".join(map(str, (*box.start, *box.stop)))])
             trace.saw(self.identity, versions, versions)

@@ -22,8 +22,8 @@ from numpy.typing import NDArray
 from arrayflow.array import consolidation
 from arrayflow.array.attributes import edit_attributes
 from arrayflow.array.commit import commit, edit_document, require_conditions
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.stored import StoredVolume
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
 from arrayflow.datasets.dataset import Dataset, Variable, described
@@ -40,7 +40,7 @@ from arrayflow.ops.group import Group
 from arrayflow.runtime import scratch
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 VERSION = 1
 
@@ -84,7 +84,7 @@ class Appending(Bundle):
             self._creation.prepare()
             written = {operation.member for operation in self.operations if operation.targets[0].documents}
             empty = [target for name, target in self._creation.arrays.items() if name not in written]
-            for_each(lambda target: target.prepare(), empty, self.store.read_lanes)
+            for_each(lambda target: target.prepare(), empty, self.store.read_concurrency)
         _finish_commit(self.store, self._dim, self._format)
 
     def begin(self) -> None:
@@ -176,7 +176,7 @@ def _finish_commit(store: Store, dim: str, format: str) -> None:
 
         edit_document(volume.store, volume.layout.metadata_key, grow)
 
-    for_each(lengthen, variables, store.read_lanes)
+    for_each(lengthen, variables, store.read_concurrency)
     consolidation.refresh(store, format, list(variables), complete=False)
     _edit_journal(store, dim, lambda now: now == journal and now.update(owner=None, commit=None))
 
@@ -191,11 +191,11 @@ def _write(stored: Variable, values: NDArray[Any], dim: str, start: int, attrs: 
         spec = replace(volume.spec, shape=values.shape, dtype=values.dtype, fill_value=fill, declares_fill=declares)
         layout, documents = new_array(spec, fills.to_zarr(spec, attrs), volume.url)
         for key, document in documents.items():
-            commit(volume.store, key, dump_document(document), Trace(threads=1))
+            commit(volume.store, key, dump_document(document), IOContext(threads=1))
         volume = StoredVolume(volume.store, layout, writable=True)
     view, axis = View.of(Growing.of(volume, values.shape)), stored.dims.index(dim)
     box = view.box.with_axis(axis, view.box.start[axis] + start, view.box.stop[axis])
-    view.write(box, values[box.within(view.box)], Trace())
+    view.write(box, values[box.within(view.box)], IOContext())
 
 
 def _change(before: Variable, after: Variable, dim: str) -> Document:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from arrayflow.array.attributes import writable
 from arrayflow.array.casting import cast
-from arrayflow.array.reduction import Reduction, survives_downsampling
+from arrayflow.array.downsampling import Downsampler, survives_downsampling
 from arrayflow.array.view import View
 from arrayflow.expr.mask import Mask, masked
 from arrayflow.geometry import Box, Grid, Index
@@ -34,7 +34,7 @@ class Cascade:
     copy: View | None
     levels: tuple[View, ...]
     factors: tuple[Index, ...]  # from each level's predecessor to it
-    reduction: Reduction
+    downsampler: Downsampler
     source_mask: Mask | None = None  # fill goes in, and is reduced like any value
     result_mask: Mask | None = None  # for a single level: fill comes out
     casts_first: bool = False  # whether the source gets the levels' dtype before it is reduced, as a copy does
@@ -120,13 +120,13 @@ class Cascade:
 
     def _is_all_fill(self, owned: list[Box], tile: Index, io: TaskIO) -> bool:
         reads, views = self.reads(owned), [view for view, _ in self.outputs]
-        if self.result_mask and self.result_mask.is_empty(owned[0], io.trace, math.prod(tile)):
+        if self.result_mask and self.result_mask.is_empty(owned[0], io.ctx, math.prod(tile)):
             return True
         if not all(_keeps_fill(views[0], view) for view in views):
             return False
-        if self.source_mask and self.source_mask.is_empty(reads, io.trace, math.prod(tile)):
+        if self.source_mask and self.source_mask.is_empty(reads, io.ctx, math.prod(tile)):
             return True
-        return _keeps_fill(self.source, views[0]) and self.source.is_absent(reads, io.trace)
+        return _keeps_fill(self.source, views[0]) and self.source.is_absent(reads, io.ctx)
 
     def _stream(self, copied: Box | None, first: Box | None, tile: Index, io: TaskIO) -> NDArray[Any]:
         """Write `copied` to the copy, and return the box `first` of the first level."""
@@ -143,15 +143,15 @@ class Cascade:
                 if tile
                 else part
             )
-            keep = self.result_mask.keep(result, io.trace) if self.result_mask else None
+            keep = self.result_mask.keep(result, io.ctx) if self.result_mask else None
             if self.result_mask and keep is None:
                 out[result.within(coarse.bounds)] = self.levels[0].volume.spec.fill_value
                 continue
-            io.trace.relay = self.source.relay_to(self.copy) if self.copy and not self.source_mask else None
+            io.ctx.relay = self.source.relay_to(self.copy) if self.copy and not self.source_mask else None
             data = self._read(box, io)
             if self.copy and part.size:
                 io.write(self.copy, part, data[part.within(box)])
-            io.trace.relay = None
+            io.ctx.relay = None
             if self.levels and result.size:
                 values = self._reduce(data, box, 0, result)
                 fill = self.levels[0].volume.spec.fill_value
@@ -160,10 +160,10 @@ class Cascade:
 
     def _read(self, box: Box, io: TaskIO) -> NDArray[Any]:
         spec = (self.copy or self.levels[0]).volume.spec
-        keep = self.source_mask.keep(box, io.trace) if self.source_mask else np.ones((), bool)
+        keep = self.source_mask.keep(box, io.ctx) if self.source_mask else np.ones((), bool)
         if keep is None:
             return spec.filled(box.shape)
-        data = self.source.read_in_any_order(box, io.trace)
+        data = self.source.read_in_any_order(box, io.ctx)
         if self.copy or self.casts_first or np.can_cast(data.dtype, spec.dtype) or spec.dtype.kind in "fc":
             # A wider target gets the mean that it can hold, not one rounded to the source's type.
             data = self._cast(data, self.copy or self.levels[0])
@@ -174,11 +174,11 @@ class Cascade:
             return np.empty(wanted.shape, self.levels[level].dtype)
         under = wanted.scale(self.factors[level]).intersect(held)
         return self._cast(
-            self.reduction(data[under.within(held)], self.factors[level], under.start), self.levels[level]
+            self.downsampler(data[under.within(held)], self.factors[level], under.start), self.levels[level]
         )
 
     def _cast(self, data: NDArray[Any], view: View) -> NDArray[Any]:
-        return cast(data, view.dtype, view.volume.url, rounding=self.reduction.rounding)
+        return cast(data, view.dtype, view.volume.url, rounding=self.downsampler.rounding)
 
     def _least_tile(self) -> Index:
         window = self.factors[0] if self.factors else (1,) * self.source.box.ndim

@@ -121,7 +121,7 @@ class Rechunk(Operation):
         return [slabs, *map(rung, range(1, steps)), blocks]
 
     def _values(self, box: Box, io: TaskIO) -> NDArray[Any]:
-        (values,) = self.graph.evaluate([(self.node, box.shift(-first for first in self.main.box.start))], io.trace)
+        (values,) = self.graph.evaluate([(self.node, box.shift(-first for first in self.main.box.start))], io.ctx)
         return values
 
     def _cutting(self, name: str, grids: list[Grid], step: int, cost: Cost) -> Stage:

@@ -27,12 +27,14 @@ class Downsample(Operation):
     def fused(self) -> Node | None:
         """As in a Cascade, a wider target gets the mean that it can hold, not one rounded to the source's type."""
         cascade, url, spec = self.cascade, self.main.volume.url, self.main.spec
-        if cascade.reduction.method == "stride":
+        if cascade.downsampler.method == "stride":
             return None
-        node, rounding = node_of_view(cascade.source), cascade.reduction.rounding
+        node, rounding = node_of_view(cascade.source), cascade.downsampler.rounding
         if node.dtype != spec.dtype and (np.can_cast(node.dtype, spec.dtype) or spec.dtype.kind in "fc"):
             node = AsStored(node, node.spec.with_dtype(spec.dtype), url, rounding)
-        return stored_in(self.main, Coarsen(node, cascade.factors[0], cascade.reduction), rounding, cascade.result_mask)
+        return stored_in(
+            self.main, Coarsen(node, cascade.factors[0], cascade.downsampler), rounding, cascade.result_mask
+        )
 
     def stages(self, region: Box) -> list[Stage]:
         return [self.cascade.stage("reduce", self.tiling["block"], [region], self.budget)]

@@ -17,7 +17,7 @@ from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.target import Target, refuse
 from arrayflow.runtime.upgrading import is_from_first_release
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import each_result
+from arrayflow.stores.concurrency import each_result
 
 
 class Group(Bundle):
@@ -30,7 +30,7 @@ class Group(Bundle):
 
     def check(self) -> bool:
         """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
-        obstacles = each_result(self._obstacle, [*reversed(self.attributes), *self.arrays], self.store.read_lanes)
+        obstacles = each_result(self._obstacle, [*reversed(self.attributes), *self.arrays], self.store.read_concurrency)
         return refuse(self.store, next(filter(None, obstacles), None), self.overwrite)
 
     def prepare(self) -> None:

@@ -6,7 +6,7 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from arrayflow.array.reduction import Reduction
+from arrayflow.array.downsampling import Downsampler
 from arrayflow.array.view import View
 from arrayflow.expr.mask import Mask
 from arrayflow.geometry import Box, Index
@@ -24,7 +24,7 @@ class Pyramid(Operation):
 
     image: Image
     steps: tuple[Index, ...]
-    reduction: Reduction
+    downsampler: Downsampler
     mask: Mask | None
     after: View | None
 
@@ -108,7 +108,7 @@ class Pyramid(Operation):
             copy,
             tuple(views[done + 1 : last + 1]),
             self.steps[done:last],
-            self.reduction,
+            self.downsampler,
             mask,
             None,
             is_first,

@@ -169,7 +169,7 @@ class Write(Operation):
 
     def _changed(self, box: Box, values: Values, io: TaskIO) -> Values:
         given = {leaf.key: values for leaf in self.graph.leaves if is_same(leaf.view, self.main)}
-        (changed,) = self.graph.evaluate(self.wanted(self.in_domain(box)), io.trace, given=given)
+        (changed,) = self.graph.evaluate(self.wanted(self.in_domain(box)), io.ctx, given=given)
         return changed
 
 
@@ -190,12 +190,12 @@ class Sink:
 
 def _run(members: Sequence[tuple[Write, Box, TaskIO]], tile: Index) -> None:
     first, _, io = members[0]
-    graph, trace = first.graph, io.trace
+    graph, trace = first.graph, io.ctx
     if len(members) > 1:
-        graph, trace = Graph([root for each, _, _ in members for root in each.roots]), io.trace.shared()
-        files = {name: version for _, _, each in members for name, version in each.trace.files().items()}
+        graph, trace = Graph([root for each, _, _ in members for root in each.roots]), io.ctx.shared()
+        files = {name: version for _, _, each in members for name, version in each.ctx.files().items()}
         trace.files = lambda: files
-    elif (source := _copied(first)) and io.trace.spare >= 2 * members[0][1].size * source.dtype.itemsize:
+    elif (source := _copied(first)) and io.ctx.spare >= 2 * members[0][1].size * source.dtype.itemsize:
         trace.relay = source.relay_to(first.main)  # Encoded chunks are passed on, since there is room to hold them.
     sinks = [(each.sink(box, own), each.in_domain(box)) for each, box, own in members]
     block = functools.reduce(Box.hull, (box for _, box in sinks))
@@ -208,10 +208,10 @@ def _run(members: Sequence[tuple[Write, Box, TaskIO]], tile: Index) -> None:
         for sink, _ in sinks:
             sink.close()
     finally:
-        if trace is not io.trace:
-            io.trace.counts.update(trace.counts)
+        if trace is not io.ctx:
+            io.ctx.counts.update(trace.counts)
             for each, _, its_io in members:
-                its_io.trace.take(trace, each.volumes)
+                its_io.ctx.take(trace, each.volumes)
 
 
 class _Pass:

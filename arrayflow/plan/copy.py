@@ -8,7 +8,7 @@ from typing import Unpack
 from arrayflow.api.plan import Plan
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.plan.arrays.copy import copy_operation
-from arrayflow.plan.datasets.writing import copy_dataset
+from arrayflow.plan.datasets.builder import copy_dataset
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Labelled, Options, Request
 from arrayflow.plan.sources import open_array_or_dataset

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from arrayflow.api.plan import Plan
-from arrayflow.array.reduction import Method, reducible
+from arrayflow.array.downsampling import Method, reducible
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.geometry.axes import PerAxis
 from arrayflow.plan.arrays.downsample import downsampling

@@ -203,7 +203,7 @@ def _urls(view: View) -> set[str]:
 
 
 def _in_place(
-    request: Request, views: tuple[View, ...], target: Destination | None, natural: Spec, halo: Index
+    request: Request, views: tuple[View, ...], target: Destination | None, default_spec: Spec, halo: Index
 ) -> Target | None:
     """The target, if it is one of the sources."""
     if not isinstance(target, Array | str | os.PathLike):
@@ -223,7 +223,7 @@ def _in_place(
     if not isinstance(target, Array):
         format, options = shared[0].volume.spec.format, request.options_for(target)
         target = open(target, "r+", format=format, durable=store.durable, storage_options=options)
-    out = request.target(target, natural) if target.shape == natural.shape else None
+    out = request.target(target, default_spec) if target.shape == default_spec.shape else None
     if out is None or not any(is_same(view, out.view) for view in shared):
         return None
     if any(halo):

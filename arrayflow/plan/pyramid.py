@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from arrayflow.api.plan import Plan
-from arrayflow.array.reduction import Method
+from arrayflow.array.downsampling import Method
 from arrayflow.datasets.dataset import Dataset
 from arrayflow.errors import ConfigError
 from arrayflow.geometry.axes import PerAxis

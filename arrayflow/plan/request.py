@@ -163,39 +163,44 @@ class Request:
     def files(self, depends_on: Sequence[Location]) -> tuple[Store, ...]:
         return checked_files(open_store(file, options=self.options_for(file)) for file in depends_on)
 
-    def format(self, store: Store, natural: Spec) -> str:
+    def format(self, store: Store, default_spec: Spec) -> str:
         like = self.options.get("like")
-        model = natural if like is None else self.view(like, "like=").spec
+        model = default_spec if like is None else self.view(like, "like=").spec
         dtype = model.dtype if self.options.get("dtype") is None else checked_dtype(self.options["dtype"])
         return chosen_format(replace(model, dtype=dtype), with_place_format(store, self.options, model.format))
 
-    def spec(self, store: Store, natural: Spec) -> Spec:
-        """The spec of a new target, where `natural` is what it inherits."""
+    def spec(self, store: Store, default_spec: Spec) -> Spec:
+        """The spec of a new target, where `default_spec` is what it inherits."""
         if self.options.get("like") is not None:
             like = self.view(self.options["like"], "like=").spec
-            if len(like.shape) != len(natural.shape):
-                raise ConfigError(f"like= has {len(like.shape)} axes, but the target has {len(natural.shape)}")
-            natural = replace(like, shape=natural.shape)
+            if len(like.shape) != len(default_spec.shape):
+                raise ConfigError(f"like= has {len(like.shape)} axes, but the target has {len(default_spec.shape)}")
+            default_spec = replace(like, shape=default_spec.shape)
         return derive_spec(
-            natural, with_place_format(store, with_stored_lengths(self.options, store, natural), natural.format)
+            default_spec,
+            with_place_format(store, with_stored_lengths(self.options, store, default_spec), default_spec.format),
         )
 
-    def target(self, value: Destination | None, natural: Spec, carry: Inheritance | None = None) -> Target:
-        """The target for values in `natural.box`. A new one gets the attributes of `carry`."""
+    def target(self, value: Destination | None, default_spec: Spec, carry: Inheritance | None = None) -> Target:
+        """The target for values in `default_spec.box`. A new one gets the attributes of `carry`."""
         if isinstance(value, Array):
-            return existing_array(self.options, view_of(value), natural)
+            return existing_array(self.options, view_of(value), default_spec)
         if not isinstance(value, str | os.PathLike | None):
             raise ConfigError(f"a target is a path, a URL or a writable Array, not {type(value).__name__}")
-        if natural.format == "tiff" and not (carry and (carry.whole or FILL in carry.added)):
-            natural = replace(natural, fill_value=natural.dtype.type(0))  # It does not inherit the no-data value.
+        if default_spec.format == "tiff" and not (carry and (carry.whole or FILL in carry.added)):
+            default_spec = replace(
+                default_spec, fill_value=default_spec.dtype.type(0)
+            )  # It does not inherit the no-data value.
         if value is None:
             store = nowhere(uuid.uuid4().hex)
-            spec = derive_spec(natural, {**self.options, "format": "zarr3"})
-            return as_intermediate(self.new_target(store, "", spec, natural, carry))
-        spec = self.spec(store := self.store(value), natural)
+            spec = derive_spec(default_spec, {**self.options, "format": "zarr3"})
+            return as_intermediate(self.new_target(store, "", spec, default_spec, carry))
+        spec = self.spec(store := self.store(value), default_spec)
         missing_groups(store, spec.format)
         warn_unless_ome(store, f"{self.name} writes one plain array")
-        return self.repaired(noting_whole_axes(self.options, self.new_target(store, "", spec, natural, carry), natural))
+        return self.repaired(
+            noting_whole_axes(self.options, self.new_target(store, "", spec, default_spec, carry), default_spec)
+        )
 
     def repaired(self, target: Target) -> Target:
         return repaired(target, self.name, self.options, self.sources, self._is_revised)
@@ -214,12 +219,12 @@ class Request:
         folder: Store,
         path: str,
         spec: Spec,
-        natural: Spec,
+        default_spec: Spec,
         carry: Inheritance | None,
         axes: Arrangement | None = None,
     ) -> Target:
         """`planned_array`, with what this request knows of its sources."""
-        target = planned_array(self.options, folder, path, spec, natural, carry, axes)
+        target = planned_array(self.options, folder, path, spec, default_spec, carry, axes)
         default = None if FILL in target.attributes else self.default_fill(carry, spec.dtype)
         return replace(target, lineage=self.lineage, default_fill=default)
 

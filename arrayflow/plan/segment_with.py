@@ -80,9 +80,9 @@ def segment_with(
     with Request(segment_with, options, target, source, *files) as request:
         view = request.source(source, rename=drop_axes is None)
         dropped = find_axes("drop_axes", drop_axes, view.frame.dims)
-        natural = labelling.without(view.spec, dropped)
-        dims, call = natural.frame.dims, Call.of(fn, 1, kwargs or {}, setup, version)
-        joined = labelling.joined_axes(request, natural)
+        default_spec = labelling.without(view.spec, dropped)
+        dims, call = default_spec.frame.dims, Call.of(fn, 1, kwargs or {}, setup, version)
+        joined = labelling.joined_axes(request, default_spec)
         halos = whole_numbers("halo", per_axis("halo", halo, dims, [0] * len(dims), request.per(dims)), 0)
         if not any(halos) or any(n and not free for n, free in zip(halos, joined, strict=True)):
             raise ConfigError(
@@ -103,8 +103,8 @@ def segment_with(
             request,
             SegmentWith,
             (view,),
-            natural,
-            labelling.numbered_target(request, target, natural, Inheritance(view, whole=False, dropped=dropped)),
+            default_spec,
+            labelling.numbered_target(request, target, default_spec, Inheritance(view, whole=False, dropped=dropped)),
             settings,
             Named(kwargs=call, depends_on=[file.url for file in stores]),
             connectivity=sum(joined),

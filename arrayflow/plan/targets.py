@@ -30,13 +30,13 @@ def planned_array(
     folder: Store,
     path: str,
     spec: Spec,
-    natural: Spec,
+    default_spec: Spec,
     carry: Inheritance | None,
     axes: Arrangement | None = None,
 ) -> Target:
     """The target for a new array at `path` in `folder`. With no path, the array is the folder itself."""
     axes, is_replaced = axes or arrangement(spec), any(options.get(name) is not None for name in _PLACING)
-    attributes = carry.attributes(natural, spec.take(axes), axes, is_replaced) if carry else {}
+    attributes = carry.attributes(default_spec, spec.take(axes), axes, is_replaced) if carry else {}
     if (mapping := attributes.get(GRID_MAPPING)) and not ((around := folder.parent()) and around.names(str(mapping))):
         warn(
             f"the CRS of the source is in the variable {mapping}, which {folder.url} will be without; to keep it, "
@@ -47,25 +47,25 @@ def planned_array(
     attributes = json.loads(dump_document(attributes | checked_attributes(options.get("attrs") or {})))
     layout, documents = new_array(spec.take(axes), attributes, folder.locate(path), path)
     volume = StoredVolume(folder.child(path or layout.path), layout, writable=True)
-    view = View.of(volume).remap(seen_as(spec.box, axes)).move_to(natural.origin)
+    view = View.of(volume).remap(seen_as(spec.box, axes)).move_to(default_spec.origin)
     encoded = {key: dump_document(document) for key, document in documents.items()}
     group = folder if layout.path and not path else None
     overwrite = bool(options.get("overwrite"))
     return Target(view, spec.origin, encoded, attributes, overwrite, group, image=folder if path else None)
 
 
-def existing_array(options: Mapping[str, Any], view: View, natural: Spec) -> Target:
+def existing_array(options: Mapping[str, Any], view: View, default_spec: Spec) -> Target:
     """The target for an array that the user has opened."""
     url = writable(view.volume).url
     for name in (*SpecOptions.__annotations__, "like", "attrs"):
         given = options.get(name)
         if given is not None and name != "dims" and not (name == "dtype" and checked_dtype(given) == view.dtype):
             raise ConfigError(f"{name}= describes a new target, but {url} exists; leave it out, or give a URL")
-    if view.box.shape != natural.shape:
+    if view.box.shape != default_spec.shape:
         raise ConfigError(
-            f"the target {url} has shape {view.box.shape}, but the result has shape {natural.shape}; "
+            f"the target {url} has shape {view.box.shape}, but the result has shape {default_spec.shape}; "
             "give a view of that shape, or a URL"
         )
     if view.casts or set(view.map.steps) - {1}:
         raise ConfigError(f"a target cannot be a view of {url} with steps or astype(); apply them to the source")
-    return Target(replace(view.move_to(natural.origin), producer=None), view.box.start)
+    return Target(replace(view.move_to(default_spec.origin), producer=None), view.box.start)

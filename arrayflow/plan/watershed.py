@@ -83,10 +83,10 @@ def watershed(
         if view.dtype.kind not in "biuf":
             raise ConfigError(f"watershed needs real numbers, but the source is {view.dtype}; convert it with astype()")
         dropped: tuple[int, ...] = (_channel(view),) if affinities else ()
-        natural = labelling.without(view.spec, dropped)
+        default_spec = labelling.without(view.spec, dropped)
         place = Inheritance(given, whole=False, dropped=dropped)
-        joined = labelling.joined_axes(request, natural, _MOST_JOINED_AXES)
-        rank = labelling.checked_rank(connectivity, joined, natural.shape)
+        joined = labelling.joined_axes(request, default_spec, _MOST_JOINED_AXES)
+        rank = labelling.checked_rank(connectivity, joined, default_spec.shape)
         if affinities and (view.box.shape[dropped[0]] != sum(joined) or rank > 1 or invert):
             raise ConfigError(
                 f"affinities=True takes one channel for each of the {sum(joined)} axes, and no connectivity= or "
@@ -105,22 +105,22 @@ def watershed(
             "halo": tuple((3 if affinities else 2) * free for free in joined),
         }
         if seeds is None:
-            out = labelling.numbered_target(request, target, natural, place)
+            out = labelling.numbered_target(request, target, default_spec, place)
             kind, own = (DeepBasins, {"min_depth": depth}) if depth else (Basins, {})
-            return labelling.labelling_plan(request, kind, (view,), natural, out, settings | numbering | own)
+            return labelling.labelling_plan(request, kind, (view,), default_spec, out, settings | numbering | own)
         if depth or min_size or ids != "sequential":
             raise ConfigError("seeds= decides the objects and their ids; leave out min_depth=, min_size= and ids=")
-        markers = as_stored(fitted_to(request.view(seeds, "seed array"), natural.shape, natural.frame.dims))
-        if markers.box.shape != natural.shape or markers.dtype.kind not in "iu":
+        markers = as_stored(fitted_to(request.view(seeds, "seed array"), default_spec.shape, default_spec.frame.dims))
+        if markers.box.shape != default_spec.shape or markers.dtype.kind not in "iu":
             raise ConfigError(
-                f"seeds must be integer labels of shape {natural.shape}, but are {markers.dtype} of shape "
+                f"seeds must be integer labels of shape {default_spec.shape}, but are {markers.dtype} of shape "
                 f"{markers.box.shape}; label them with af.plan.segment, or slice or cast them to fit"
             )
-        out = request.target(target, labelling.as_labels(natural, markers.dtype), place)
+        out = request.target(target, labelling.as_labels(default_spec, markers.dtype), place)
         if out.view.dtype.kind not in "iu":
             raise ConfigError(f"labels are integers, but the target is {out.view.dtype}; use {np.dtype(markers.dtype)}")
-        inputs = view, markers.move_to(natural.origin)
-        return labelling.labelling_plan(request, Seeded, inputs, natural, out, settings, "seeded")
+        inputs = view, markers.move_to(default_spec.origin)
+        return labelling.labelling_plan(request, Seeded, inputs, default_spec, out, settings, "seeded")
 
 
 def _channel(view: View) -> int:

@@ -24,8 +24,8 @@ from arrayflow.identity.encoding import Named
 from arrayflow.ops.blocks import keep_or_choose
 from arrayflow.ops.xarray_map.blocks import Blocks, as_result
 from arrayflow.ops.xarray_map.operation import LabelledMap, Output
+from arrayflow.plan.datasets.builder import DatasetPlanBuilder
 from arrayflow.plan.datasets.members import by_dimension
-from arrayflow.plan.datasets.writing import Writing
 from arrayflow.plan.request import Options, Request
 from arrayflow.stores import Location
 
@@ -62,17 +62,17 @@ def map_blocks(
         call = Call.of(fn, 1, kwargs or {}, setup, version)
         dataset, outputs = _result(stored, as_xarray_dataset(source), result, encoding or {})
 
-        writing = Writing(request, stored, target, tuple(result.dims))
+        builder = DatasetPlanBuilder(request, stored, target, tuple(result.dims))
         carried = {name: variable for name, variable in dataset.variables.items() if name not in outputs}
-        found = dict(writing.write(replace(dataset, variables=carried, coordinates=frozenset(carried)), {}).variables)
-        dataset, members, targets = writing.described(dataset), [], []
+        found = dict(builder.write(replace(dataset, variables=carried, coordinates=frozenset(carried)), {}).variables)
+        dataset, members, targets = builder.described(dataset), [], []
         for name in outputs:
-            member, variable = writing.member(dataset, name, is_computed=True)
+            member, variable = builder.member(dataset, name, is_computed=True)
             members.append(member)
             targets.append(member.target(target, variable.view.spec))
             if len(targets) == 1:  # A block has to hold whole objects of the others too.
                 cells = dict(zip(variable.dims, targets[0].view.objects.cell, strict=True))
-                writing.options |= {"chunks": {**(writing.options.get("chunks") or {}), **cells}, "shards": None}
+                builder.options |= {"chunks": {**(builder.options.get("chunks") or {}), **cells}, "shards": None}
         dims = next(iter(outputs.values())).dims
         operation = LabelledMap(
             **request.common(),
@@ -90,10 +90,10 @@ def map_blocks(
             kwargs=call, blocks=blocks.parameters, outputs=outputs, depends_on=[file.url for file in operation.files]
         )
         keep_or_choose(operation, operation.sizing(), members[0].block(targets[0].view, dims))
-        writing.group.add(operation, ", ".join(list(outputs)[:3]))
+        builder.group.add(operation, ", ".join(list(outputs)[:3]))
         for name, out in zip(outputs, targets, strict=True):
             found[name] = variable_of(replace(out.view, producer=operation), out.attributes, name)
-        return writing.plan(writing.output(found))
+        return builder.plan(builder.output(found))
 
 
 def _each(keyword: str, value: Any, source: Dataset) -> dict[str, Any]:

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.attributes import writable
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.geometry import Box
 from arrayflow.runtime import claims, receipts, renewal, scratch
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.job import FILES, SCRATCH, Job
 from arrayflow.runtime.operation import Arrays, Part, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.table import TableVolume
+from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 from arrayflow.stores import ABSENT, Version
 
 
@@ -32,70 +32,70 @@ class MissingScratchError(NotFoundError):
 class Attempt:
     """The TaskIO that tasks get."""
 
-    def __init__(self, job: Job, claim: Claim, trace: Trace) -> None:
-        self.trace = trace
-        trace.aliases, trace.files = job.operation.aliases, self._files
+    def __init__(self, workload: Workload, claim: Claim, ctx: IOContext) -> None:
+        self.ctx = ctx
+        ctx.aliases, ctx.files = workload.operation.aliases, self._files
         self.figures: dict[str, int] = {}
-        self._job, self._claim = job, claim
+        self._workload, self._claim = workload, claim
 
     def begin(self, task: Task, earlier: Receipt | None) -> None:
         """The order matters: a commit is conditional on a version from before the epoch check and the reads."""
-        job, trace = self._job, self.trace
-        if not job.operation.in_place:
+        workload, ctx = self._workload, self.ctx
+        if not workload.operation.in_place:
             for view, box in task.writes:
                 self._pin(view.volume.identity, view.volume.versions(view.keys(box)), earlier)
-            self._pin(SCRATCH, job.scratch.versions(task.saves), earlier)
-        claims.check(job.home, self._claim)
-        trace.needs_latest = True
-        trace.held = [] if task.shard else None
+            self._pin(SCRATCH, workload.scratch.versions(task.saves), earlier)
+        claims.check(workload.home, self._claim)
+        ctx.needs_latest = True
+        ctx.held = [] if task.shard else None
 
     def end(self, task: Task) -> Receipt:
-        job, trace = self._job, self.trace
-        if task.shard and trace.held:
-            token = self._claim.token if job.operation.in_place else None
+        workload, ctx = self._workload, self.ctx
+        if task.shard and ctx.held:
+            token = self._claim.token if workload.operation.in_place else None
             complete = task.shard.is_whole and not token
-            writable(task.writes[0][0].volume).apply(trace.held, trace, token=token, complete=complete)
-        outputs = {job.names[volume]: stamps for volume, stamps in trace.stored.items()}
+            writable(task.writes[0][0].volume).apply(ctx.held, ctx, token=token, complete=complete)
+        outputs = {workload.names[volume]: stamps for volume, stamps in ctx.stored.items()}
         return receipts.made(
-            job, task, self._claim, trace, outputs, self.figures, receipts.context(job, self._claim.run)
+            workload, task, self._claim, ctx, outputs, self.figures, receipts.context(workload, self._claim.run)
         )
 
     def write(self, view: View, box: Box, data: NDArray[Any]) -> None:
-        claims.check_and_begin(self._job.home, self._claim)
-        view.write(box, data, self.trace)
+        claims.check_and_begin(self._workload.home, self._claim)
+        view.write(box, data, self.ctx)
 
     def update(self, view: View, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]]) -> None:
-        begin = functools.cache(lambda: claims.check_and_begin(self._job.home, self._claim))
+        begin = functools.cache(lambda: claims.check_and_begin(self._workload.home, self._claim))
 
         def change_and_begin(part: Box, values: NDArray[Any]) -> NDArray[Any]:
             changed = change(part, values)
             begin()  # Not sooner: a function that fails at once has changed nothing.
             return changed
 
-        view.update(box, change_and_begin, self._claim.token, self.trace)
+        view.update(box, change_and_begin, self._claim.token, self.ctx)
 
     def publish(self, table: TableVolume, parts: Iterable[bytes], blank: bytes) -> None:
-        pins = self.trace.pinned[table.identity]
+        pins = self.ctx.pinned[table.identity]
         contents = ((table.key(number), data) for number, data in enumerate(parts))
         written: set[str] = set()
         for key, data in itertools.chain(contents, ((key, None) for key in pins if key not in written)):
-            claims.check(self._job.home, self._claim)
+            claims.check(self._workload.home, self._claim)
             pinned = pins.get(key, Stamp(ABSENT))
-            stamp = commit(table.store, key, data, self.trace, blank=lambda: blank, pinned=pinned)
-            self.trace.wrote(table.identity, {key: stamp})
+            stamp = commit(table.store, key, data, self.ctx, blank=lambda: blank, pinned=pinned)
+            self.ctx.wrote(table.identity, {key: stamp})
             written.add(key)
 
     def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
         packed = scratch.pack(arrays, None) if carrying is None else scratch.pack(arrays, *self._carried(carrying))
-        own = Trace(threads=1)  # Scratch is no output, so it stays out of the report's figures.
-        self.trace.check()
-        stamp = commit(self._job.scratch, name, packed, own, pinned=self.trace.pinned[SCRATCH].get(name))
-        self.trace.wrote(SCRATCH, {name: stamp})
-        self.trace.count("scratch_bytes", own.counts["bytes_written"])
+        own = IOContext(threads=1)  # Scratch is no output, so it stays out of the report's figures.
+        self.ctx.check()
+        stamp = commit(self._workload.scratch, name, packed, own, pinned=self.ctx.pinned[SCRATCH].get(name))
+        self.ctx.wrote(SCRATCH, {name: stamp})
+        self.ctx.count("scratch_bytes", own.counts["bytes_written"])
 
     def load(self, name: str) -> Arrays:
-        self.trace.check()
-        store = self._job.scratch
+        self.ctx.check()
+        store = self._workload.scratch
         entry = store.get(name)
         if not entry.version:
             raise MissingScratchError(
@@ -110,42 +110,42 @@ class Attempt:
                 f"the scratch {store.locate(name)} was damaged ({error}); run the plan again"
             ) from error
         if arrays.carried is None:
-            self.trace.saw(SCRATCH, {name: entry.version}, {name: scratch.checksum_in(entry.data)})
+            self.ctx.saw(SCRATCH, {name: entry.version}, {name: scratch.checksum_in(entry.data)})
         for known_as, versions in (arrays.carried or {}).items():
-            if known_as in self._job.identities:
-                self.trace.saw(self._job.identities[known_as], versions, arrays.checksums.get(known_as))
+            if known_as in self._workload.identities:
+                self.ctx.saw(self._workload.identities[known_as], versions, arrays.checksums.get(known_as))
         return arrays
 
     def _files(self) -> Mapping[str, str]:
         # Looked up once, before the first use, so a later change leaves the task stale.
-        if FILES not in self.trace.seen:
-            versions = self._job.file_versions()
-            self.trace.saw(FILES, versions, dict.fromkeys(versions, renewal.files_checksum(self._job, versions)))
-        return self.trace.seen[FILES]
+        if FILES not in self.ctx.seen:
+            versions = self._workload.file_versions()
+            self.ctx.saw(FILES, versions, dict.fromkeys(versions, renewal.files_checksum(self._workload, versions)))
+        return self.ctx.seen[FILES]
 
     def _carried(self, parts: list[Part]) -> tuple[scratch.Carried, scratch.Carried]:
         """The versions and the checksums of what the task has read for these parts, and for its function."""
-        job, trace = self._job, self.trace
-        whole = [volume.identity for view in job.operation.captured for volume in view.volumes]
+        workload, ctx = self._workload, self.ctx
+        whole = [volume.identity for view in workload.operation.captured for volume in view.volumes]
         whole += [FILES, *(volume.identity for source, _ in parts for volume in source.joins)]
-        keys = {identity: list(trace.seen[identity]) for identity in whole if trace.seen.get(identity)}
+        keys = {identity: list(ctx.seen[identity]) for identity in whole if ctx.seen.get(identity)}
         for source, box in parts:
             for view, under in source.reach(box):
-                seen = trace.seen[view.volume.identity]
+                seen = ctx.seen[view.volume.identity]
                 # A view may know only loosely what it reads.
                 is_loose = source.volume.inputs and view.objects.restrict(under).count > len(seen)
                 own = seen if is_loose or view.volume.is_keyed_by_reads else view.keys(under)
                 keys.setdefault(view.volume.identity, []).extend(own)
 
         def picked(tables: Mapping[str, Mapping[str, str]]) -> scratch.Carried:
-            return {job.positions[i]: {key: tables[i][key] for key in keys[i] if key in tables[i]} for i in keys}
+            return {workload.positions[i]: {key: tables[i][key] for key in keys[i] if key in tables[i]} for i in keys}
 
-        return picked(trace.seen), picked(trace.checksums)
+        return picked(ctx.seen), picked(ctx.checksums)
 
     def _pin(self, volume: str, versions: Mapping[str, Version], earlier: Receipt | None) -> None:
         # Where the last receipt still describes an object, its checksum spares us reading it to compare.
-        known = earlier.outputs.get(self._job.names[volume], {}) if earlier else {}
-        self.trace.pinned.setdefault(volume, {}).update(
+        known = earlier.outputs.get(self._workload.names[volume], {}) if earlier else {}
+        self.ctx.pinned.setdefault(volume, {}).update(
             (key, known[key] if key in known and known[key].version == version else Stamp(version))
             for key, version in versions.items()
         )

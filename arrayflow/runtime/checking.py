@@ -7,48 +7,60 @@ from functools import cache, partial
 
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.attributes import writable
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.errors import PlanError
 from arrayflow.identity.encoding import checksum
 from arrayflow.runtime import claims, in_place, receipts
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.reasons import Reasons
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.renewal import Comparison
 from arrayflow.runtime.reports import Status, Verification, step_status, total_status
-from arrayflow.runtime.runner import Settings, first_current
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks
 from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.tally import Tally
+from arrayflow.runtime.task_runner import Settings, first_current
+from arrayflow.runtime.workload import Workload
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 
 class StatusCheck(Schedule[Status]):
-    def _step(self, members: list[tuple[int, Job]]) -> list[Phase]:
-        # Intermediate jobs count towards the step that reads them.
-        names = [_name(members[-1][1] if job.operation.is_intermediate else job) for _, job in members]
-        return self._in_turn([(job, self._phases(job, name)) for (_, job), name in zip(members, names, strict=True)])
+    def _step(self, members: list[tuple[int, Workload]]) -> list[Phase]:
+        # Intermediate workloads count towards the step that reads them.
+        names = [_name(members[-1][1] if workload.operation.is_intermediate else workload) for _, workload in members]
+        return self._in_turn(
+            [(workload, self._phases(workload, name)) for (_, workload), name in zip(members, names, strict=True)]
+        )
 
-    def _phases(self, job: Job, step: str) -> list[Phase]:
-        standing, reasons = cache(partial(application, job)), Reasons(job, self.settings.run)
+    def _phases(self, workload: Workload, step: str) -> list[Phase]:
+        standing, reasons = cache(partial(application, workload)), Reasons(workload, self.settings.run)
 
         def check(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
-            (claim, refusal), found = standing(), receipts.candidates(job, stage, task)
-            tally.counts[step, verdict := state_of(job, found, claim, self.settings)] += 1
+            (claim, refusal), found = standing(), receipts.candidates(workload, stage, task)
+            tally.counts[step, verdict := state_of(workload, found, claim, self.settings)] += 1
             if verdict == "stale":
                 tally.counts.update(
                     (step, "because", each) for each in ([refusal] if refusal else reasons.of(*found[0]))
                 )
 
-        return [over_tasks(f"{job.operation.label} status", job, job.stages, check, crowd=job.crowd())]
+        return [
+            over_tasks(
+                f"{workload.operation.label} status",
+                workload,
+                workload.stages,
+                check,
+                tasks_per_core=workload.tasks_per_core(),
+            )
+        ]
 
     def _result(self, tally: Tally) -> Status:
         counts = tally.counts
-        reasons: dict[str, dict[str, int]] = {_name(job): {} for job in self.jobs if not job.operation.is_intermediate}
+        reasons: dict[str, dict[str, int]] = {
+            _name(workload): {} for workload in self.workloads if not workload.operation.is_intermediate
+        }
         for key, count in sorted(counts.items(), key=lambda each: (-each[1], str(each[0]))):
             if isinstance(key, tuple) and key[1] == "because":
                 reasons[key[0]][key[2]] = count
@@ -61,78 +73,80 @@ class StatusCheck(Schedule[Status]):
 
 
 class Verify(Schedule[Verification]):
-    def _step(self, members: list[tuple[int, Job]]) -> list[Phase]:
-        return self._in_turn([(job, self._phases(job)) for _, job in members])
+    def _step(self, members: list[tuple[int, Workload]]) -> list[Phase]:
+        return self._in_turn([(workload, self._phases(workload)) for _, workload in members])
 
-    def _phases(self, job: Job) -> list[Phase]:
-        standing = cache(partial(application, job))
+    def _phases(self, workload: Workload) -> list[Phase]:
+        standing = cache(partial(application, workload))
 
         def check(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
-            problems = _problems(job, stage, task, standing()[0], self.settings.run)
+            problems = _problems(workload, stage, task, standing()[0], self.settings.run)
             tally.counts["problems"] += len(problems)
             tally.add(Tally(problems=problems))
 
         def check_metadata(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
-            for target in job.operation.targets:
+            for target in workload.operation.targets:
                 if lost := target.lost_metadata():
                     tally.counts["problems"] += 1
                     tally.problems.append(f"missing: {lost}")
 
-        stages = [stage for stage in job.stages if stage.count and stage.task(0).writes]
-        label = f"{job.operation.label} verify"
+        stages = [stage for stage in workload.stages if stage.count and stage.task(0).writes]
+        label = f"{workload.operation.label} verify"
         return [
             Phase(f"{label} metadata", 1, check_metadata, has_tasks=False),
-            over_tasks(label, job, stages, check, crowd=job.crowd(job.stages[-1]), turn=1),
+            over_tasks(
+                label, workload, stages, check, tasks_per_core=workload.tasks_per_core(workload.stages[-1]), turn=1
+            ),
         ]
 
     def _result(self, tally: Tally) -> Verification:
         return Verification(sorted(tally.problems), tally.counts["problems"])
 
 
-def state_of(job: Job, found: list[tuple[Task, Receipt]], claim: Claim | None, settings: Settings) -> str:
-    done = (claim and claim.finished) or first_current(job, found, claim, settings, need_scratch=False)
+def state_of(workload: Workload, found: list[tuple[Task, Receipt]], claim: Claim | None, settings: Settings) -> str:
+    done = (claim and claim.finished) or first_current(workload, found, claim, settings, need_scratch=False)
     return "done" if done else "stale" if found else "missing"
 
 
-def _name(job: Job) -> str:
+def _name(workload: Workload) -> str:
     """Its name in the job file, or else its target."""
-    whole = job.operation.whole_step
-    return whole.step or (whole.store if isinstance(whole, Bundle) else job.operation.targets[0].folder).url
+    whole = workload.operation.whole_step
+    return whole.step or (whole.store if isinstance(whole, Bundle) else workload.operation.targets[0].folder).url
 
 
-def application(job: Job) -> tuple[Claim | None, str]:
-    """For an in-place job: the application that a run would continue, or else why a run would be refused."""
-    if not job.operation.in_place:
+def application(workload: Workload) -> tuple[Claim | None, str]:
+    """For an in-place workload: the application that a run would continue, or else why a run would be refused."""
+    if not workload.operation.in_place:
         return None, ""
-    record = claims.read_claims(job.home)
+    record = claims.read_claims(workload.home)
     try:
-        return claims.standing(record, in_place.recognise(job, record, "", again=False)), ""
+        return claims.standing(record, in_place.recognise(workload, record, "", again=False)), ""
     except PlanError as refusal:
         return None, str(refusal)
 
 
-def _problems(job: Job, stage: Stage, task: Task, claim: Claim | None, run: str) -> list[str]:
+def _problems(workload: Workload, stage: Stage, task: Task, claim: Claim | None, run: str) -> list[str]:
     def is_current(owner: Task, receipt: Receipt) -> bool:
-        is_same_plan = receipt.signature == receipts.signature(job, owner, claim)
-        if job.operation.in_place:
+        is_same_plan = receipt.signature == receipts.signature(workload, owner, claim)
+        if workload.operation.in_place:
             return is_same_plan
-        comparison = Comparison(job, receipt, run, Trace(threads=1, spare=0), need_scratch=False)
+        comparison = Comparison(workload, receipt, run, IOContext(threads=1, spare=0), need_scratch=False)
         return comparison.is_for(owner) and comparison.has_inputs(is_same_plan=is_same_plan)
 
-    found = receipts.candidates(job, stage, task)
-    if outcomes := [_compare(job, stage, task, *each) for each in found if is_current(*each)]:
+    found = receipts.candidates(workload, stage, task)
+    if outcomes := [_compare(workload, stage, task, *each) for each in found if is_current(*each)]:
         return min(outcomes, key=len)
     verdict = "stale" if found else "missing"
     return [f"{verdict}: {view.volume.url}/{key}" for view, box in task.writes for key in view.keys(box)]
 
 
-def _compare(job: Job, stage: Stage, task: Task, owner: Task, receipt: Receipt) -> list[str]:
+def _compare(workload: Workload, stage: Stage, task: Task, owner: Task, receipt: Receipt) -> list[str]:
     """Read the task's objects, and compare them with the receipt that `owner` left."""
     problems: list[str] = []
     outputs = {name: dict(table) for name, table in receipt.outputs.items()}
     for view, box in task.writes:
         volume = view.volume if isinstance(view.volume, TableVolume) else writable(view.volume)
-        stamps = outputs.get(job.names[volume.identity], {})
+        stamps = outputs.get(workload.names[volume.identity], {})
         keys = {*view.keys(box), *stamps} if isinstance(volume, TableVolume) else view.keys(box)
 
         def compare(key: str, store: Store = volume.objects, stamps: dict[str, Stamp] = stamps) -> None:
@@ -146,8 +160,8 @@ def _compare(job: Job, stage: Stage, task: Task, owner: Task, receipt: Receipt) 
                 # The damage left the version as it was, so only the receipt can tell the next run of it.
                 stamps[key] = stamp._replace(version="damaged")
 
-        fitting = job.operation.budget // max(volume.spec.object_bytes, 1)
-        for_each(compare, keys, min(volume.store.read_lanes, fitting))
+        fitting = workload.operation.budget // max(volume.spec.object_bytes, 1)
+        for_each(compare, keys, min(volume.store.read_concurrency, fitting))
     if outputs != receipt.outputs:
-        receipts.save(job, stage, owner, replace(receipt, outputs=outputs))
+        receipts.save(workload, stage, owner, replace(receipt, outputs=outputs))
     return problems

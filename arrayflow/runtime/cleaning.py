@@ -13,8 +13,8 @@ from arrayflow.formats.layout import PRIVATE
 from arrayflow.formats.nodes import read_node
 from arrayflow.geometry.axes import real_numbers
 from arrayflow.runtime import claims
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.reports import Cleaning
+from arrayflow.runtime.workload import Workload
 from arrayflow.stores import Location, Store, open_store
 
 _DEEPEST = 32
@@ -52,10 +52,13 @@ def clean(url: Location, *, marker_days: float = 7, storage_options: Mapping[str
     return _clean([array.child(f"{PRIVATE}/scratch") for array in arrays], arrays, marker_days)
 
 
-def clean_jobs(jobs: list[Job], marker_days: float) -> Cleaning:
-    targets = [each.store for job in jobs for each in job.operation.targets if each.obstacle() is None]
+def clean_workloads(workloads: list[Workload], marker_days: float) -> Cleaning:
+    targets = [each.store for workload in workloads for each in workload.operation.targets if each.obstacle() is None]
     # An intermediate array with a `scratch=` of its own lies outside the area of the step that reads it.
-    areas = [*(job.scratch_area for job in jobs), *(job.home for job in jobs if job.operation.is_intermediate)]
+    areas = [
+        *(workload.scratch_area for workload in workloads),
+        *(workload.home for workload in workloads if workload.operation.is_intermediate),
+    ]
     return _clean(areas, targets, marker_days)
 
 

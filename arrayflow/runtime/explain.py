@@ -8,13 +8,13 @@ from arrayflow.array.volume import Volume
 from arrayflow.expr.volume import Computed, summary
 from arrayflow.geometry.sizes import format_bytes, format_shape
 from arrayflow.runtime.intermediate import Intermediate
-from arrayflow.runtime.job import Job
+from arrayflow.runtime.workload import Workload
 
 _MOST_SOURCES = 12
 _HEADINGS = ("stage", "tasks", "block", "read", "write", "requests", "scratch", "peak memory a task")
 
 
-def explain(jobs: list[Job]) -> str:
+def explain(jobs: list[Workload]) -> str:
     steps = by_step(jobs)
     tables = [rows(step) for step in steps]
     widths = [max(map(len, column)) for column in zip(*(row for table in tables for row in table), strict=True)]
@@ -29,17 +29,17 @@ def explain(jobs: list[Job]) -> str:
     return "\n".join(lines)
 
 
-def by_step(jobs: list[Job]) -> list[list[Job]]:
+def by_step(jobs: list[Workload]) -> list[list[Workload]]:
     """A dataset's step has a job for each variable."""
     return [list(step) for _, step in itertools.groupby(jobs, lambda job: job.operation.whole_step)]
 
 
-def title(step: list[Job]) -> str:
+def title(step: list[Workload]) -> str:
     whole = step[0].operation.whole_step
     return whole.label + f" ({whole.name})" * bool(whole.step) + ", in place" * step[0].operation.in_place
 
 
-def facts(step: list[Job]) -> list[tuple[str, str]]:
+def facts(step: list[Workload]) -> list[tuple[str, str]]:
     job, operation = step[0], step[0].operation
     if bundle := operation.bundle:
         sizes = ", ".join(f"{dim} {size:,}" for dim, size in bundle.output.sizes.items())
@@ -63,7 +63,7 @@ def _name(volume: Volume) -> str:
     return f"scratch {volume.store.name}" if isinstance(volume, Intermediate) else volume.url
 
 
-def rows(step: list[Job]) -> list[tuple[str, ...]]:
+def rows(step: list[Workload]) -> list[tuple[str, ...]]:
     table: list[tuple[str, ...]] = [_HEADINGS]
     for job in sorted(step, key=lambda job: (job.operation.wave, -job.region.size)):
         for stage in job.stages:

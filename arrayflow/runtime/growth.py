@@ -6,16 +6,16 @@ from contextlib import suppress
 
 from arrayflow.array.view import View
 from arrayflow.errors import ArrayflowError
-from arrayflow.runtime.job import Job
-from arrayflow.stores.lanes import each_result
+from arrayflow.runtime.workload import Workload
+from arrayflow.stores.concurrency import each_result
 
 
-def grown_sources(jobs: list[Job]) -> list[str]:
+def grown_sources(workloads: list[Workload]) -> list[str]:
     """A phrase for each. A dataset's plan is left out, since it is built anew for each use."""
-    found = (view for job in jobs if job.operation.bundle is None for view in job.operation.bases)
+    found = (view for workload in workloads if workload.operation.bundle is None for view in workload.operation.bases)
     views = [view for view in found if view.producer is None and view.volume.store]
-    lanes = max((view.volume.store.read_lanes for view in views if view.volume.store), default=1)
-    return list(filter(None, each_result(_growth, views, min(lanes, len(views)))))
+    concurrency = max((view.volume.store.read_concurrency for view in views if view.volume.store), default=1)
+    return list(filter(None, each_result(_growth, views, min(concurrency, len(views)))))
 
 
 def _growth(view: View) -> str:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.errors import ArrayflowError, CorruptDataError
 from arrayflow.formats.documents import Document, read_document
 from arrayflow.runtime import records
@@ -26,7 +26,7 @@ from arrayflow.runtime.failures import Failure
 from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.tally import MOST_FAILURES
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import each_result
+from arrayflow.stores.concurrency import each_result
 from arrayflow.system import on_fork
 
 SHORTEST, LONGEST = 2.0, 60.0
@@ -120,7 +120,7 @@ class Heartbeat:
         with self._writing:
             stored = {} if self._ended.is_set() else read_document(self.store, f"{self.record.id}.json") or {}
             if stored.get("state") == "running":
-                commit(self.store, f"{self.record.id}/{self._key}", data, Trace(threads=1))
+                commit(self.store, f"{self.record.id}/{self._key}", data, IOContext(threads=1))
 
     def end(self) -> None:
         """Wait for a write that is under way, and write no more."""
@@ -157,7 +157,9 @@ def with_progress(record: RunRecord, phases: list[list[int]], done: Counter[int]
 def with_heartbeats(record: RunRecord, phases: list[list[int]], store: Store) -> RunRecord:
     """A record of a run that has not ended, with what its processes have reported to that folder of records."""
     names = store.names(record.id)
-    beats = list(filter(None, each_result(lambda name: _read(store, f"{record.id}/{name}"), names, store.read_lanes)))
+    beats = list(
+        filter(None, each_result(lambda name: _read(store, f"{record.id}/{name}"), names, store.read_concurrency))
+    )
     updated = max([record.updated, *(datetime.fromtimestamp(beat["time"], UTC) for beat in beats)])
     attempt = max((beat["attempt"] for beat in beats), default=0)
     beats = [beat for beat in beats if beat["attempt"] == attempt]

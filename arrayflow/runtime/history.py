@@ -14,7 +14,7 @@ from arrayflow.formats.nodes import METADATA_KEYS, read_node
 from arrayflow.runtime import heartbeats, records
 from arrayflow.runtime.records import RunRecord
 from arrayflow.stores import Location, Store, open_store
-from arrayflow.stores.lanes import each_result
+from arrayflow.stores.concurrency import each_result
 
 MOST_FOLDERS = 10_000
 """A search for outputs looks into no more files and folders than this."""
@@ -78,8 +78,8 @@ def recorded_in(targets: Iterable[Store]) -> list[RunRecord]:
             return None
 
     stores = list(targets)
-    lanes = max((store.read_lanes for store in stores), default=1)
-    return [record for own in each_result(of, stores, lanes) for record in own if record]
+    concurrency = max((store.read_concurrency for store in stores), default=1)
+    return [record for own in each_result(of, stores, concurrency) for record in own if record]
 
 
 def read(store: Store, key: str) -> RunRecord | None:
@@ -113,7 +113,7 @@ def outputs(store: Store, depth: int = MOST_FOLDERS) -> list[Store]:
     for _ in range(depth + 1):
         if (seen := seen + len(level)) > MOST_FOLDERS:
             raise ConfigError(f"{store.url} holds over {MOST_FOLDERS:,} files and folders; give one target in it")
-        looks = list(zip(level, each_result(members, level, store.read_lanes), strict=True))
+        looks = list(zip(level, each_result(members, level, store.read_concurrency), strict=True))
         found += [folder for folder, members in looks if members is None]
         if not (level := [folder.child(name) for folder, members in looks for name in members or ()]):
             break

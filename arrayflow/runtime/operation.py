@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.stored import StoredVolume
-from arrayflow.array.trace import Trace
 from arrayflow.array.view import Part as Part
 from arrayflow.array.view import PlannedMetadata, Producer, View
 from arrayflow.array.volume import Volume
@@ -29,9 +29,9 @@ Arrays = Mapping[str, NDArray[Any]]
 
 
 class TaskIO(Protocol):
-    """A task's way to the stores. Views are read with `trace`, which is how reads reach the receipt."""
+    """A task's way to the stores. Views are read with `ctx`, which is how reads reach the receipt."""
 
-    trace: Trace
+    ctx: IOContext
     figures: dict[str, int]  # summed over tasks into the report's result
 
     def write(self, view: View, box: Box, data: NDArray[Any]) -> None: ...

@@ -1,4 +1,4 @@
-"""From the operations that were asked for to jobs in the order to run them."""
+"""From the operations that were asked for to workloads in the order to run them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from arrayflow.array.attributes import writable
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.geometry import Box
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation, Part, producer_of
+from arrayflow.runtime.workload import Workload
 
 MOST_STEPS = 200
 
 
-def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
+def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
     """Every operation after those that it reads. A region travels upstream, grown by what each step needs."""
     ordered: dict[object, Operation] = {}
 
@@ -41,11 +41,11 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
 
     # None stands for a step's whole region, which is what it runs unless all its readers are cut down.
     wanted: dict[object, Box | None] = {_identity(root): None for root in (*roots, *followers)}
-    jobs = []
+    workloads = []
     for identity, operation in reversed(ordered.items()):
         demand = None if operation.in_place or operation.bundle else wanted[identity]
         region = operation.region if demand is None else operation.region.intersect(demand)
-        jobs.append(Job(operation, region))
+        workloads.append(Workload(operation, region))
         captured = [(base, base.box) for view in operation.captured for base in view.bases]
         for view, box in (*operation.reach(region), *captured):
             if (producer := producer_of(view)) and producer.bundle is None:
@@ -53,11 +53,11 @@ def order_jobs(roots: tuple[Operation, ...]) -> list[Job]:
                 need = producer.main.map.from_stored(view.stored_box(box))
                 before = wanted.get(key, need)
                 wanted[key] = None if before is None or region == operation.main.box else before.hull(need)
-    jobs.reverse()
-    _check_interference(jobs)
-    _check_whole_objects(jobs)
-    _check_folders([job.operation for job in jobs])
-    return jobs
+    workloads.reverse()
+    _check_interference(workloads)
+    _check_whole_objects(workloads)
+    _check_folders([workload.operation for workload in workloads])
+    return workloads
 
 
 def overlap(first: Part, second: Part) -> bool:
@@ -85,35 +85,35 @@ def _producers(operation: Operation) -> list[Operation]:
     return list(filter(None, map(producer_of, bases)))
 
 
-def _written(job: Job) -> Iterable[Part]:
-    main = job.operation.main
-    return [(t.view, job.region if t.view is main else t.view.box) for t in job.operation.targets]
+def _written(workload: Workload) -> Iterable[Part]:
+    main = workload.operation.main
+    return [(t.view, workload.region if t.view is main else t.view.box) for t in workload.operation.targets]
 
 
-def _check_interference(jobs: list[Job]) -> None:
-    written = [(job, part) for job in jobs for part in _written(job)]
-    for job in jobs:
-        reads = job.operation.reach(job.region)
+def _check_interference(workloads: list[Workload]) -> None:
+    written = [(workload, part) for workload in workloads for part in _written(workload)]
+    for workload in workloads:
+        reads = workload.operation.reach(workload.region)
         for other, part in written:
-            if other.operation.whole_step is job.operation.whole_step:
+            if other.operation.whole_step is workload.operation.whole_step:
                 continue
             url = part[0].volume.url
-            if any(overlap(mine, part) for mine in _written(job)):
+            if any(overlap(mine, part) for mine in _written(workload)):
                 raise PlanError(
-                    f"{job.operation.label} and {other.operation.label} both write to {url}, so each would undo "
+                    f"{workload.operation.label} and {other.operation.label} both write to {url}, so each would undo "
                     "the other; give them different targets, or regions that do not overlap"
                 )
             if any(overlap(read, part) and not _made_by(read[0], other.operation) for read in reads):
                 raise PlanError(
-                    f"{job.operation.label} reads {url}, which {other.operation.label} writes; pass that plan "
+                    f"{workload.operation.label} reads {url}, which {other.operation.label} writes; pass that plan "
                     "(in a job file, 'step:NAME') as the source, or write to a different target"
                 )
 
 
-def _check_whole_objects(jobs: list[Job]) -> None:
+def _check_whole_objects(workloads: list[Workload]) -> None:
     """A store without conditions takes whole objects only. Just the tasks at a region's corners can cut one."""
-    for job in jobs:
-        for stage in () if job.home.conditional else job.stages:
+    for workload in workloads:
+        for stage in () if workload.home.conditional else workload.stages:
             for index in {0, stage.count - 1} if stage.count else ():
                 for view, box in stage.task(index).writes:
                     if box.size:

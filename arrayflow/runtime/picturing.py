@@ -10,11 +10,11 @@ from arrayflow import markup
 from arrayflow.errors import ArrayflowError
 from arrayflow.runtime import explain
 from arrayflow.runtime.checking import application, state_of
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import candidates
-from arrayflow.runtime.runner import Settings
-from arrayflow.stores.lanes import each_result
+from arrayflow.runtime.task_runner import Settings
+from arrayflow.runtime.workload import Workload
+from arrayflow.stores.concurrency import each_result
 
 MOST_BLOCKS, MOST_MAPS = 512, 4
 PATIENCE = 3.0
@@ -24,24 +24,24 @@ _COLOURS = {"done": "#0072b2", "stale": "#e69f00", "missing": "#c8c8c8", "unchec
 _SIDE, _WIDTH = 12, 720
 
 
-def plan_html(jobs: list[Job]) -> str:
+def plan_html(workloads: list[Workload]) -> str:
     deadline, cards = time.monotonic() + PATIENCE, []
-    for step in explain.by_step(jobs):
+    for step in explain.by_step(workloads):
         headings, *rows = explain.rows(step)
-        notes = explain.facts(step) + [("warning", note) for job in step for note in job.operation.notes]
+        notes = explain.facts(step) + [("warning", note) for workload in step for note in workload.operation.notes]
         # Of a dataset's many variables, the largest say the most.
-        largest = sorted(step, key=lambda job: -job.region.size)[:MOST_MAPS]
-        maps = [_map(job, deadline) for job in largest if job is largest[0] or job.task_count > 1]
+        largest = sorted(step, key=lambda workload: -workload.region.size)[:MOST_MAPS]
+        maps = [_map(workload, deadline) for workload in largest if workload is largest[0] or workload.task_count > 1]
         cards.append(markup.card(explain.title(step), markup.table(notes), markup.table(rows, headings), *maps))
-    return markup.card(f"Plan of {sum(job.task_count for job in jobs):,} tasks", *cards)
+    return markup.card(f"Plan of {sum(workload.task_count for workload in workloads):,} tasks", *cards)
 
 
-def _map(job: Job, deadline: float) -> str:
+def _map(workload: Workload, deadline: float) -> str:
     """Of the stage that writes the most, or of an even sample of its tasks."""
-    stage = max(reversed(job.stages), key=lambda stage: (bool(stage.cost.written), stage.count))
+    stage = max(reversed(workload.stages), key=lambda stage: (bool(stage.cost.written), stage.count))
     count = min(stage.count, MOST_BLOCKS)
     tasks = [stage.task(index * stage.count // count) for index in range(count)]
-    states = _states(job, stage, tasks, deadline)
+    states = _states(workload, stage, tasks, deadline)
     places = _places(tasks) if count == stage.count else None
     places = places or [divmod(index, _WIDTH // _SIDE)[::-1] for index in range(count)]
     cells = [
@@ -55,21 +55,21 @@ def _map(job: Job, deadline: float) -> str:
         for state in _COLOURS
         if counts[state] or state != "unchecked"
     ]
-    legend = [markup.text(job.operation.member)] * bool(job.operation.member) + legend
+    legend = [markup.text(workload.operation.member)] * bool(workload.operation.member) + legend
     sample = f" (a sample of {stage.count:,} blocks)" * (count < stage.count)
     return f'<svg width="{width}" height="{height}">{"".join(cells)}</svg><div>{" &nbsp; ".join(legend)}{sample}</div>'
 
 
-def _states(job: Job, stage: Stage, tasks: list[Task], deadline: float) -> list[str]:
+def _states(workload: Workload, stage: Stage, tasks: list[Task], deadline: float) -> list[str]:
     try:
-        claim, settings = application(job)[0], Settings("")
+        claim, settings = application(workload)[0], Settings("")
 
         def check(task: Task) -> str:
             if time.monotonic() >= deadline:
                 return "unchecked"
-            return state_of(job, candidates(job, stage, task), claim, settings)
+            return state_of(workload, candidates(workload, stage, task), claim, settings)
 
-        return list(each_result(check, tasks, job.home.read_lanes))
+        return list(each_result(check, tasks, workload.home.read_concurrency))
     except ArrayflowError:
         return ["unchecked"] * len(tasks)
 

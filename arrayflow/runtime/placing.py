@@ -6,19 +6,19 @@ import itertools
 from dataclasses import replace
 
 from arrayflow.runtime.intermediate import Intermediate
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.snapshots import with_volumes
+from arrayflow.runtime.workload import Workload
 
 
-def placed(jobs: list[Job]) -> list[Job]:
+def placed(jobs: list[Workload]) -> list[Workload]:
     """The same work, in steps. A step is a builder's operations, and the intermediate ones that it needs first."""
     if not any(job.operation.is_intermediate or job.operation.group for job in jobs):
         return jobs
     making = {_volume(job.operation).identity: job for job in jobs if job.operation.is_intermediate}
-    steps, volumes, urls = list[list[Job]](), dict[str, Intermediate](), set[str]()
+    steps, volumes, urls = list[list[Workload]](), dict[str, Intermediate](), set[str]()
     for own in _steps([job for job in jobs if not job.operation.is_intermediate] or jobs[-1:]):
-        needed, pending = set[Job](), list(own)
+        needed, pending = set[Workload](), list(own)
         while pending:
             operation = pending.pop().operation
             found = [making.pop(view.volume.identity, None) for view in operation.bases]
@@ -39,16 +39,16 @@ def placed(jobs: list[Job]) -> list[Job]:
     ]
 
 
-def _steps(jobs: list[Job]) -> list[list[Job]]:
+def _steps(jobs: list[Workload]) -> list[list[Workload]]:
     """The operations of one `store` come together where the last of them is. Nothing reads their outputs."""
-    steps: dict[object, list[Job]] = {}
+    steps: dict[object, list[Workload]] = {}
     for job in jobs:
         key = job.operation.group or job.operation.whole_step
         steps[key] = [*steps.pop(key, []), job]
     return list(steps.values())
 
 
-def _in_passes(jobs: list[Job]) -> list[Job]:
+def _in_passes(jobs: list[Workload]) -> list[Workload]:
     """One step's jobs, each after those that it reads, with a number for each set of them that runs as one."""
     levels: dict[str, int] = {}
     for job in jobs:
@@ -57,7 +57,7 @@ def _in_passes(jobs: list[Job]) -> list[Job]:
     pending = sorted(
         jobs, key=lambda job: 2**30 if job.operation.bundle else levels[job.operation.main.volume.identity]
     )
-    found: list[Job] = []
+    found: list[Workload] = []
     while pending:
         first, level = pending[0].operation, levels[pending[0].operation.main.volume.identity]
         peers = [job.operation for job in pending[1:] if levels[job.operation.main.volume.identity] == level]

@@ -8,23 +8,25 @@ from collections.abc import Callable, Iterator, Mapping
 from arrayflow.formats.documents import Document
 from arrayflow.runtime import descriptions, receipts
 from arrayflow.runtime.context import MEANING, hidden
-from arrayflow.runtime.job import FILES, SCRATCH, Job
 from arrayflow.runtime.operation import Task
 from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 
 _MOST_NAMED = 5
 
 
 class Reasons:
-    def __init__(self, job: Job, run: str) -> None:
-        self._job, self._run = job, run
-        self._description: Callable[[str], Document] = functools.cache(functools.partial(descriptions.load, job.home))
+    def __init__(self, workload: Workload, run: str) -> None:
+        self._workload, self._run = workload, run
+        self._description: Callable[[str], Document] = functools.cache(
+            functools.partial(descriptions.load, workload.home)
+        )
 
     def of(self, task: Task, receipt: Receipt) -> list[str]:
-        job = self._job
-        if receipt.signature == receipts.signature(job, task, None):
+        workload = self._workload
+        if receipt.signature == receipts.signature(workload, task, None):
             found = [*self._context(receipt), *self._objects(receipt)]
-        elif receipt.portable == receipts.portable_signature(job, task):
+        elif receipt.portable == receipts.portable_signature(workload, task):
             found = [*self._context(receipt)] or [self._elsewhere()]
         else:
             found = [*self._context(receipt), *self._plan(receipt)]
@@ -32,52 +34,56 @@ class Reasons:
 
     @functools.cached_property
     def _parts(self) -> dict[str, str]:
-        return descriptions.parts_of(self._job.operation)
+        return descriptions.parts_of(self._workload.operation)
 
     def _context(self, receipt: Receipt) -> Iterator[str]:
-        for _, description in hidden(self._job.operation)[:1]:
+        for _, description in hidden(self._workload.operation)[:1]:
             yield f"arrayflow cannot see into {description}; pass version="
         if receipt.context is not None:
-            for name, new in self._job.context.items():
+            for name, new in self._workload.context.items():
                 if (old := receipt.context.get(name, new)) != new:
                     yield f"{name} changed" + f" from {old} to {new}" * name.startswith("package ")
-            if MEANING in {*receipt.context} ^ {*self._job.context}:
+            if MEANING in {*receipt.context} ^ {*self._workload.context}:
                 yield f"{MEANING} changed"
-        elif self._job.is_misread:
+        elif self._workload.is_misread:
             yield "an earlier arrayflow wrote it, and took missing values for numbers, or longitudes for lengths"
-        elif not receipt.has_context(self._job, self._run) and not self._job.is_opaque:
+        elif not receipt.has_context(self._workload, self._run) and not self._workload.is_opaque:
             yield "an earlier arrayflow wrote it, and did not track the arrays that the function captures"
 
     def _plan(self, receipt: Receipt) -> Iterator[str]:
-        if receipt.plan == self._job.operation.fingerprint:
+        if receipt.plan == self._workload.operation.fingerprint:
             yield "the shape of an input or of the blocks changed"
         elif not (before := self._description(receipt.plan).get("parts") if receipt.plan else None):
             yield "another plan wrote it, and left no description to compare with"
-        elif before == self._parts and receipt.context == self._job.context and not self._job.operation.functions:
+        elif (
+            before == self._parts
+            and receipt.context == self._workload.context
+            and not self._workload.operation.functions
+        ):
             yield self._elsewhere()
         else:
             yield from _differences(before, self._parts)
 
     def _objects(self, receipt: Receipt) -> Iterator[str]:
-        job = self._job
-        for name in receipt.changed_inputs(job, need_scratch=False):
-            identity = job.identities.get(name)
+        workload = self._workload
+        for name in receipt.changed_inputs(workload, need_scratch=False):
+            identity = workload.identities.get(name)
             if identity == FILES:
-                present = job.file_versions()
-                for file, (key, version) in zip(job.operation.files, present.items(), strict=False):
+                present = workload.file_versions()
+                for file, (key, version) in zip(workload.operation.files, present.items(), strict=False):
                     if receipt.inputs[name].get(key) != version:
                         yield f"{file.url}, which depends_on names, changed"
             elif identity == SCRATCH:
                 yield "the result of an earlier stage changed"
             else:
-                volume = job.operation.volumes.get(identity or "")
+                volume = workload.operation.volumes.get(identity or "")
                 yield f"the input {volume.url} changed" if volume else "an input was replaced"
-        for name in receipt.changed_outputs(job, need_scratch=False):
-            volume = job.operation.volumes.get(job.identities.get(name, ""))
+        for name in receipt.changed_outputs(workload, need_scratch=False):
+            volume = workload.operation.volumes.get(workload.identities.get(name, ""))
             yield f"the output {volume.url} was changed or removed" if volume else "its scratch was changed"
 
     def _elsewhere(self) -> str:
-        operation = self._job.operation
+        operation = self._workload.operation
         own = {target.volume.identity for target in operation.targets}
         urls = [each.url for identity, each in operation.volumes.items() if each.store and identity not in own]
         named = ", ".join([*urls, *operation.urls][:_MOST_NAMED])

@@ -9,12 +9,12 @@ from typing import Any
 
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import digest
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.job import SCRATCH, Job
 from arrayflow.runtime.operation import Stage, Task
+from arrayflow.runtime.workload import SCRATCH, Workload
 from arrayflow.stores import ABSENT, Version
 
 VERSION = 1
@@ -24,7 +24,7 @@ RUN = "run"
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """The tables are by the job's name for a volume, then by key. docs/formats.md describes each field."""
+    """The tables are by the workload's name for a volume, then by key. docs/formats.md describes each field."""
 
     signature: str
     epoch: int
@@ -47,60 +47,62 @@ class Receipt:
             json.dumps([self.signature, self.inputs, _pairs(self.outputs)], sort_keys=True)
         )
 
-    def has_context(self, job: Job, run: str) -> bool:
+    def has_context(self, workload: Workload, run: str) -> bool:
         if self.context is not None:
-            return self.context == context(job, run)
-        if job.is_misread:
+            return self.context == context(workload, run)
+        if workload.is_misread:
             return False
         # The first release knew of no opaque objects, and did not track the arrays that a function captures.
-        function = job.operation.function
-        return not job.is_opaque and not (function and function.given_version is None and job.operation.captured)
+        function = workload.operation.function
+        return not workload.is_opaque and not (
+            function and function.given_version is None and workload.operation.captured
+        )
 
-    def changed_inputs(self, job: Job, need_scratch: bool = True) -> Iterator[str]:
+    def changed_inputs(self, workload: Workload, need_scratch: bool = True) -> Iterator[str]:
         """The names of the tables in which an object has another version now."""
         for name, position in self.positions.items():
-            if name not in job.identities or job.positions[job.identities[name]] != position:
+            if name not in workload.identities or workload.positions[workload.identities[name]] != position:
                 yield name
-        yield from _changed(job, self.inputs, need_scratch)
+        yield from _changed(workload, self.inputs, need_scratch)
 
-    def changed_outputs(self, job: Job, need_scratch: bool = True) -> Iterator[str]:
+    def changed_outputs(self, workload: Workload, need_scratch: bool = True) -> Iterator[str]:
         versions = {name: {key: stamp.version for key, stamp in table.items()} for name, table in self.outputs.items()}
-        return _changed(job, versions, need_scratch)
+        return _changed(workload, versions, need_scratch)
 
 
-def signature(job: Job, task: Task, claim: Claim | None, fingerprint: str | None = None) -> str:
+def signature(workload: Workload, task: Task, claim: Claim | None, fingerprint: str | None = None) -> str:
     """An in-place plan goes on under the fingerprint of its claim, which may be from before an upgrade."""
-    fingerprint = fingerprint or (claim.fingerprint if claim else job.operation.fingerprint)
+    fingerprint = fingerprint or (claim.fingerprint if claim else workload.operation.fingerprint)
     return digest(fingerprint, task.box, task.detail, [box for _, box in task.writes], claim.nonce if claim else None)
 
 
-def portable_signature(job: Job, task: Task) -> str:
-    return signature(job, task, None, job.operation.portable)
+def portable_signature(workload: Workload, task: Task) -> str:
+    return signature(workload, task, None, workload.operation.portable)
 
 
-def context(job: Job, run: str) -> dict[str, str]:
-    return job.context | {RUN: run} if job.is_opaque else job.context
+def context(workload: Workload, run: str) -> dict[str, str]:
+    return workload.context | {RUN: run} if workload.is_opaque else workload.context
 
 
 def made(
-    job: Job,
+    workload: Workload,
     task: Task,
     claim: Claim,
-    reads: Trace,
+    reads: IOContext,
     outputs: dict[str, dict[str, Stamp]],
     figures: dict[str, int],
     context: dict[str, str] | None,
 ) -> Receipt:
-    read = [identity for identity, versions in reads.seen.items() if versions and identity not in job.untracked]
-    names, positions = job.names, job.positions
+    read = [identity for identity, versions in reads.seen.items() if versions and identity not in workload.untracked]
+    names, positions = workload.names, workload.positions
     return Receipt(
-        signature(job, task, claim),
+        signature(workload, task, claim),
         claim.epoch,
         {names[identity]: reads.seen[identity] for identity in read},
         outputs,
         figures,
         claim.fingerprint,
-        portable_signature(job, task),
+        portable_signature(workload, task),
         context,
         {names[identity]: positions[identity] for identity in read if names[identity] != positions[identity]},
         {positions[identity]: reads.checksums[identity] for identity in read if reads.checksums.get(identity)},
@@ -111,9 +113,9 @@ def box_key(box: Box) -> str:
     return "/".join(f"{start}_{stop}" for start, stop in zip(box.start, box.stop, strict=True)) or "scalar"
 
 
-def load(job: Job, stage: Stage, task: Task) -> Receipt | None:
+def load(workload: Workload, stage: Stage, task: Task) -> Receipt | None:
     """The task's receipt. One that is torn, or from a newer arrayflow, vouches for nothing."""
-    entry = job.receipts.get(_key(stage, task))
+    entry = workload.receipts.get(_key(stage, task))
     try:
         fields: dict[str, Any] = json.loads(entry.data) if entry.version else {"version": None}
         if fields["version"] != VERSION:
@@ -135,25 +137,27 @@ def load(job: Job, stage: Stage, task: Task) -> Receipt | None:
         return None
 
 
-def save(job: Job, stage: Stage, task: Task, receipt: Receipt) -> None:
+def save(workload: Workload, stage: Stage, task: Task, receipt: Receipt) -> None:
     fields = {"version": VERSION, **{name: getattr(receipt, name) for name in Receipt.__slots__}}
     sizes = {name: [stamp.size for stamp in table.values()] for name, table in receipt.outputs.items()}
     fields |= {"outputs": _pairs(receipt.outputs), "sizes": sizes}
     fields = {name: value for name, value in fields.items() if value not in (None, "")}
-    commit(job.receipts, _key(stage, task), json.dumps(fields, separators=(",", ":")).encode(), Trace(threads=1))
+    commit(
+        workload.receipts, _key(stage, task), json.dumps(fields, separators=(",", ":")).encode(), IOContext(threads=1)
+    )
 
 
-def candidates(job: Job, stage: Stage, task: Task) -> list[tuple[Task, Receipt]]:
+def candidates(workload: Workload, stage: Stage, task: Task) -> list[tuple[Task, Receipt]]:
     """The receipts that could show the task done, each with the task that left it."""
     tasks = [task] if task.whole is None else [task, task.whole()]
-    return [(each, receipt) for each in tasks if (receipt := load(job, stage, each))]
+    return [(each, receipt) for each in tasks if (receipt := load(workload, stage, each))]
 
 
 def present_versions(
-    job: Job, identity: str, recorded: Mapping[str, Version], need_scratch: bool
+    workload: Workload, identity: str, recorded: Mapping[str, Version], need_scratch: bool
 ) -> dict[str, Version]:
     """Unless it is needed, scratch that has been cleaned away counts as unchanged."""
-    present = job.versions(identity, recorded)
+    present = workload.versions(identity, recorded)
     if identity == SCRATCH and not need_scratch:
         return {key: recorded[key] if version == ABSENT else version for key, version in present.items()}
     return present
@@ -173,10 +177,10 @@ def _key(stage: Stage, task: Task) -> str:
     return f"{stage.name}/{task.shard.name if task.shard else box_key(task.box)}.json"
 
 
-def _changed(job: Job, recorded: Mapping[str, Mapping[str, Version]], need_scratch: bool) -> Iterator[str]:
+def _changed(workload: Workload, recorded: Mapping[str, Mapping[str, Version]], need_scratch: bool) -> Iterator[str]:
     for name, versions in recorded.items():
         if (
-            name not in job.identities
-            or present_versions(job, job.identities[name], versions, need_scratch) != versions
+            name not in workload.identities
+            or present_versions(workload, workload.identities[name], versions, need_scratch) != versions
         ):
             yield name

@@ -19,19 +19,19 @@ from datetime import timedelta
 from functools import cached_property
 
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.errors import ArrayflowError, CorruptDataError, warn
 from arrayflow.runtime import heartbeats, history, records
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.failures import Failure
 from arrayflow.runtime.heartbeats import Heartbeat
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.records import RecordedStep, RunRecord, State
 from arrayflow.runtime.reports import Report
 from arrayflow.runtime.schedule import GAVE_UP, Phase, Step, Stop
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
+from arrayflow.runtime.workload import Workload
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 from arrayflow.stores.redaction import public_url
 
 KEPT = 20
@@ -67,7 +67,9 @@ class Recorder:
         self._launch, self._steps, self._attempt = launch, steps, attempt
         self._key = f"{launch.id}.json"
         # Not synced, since a lost record costs no work.
-        self._homes = [[job.home.child(records.FOLDER, durable=False) for job in _recording(step)] for step in steps]
+        self._homes = [
+            [workload.home.child(records.FOLDER, durable=False) for workload in _recording(step)] for step in steps
+        ]
         self._stores = [store for homes in self._homes for store in homes]
         self._phases = [[n, each.count * each.has_tasks] for n, step in enumerate(steps) for each in step.phases]
 
@@ -162,7 +164,9 @@ class Recorder:
             return None if old is None else data  # A step that was never opened has no record.
 
         stores = list({store.url: store for store in self._stores}.values())
-        for_each(lambda store: commit(store, self._key, replaced, Trace(threads=1)), stores, stores[0].read_lanes)
+        for_each(
+            lambda store: commit(store, self._key, replaced, IOContext(threads=1)), stores, stores[0].read_concurrency
+        )
         if self._stores[0].names(record.id):
             self._stores[0].clear(record.id)
 
@@ -170,13 +174,13 @@ class Recorder:
         return records.encoded(records.as_document(record) | {"phases": self._phases, "first": self._stores[0].url})
 
 
-def _recording(step: Step) -> list[Job]:
-    """The jobs whose targets get the record. One variable holds it for a whole dataset."""
-    return step.jobs[:1] if step.jobs[0].operation.bundle else step.jobs
+def _recording(step: Step) -> list[Workload]:
+    """The workloads whose targets get the record. One variable holds it for a whole dataset."""
+    return step.workloads[:1] if step.workloads[0].operation.bundle else step.workloads
 
 
 def _described(step: Step) -> RecordedStep:
-    whole = step.jobs[0].operation.whole_step
+    whole = step.workloads[0].operation.whole_step
     if isinstance(whole, Bundle):
         sources, target = [whole.source], whole.store
     else:

@@ -12,15 +12,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from arrayflow.array.access_log import UNKNOWN, Stamp
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.identity.encoding import checksum, checksum_of_parts, digest
 from arrayflow.runtime import receipts, scratch
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.job import FILES, SCRATCH, Job
 from arrayflow.runtime.operation import Task
 from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 from arrayflow.stores import ABSENT, Store, Version
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 MOST_FILES, MOST_FILE_BYTES = 1024, 4 * 2**30
 """Each worker process reads the files of `depends_on` once for their checksum, unless they are more than this."""
@@ -38,19 +38,25 @@ class _DiffersError(Exception):
 
 
 class Comparison:
-    """Compares one receipt with what is stored now, and notes the present versions in `trace`."""
+    """Compares one receipt with what is stored now, and notes the present versions in `ctx`."""
 
-    def __init__(self, job: Job, receipt: Receipt, run: str, trace: Trace, need_scratch: bool) -> None:
-        self._job, self._receipt, self._run, self._need_scratch, self.trace = job, receipt, run, need_scratch, trace
+    def __init__(self, workload: Workload, receipt: Receipt, run: str, ctx: IOContext, need_scratch: bool) -> None:
+        self._workload, self._receipt, self._run, self._need_scratch, self.ctx = (
+            workload,
+            receipt,
+            run,
+            need_scratch,
+            ctx,
+        )
         self.lacks_checksums = False  # whether an input was taken to differ only for want of a checksum
-        trace.aliases, trace.needs_latest = job.operation.aliases, True
+        ctx.aliases, ctx.needs_latest = workload.operation.aliases, True
 
     def is_for(self, task: Task) -> bool:
         """Whether the receipt is of this task and this function, wherever the inputs were stored then."""
-        job, receipt = self._job, self._receipt
-        is_same = receipt.signature == receipts.signature(job, task, None)
-        return (is_same or receipt.portable == receipts.portable_signature(job, task)) and receipt.has_context(
-            job, self._run
+        workload, receipt = self._workload, self._receipt
+        is_same = receipt.signature == receipts.signature(workload, task, None)
+        return (is_same or receipt.portable == receipts.portable_signature(workload, task)) and receipt.has_context(
+            workload, self._run
         )
 
     def has_inputs(self, *, is_same_plan: bool) -> bool:
@@ -70,20 +76,20 @@ class Comparison:
             return None
 
     def _compare_input(self, name: str, recorded: Mapping[str, Version], is_same_plan: bool) -> None:
-        job, position = self._job, self._receipt.positions.get(name, name)
-        if (identity := job.identities.get(position)) is None:
+        workload, position = self._workload, self._receipt.positions.get(name, name)
+        if (identity := workload.identities.get(position)) is None:
             raise _DiffersError
         checksums = self._receipt.checksums.get(position, {})
-        present = receipts.present_versions(job, identity, recorded, self._need_scratch)
+        present = receipts.present_versions(workload, identity, recorded, self._need_scratch)
         if identity == FILES:
-            found = UNKNOWN if present == recorded else files_checksum(job, present)
+            found = UNKNOWN if present == recorded else files_checksum(workload, present)
             if present != recorded and (found == UNKNOWN or set(checksums.values()) != {found}):
                 self.lacks_checksums = UNKNOWN in (found, *checksums.values())
                 raise _DiffersError
-            return self.trace.saw(FILES, present, checksums if present == recorded else dict.fromkeys(present, found))
-        volume = job.operation.volumes.get(identity)
+            return self.ctx.saw(FILES, present, checksums if present == recorded else dict.fromkeys(present, found))
+        volume = workload.operation.volumes.get(identity)
         # The versions of scratch, of xarray's variables and of a concatenation's inputs owe nothing to a URL.
-        is_comparable = volume is None or volume.store is None or (is_same_plan and job.names[identity] == name)
+        is_comparable = volume is None or volume.store is None or (is_same_plan and workload.names[identity] == name)
         same = {key: old for key, old in recorded.items() if present.get(key) == old and (is_comparable or not old)}
         doubtful = [
             (key, noted) for key in recorded if key not in same for noted in checksums.get(key, UNKNOWN).split()
@@ -91,82 +97,92 @@ class Comparison:
         if any(noted == UNKNOWN for _, noted in doubtful):
             self.lacks_checksums = any(recorded[key] for key, noted in doubtful if noted == UNKNOWN)
             raise _DiffersError
-        self.trace.saw(identity, same, checksums)
-        store = volume.store if volume else job.scratch
-        lanes = self.trace.lanes(store.read_lanes, len(doubtful), volume.read_overhead if volume else 0) if store else 1
-        return for_each(lambda each: self._reread(identity, *each), doubtful, lanes)
+        self.ctx.saw(identity, same, checksums)
+        store = volume.store if volume else workload.scratch
+        concurrency = (
+            self.ctx.concurrency(store.read_concurrency, len(doubtful), volume.read_overhead if volume else 0)
+            if store
+            else 1
+        )
+        return for_each(lambda each: self._reread(identity, *each), doubtful, concurrency)
 
     def _reread(self, identity: str, key: str, noted: str) -> None:
-        self.trace.check()
+        self.ctx.check()
         if identity == SCRATCH:
-            entry = self._job.scratch.get(key, slice(len(noted)))
+            entry = self._workload.scratch.get(key, slice(len(noted)))
             if scratch.checksum_in(entry.data) != noted:
                 raise _DiffersError
-            return self.trace.saw(SCRATCH, {key: entry.version}, {key: noted})
+            return self.ctx.saw(SCRATCH, {key: entry.version}, {key: noted})
         # In a rechunk, many tasks depend on one object.
-        name = self._run, self._job.operation.fingerprint, identity, key, noted
+        name = self._run, self._workload.operation.fingerprint, identity, key, noted
         try:
             found = _rereads[name]
         except KeyError:
-            is_same = self._job.operation.volumes[identity].reread(key, noted, own := self.trace.helper())
-            self.trace.count("bytes_read", own.counts["bytes_read"])
+            is_same = self._workload.operation.volumes[identity].reread(key, noted, own := self.ctx.helper())
+            self.ctx.count("bytes_read", own.counts["bytes_read"])
             if len(_rereads) >= _MOST_REMEMBERED:
                 _rereads.clear()
             found = _rereads[name] = (own.seen[identity], own.checksums[identity]) if is_same else None
         if found is None:
             raise _DiffersError
-        return self.trace.saw(identity, *found)
+        return self.ctx.saw(identity, *found)
 
     def _stamps(self, name: str, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
-        job = self._job
-        if (identity := job.identities.get(name)) is None:
+        workload = self._workload
+        if (identity := workload.identities.get(name)) is None:
             raise _DiffersError
         recorded = {key: stamp.version for key, stamp in stamps.items()}
-        present = receipts.present_versions(job, identity, recorded, self._need_scratch)
+        present = receipts.present_versions(workload, identity, recorded, self._need_scratch)
         doubtful = [key for key in recorded if present[key] != recorded[key]]
         if any(present[key] == ABSENT or stamps[key].checksum is None for key in doubtful):
             raise _DiffersError
-        target = next((each.volume for each in job.operation.targets if each.volume.identity == identity), None)
-        store, renewed = target.objects if target else job.scratch, dict(stamps)
+        target = next((each.volume for each in workload.operation.targets if each.volume.identity == identity), None)
+        store, renewed = target.objects if target else workload.scratch, dict(stamps)
 
         def compare(key: str) -> None:
-            self.trace.check()
+            self.ctx.check()
             # Another size spares reading it.
             if (size := stamps[key].size) is not None and store.head(key).size != size:
                 raise _DiffersError
             entry = store.get(key)
-            self.trace.count("bytes_read", len(entry.data) if target else 0)
+            self.ctx.count("bytes_read", len(entry.data) if target else 0)
             if not entry.version or checksum(entry.data) != stamps[key].checksum:
                 raise _DiffersError
             renewed[key] = stamps[key]._replace(version=entry.version)
 
-        size = target.spec.object_bytes if target else job.operation.budget
-        for_each(compare, doubtful, self.trace.lanes(store.read_lanes, len(doubtful), size))
+        size = target.spec.object_bytes if target else workload.operation.budget
+        for_each(compare, doubtful, self.ctx.concurrency(store.read_concurrency, len(doubtful), size))
         return renewed
 
 
-def renewed(job: Job, task: Task, receipt: Receipt, claim: Claim, trace: Trace, need_scratch: bool) -> Receipt | None:
+def renewed(
+    workload: Workload, task: Task, receipt: Receipt, claim: Claim, ctx: IOContext, need_scratch: bool
+) -> Receipt | None:
     """The receipt with the present versions, if all that the task read and wrote has the content that it had."""
-    comparison = Comparison(job, receipt, claim.run, trace, need_scratch)
-    is_same_plan = receipt.signature == receipts.signature(job, task, None)
-    if job.operation.in_place or not comparison.is_for(task) or not comparison.has_inputs(is_same_plan=is_same_plan):
+    comparison = Comparison(workload, receipt, claim.run, ctx, need_scratch)
+    is_same_plan = receipt.signature == receipts.signature(workload, task, None)
+    if (
+        workload.operation.in_place
+        or not comparison.is_for(task)
+        or not comparison.has_inputs(is_same_plan=is_same_plan)
+    ):
         return None
     if (outputs := comparison.outputs()) is None:
         return None
-    made = receipts.made(job, task, claim, trace, outputs, receipt.figures, receipt.context)
+    made = receipts.made(workload, task, claim, ctx, outputs, receipt.figures, receipt.context)
     return replace(made, first_seal=receipt.seal)
 
 
-def files_checksum(job: Job, versions: Mapping[str, Version]) -> str:
+def files_checksum(workload: Workload, versions: Mapping[str, Version]) -> str:
     """One checksum of all the files of `depends_on`, if they are still at these versions and within the limits."""
     if not versions:
         return UNKNOWN
     with _files_lock:
         if (name := digest(dict(versions))) not in _files:
-            found = _checksum_of(job.operation.files)
+            found = _checksum_of(workload.operation.files)
             if len(_files) >= _MOST_REMEMBERED:
                 _files.clear()
-            _files[name] = found if job.file_versions() == versions else UNKNOWN
+            _files[name] = found if workload.file_versions() == versions else UNKNOWN
         return _files[name]
 
 

@@ -18,12 +18,12 @@ from arrayflow.array.volume import Volume
 from arrayflow.errors import ArrayflowError, TaskError
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.failures import Failure, Place
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.records import Region, RunRecord
-from arrayflow.runtime.runner import Settings
 from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
+from arrayflow.runtime.task_runner import Settings
+from arrayflow.runtime.workload import Workload
 from arrayflow.stores import retry
 
 R = TypeVar("R")
@@ -43,7 +43,7 @@ class Phase:
     needed: Callable[[Tally], bool] = lambda _: True
     resources: Mapping[str, Any] = field(default_factory=dict)
     has_tasks: bool = True  # False for bookkeeping, which progress does not show
-    crowd: int = 1  # how many tasks to run for each core, where they mostly wait
+    tasks_per_core: int = 1  # how many tasks to run for each core, where they mostly wait
     turn: int = 0  # In a bundle, the phases of one wave and turn run as one.
     place: Callable[[int], Place | None] = lambda _: None  # the task of an index, to name it in messages
 
@@ -76,35 +76,37 @@ class Phase:
 
 
 class Step(NamedTuple):
-    """The jobs that write one builder's targets, and the phases that run them and their intermediate jobs."""
+    """The workloads that write one builder's targets, and the phases that run them and their intermediates."""
 
-    jobs: list[Job]
+    workloads: list[Workload]
     phases: list[Phase]
     sources: list[Volume]  # what it reads that is not intermediate
 
 
 class Schedule(ABC, Generic[R]):
-    def __init__(self, jobs: list[Job], settings: Settings) -> None:
-        self.jobs, self.settings = jobs, settings
+    def __init__(self, workloads: list[Workload], settings: Settings) -> None:
+        self.workloads, self.settings = workloads, settings
 
     @abstractmethod
-    def _step(self, members: list[tuple[int, Job]]) -> list[Phase]:
-        """The phases for the jobs of one step, each of which comes with its number."""
+    def _step(self, members: list[tuple[int, Workload]]) -> list[Phase]:
+        """The phases for the workloads of one step, each of which comes with its number."""
 
     @abstractmethod
     def _result(self, tally: Tally) -> R: ...
 
     @cached_property
     def steps(self) -> list[Step]:
-        def step_of(member: tuple[int, Job]) -> object:
+        def step_of(member: tuple[int, Workload]) -> object:
             return member[1].operation.whole_step if member[1].step is None else member[1].step
 
         steps = []
-        for _, group in itertools.groupby(enumerate(self.jobs), step_of):
+        for _, group in itertools.groupby(enumerate(self.workloads), step_of):
             members = list(group)
-            jobs = [job for _, job in members if not job.operation.is_intermediate]
-            read = (view.volume for _, job in members for view in job.operation.bases)
-            steps.append(Step(jobs, self._step(members), [volume for volume in read if not volume.is_intermediate]))
+            workloads = [workload for _, workload in members if not workload.operation.is_intermediate]
+            read = (view.volume for _, workload in members for view in workload.operation.bases)
+            steps.append(
+                Step(workloads, self._step(members), [volume for volume in read if not volume.is_intermediate])
+            )
         return steps
 
     @cached_property
@@ -119,18 +121,18 @@ class Schedule(ABC, Generic[R]):
         """The same schedule, for an engine that goes through it again from the start."""
         return self
 
-    def _in_turn(self, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
-        """The phases of one job after another, but side by side for the jobs of a bundle."""
-        found = [phase for job, phases in members if not job.operation.bundle for phase in phases]
+    def _in_turn(self, members: list[tuple[Workload, list[Phase]]]) -> list[Phase]:
+        """The phases of one workload after another, but side by side for the workloads of a bundle."""
+        found = [phase for workload, phases in members if not workload.operation.bundle for phase in phases]
         bundled = [member for member in members if member[0].operation.bundle]
         return found + (self._bundled(bundle, bundled) if (bundle := members[-1][0].operation.bundle) else [])
 
-    def _bundled(self, bundle: Bundle, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
+    def _bundled(self, bundle: Bundle, members: list[tuple[Workload, list[Phase]]]) -> list[Phase]:
         turns: dict[tuple[int, int], list[Phase]] = {}
-        for job, phases in members:
+        for workload, phases in members:
             for phase in phases:
-                renamed = replace(phase, name=phase.name.removeprefix(job.operation.label).strip())
-                turns.setdefault((job.operation.wave, phase.turn), []).append(renamed)
+                renamed = replace(phase, name=phase.name.removeprefix(workload.operation.label).strip())
+                turns.setdefault((workload.operation.wave, phase.turn), []).append(renamed)
         has_waves = any(wave for wave, _ in turns)
         return [
             _side_by_side(bundle.label + f" level-{wave}" * has_waves, turns[wave, turn])
@@ -146,10 +148,10 @@ class Schedule(ABC, Generic[R]):
         raise task_error(tally.counts["tasks_failed"], listed) from tally.failures[0].cause
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.jobs, self.settings)
+        return type(self), (self.workloads, self.settings)
 
 
-def over_tasks(name: str, job: Job, stages: list[Stage], work: TaskWork, **settings: Any) -> Phase:
+def over_tasks(name: str, workload: Workload, stages: list[Stage], work: TaskWork, **settings: Any) -> Phase:
     """A phase whose indices count through the tasks of `stages`. `settings` are its other fields."""
 
     def find(index: int) -> tuple[Stage, Task]:
@@ -157,11 +159,11 @@ def over_tasks(name: str, job: Job, stages: list[Stage], work: TaskWork, **setti
             if index < stage.count:
                 break
             index -= stage.count
-        return stage, stage.task(scattered(index, stage.count) if job.home.read_lanes > 1 else index)
+        return stage, stage.task(scattered(index, stage.count) if workload.home.read_concurrency > 1 else index)
 
     def place(index: int) -> Place:
         stage, task = find(index)
-        return Place(title(job, stage), task.box, _region(job, stage, task))
+        return Place(title(workload, stage), task.box, _region(workload, stage, task))
 
     def run(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
         stage, task = find(index)
@@ -180,9 +182,9 @@ def failed(failure: Failure) -> Tally:
     return Tally(Counter({"tasks_failed": 1}), failures=[failure])
 
 
-def _region(job: Job, stage: Stage, task: Task) -> Region | None:
+def _region(workload: Workload, stage: Stage, task: Task) -> Region | None:
     """What to give the builder as `region=` to run the task alone, where the task is about a block of the target."""
-    operation, main = job.operation, job.operation.main
+    operation, main = workload.operation, workload.operation.main
     boxes = [box for view, box in task.writes if view is main]
     if operation.function and not stage.is_light:
         boxes.append(task.box)
@@ -219,7 +221,7 @@ def _side_by_side(label: str, phases: list[Phase]) -> Phase:
         work=work,
         place=place,
         needed=lambda state: any(phase.needed(state) for phase in phases),
-        crowd=min(phase.crowd for phase in phases),
+        tasks_per_core=min(phase.tasks_per_core for phase in phases),
     )
 
 
@@ -231,9 +233,9 @@ def scattered(index: int, count: int) -> int:
     return index * step % count
 
 
-def title(job: Job, stage: Stage) -> str:
-    label = job.operation.label
-    return label if len(job.stages) == 1 else f"{label} {stage.name}"
+def title(workload: Workload, stage: Stage) -> str:
+    label = workload.operation.label
+    return label if len(workload.stages) == 1 else f"{label} {stage.name}"
 
 
 def task_error(count: int, failures: list[tuple[str, str]]) -> TaskError:

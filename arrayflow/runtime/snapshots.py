@@ -17,15 +17,15 @@ from arrayflow.geometry import Box, Frame, Grid, IndexMap
 from arrayflow.identity.encoding import Named
 from arrayflow.identity.packages import package_of
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.workload import Workload
 
 _PLAIN = Box | Frame | Grid | IndexMap | Spec
 
 
-def snapshot(jobs: list[Job], *, deferred: bool = False) -> list[Job]:
-    """New jobs, in the same order. Their views name no producers, since the order is settled."""
-    operations = [job.operation for job in jobs]
+def snapshot(workloads: list[Workload], *, deferred: bool = False) -> list[Workload]:
+    """New workloads, in the same order. Their views name no producers, since the order is settled."""
+    operations = [workload.operation for workload in workloads]
     if any(operation.functions for operation in operations):
         in_place = {function for each in operations if each.in_place for function in each.functions}
         operations = _Copier(lambda each: each.snapshot(deferred=deferred, in_place=each in in_place), {}).copy(
@@ -34,7 +34,10 @@ def snapshot(jobs: list[Job], *, deferred: bool = False) -> list[Job]:
     for operation in operations:
         # Workers get these ready-made. Pickle changes how a dtype spells its byte order, and that is hashed.
         _ = operation.fingerprint, operation.portable
-    return [dataclasses.replace(job, operation=operation) for operation, job in zip(operations, jobs, strict=True)]
+    return [
+        dataclasses.replace(workload, operation=operation)
+        for operation, workload in zip(operations, workloads, strict=True)
+    ]
 
 
 def with_volumes(operations: list[Operation], volumes: Mapping[str, Volume]) -> list[Operation]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import erase, is_file
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.volume import Volume
 from arrayflow.errors import ConfigError
 from arrayflow.formats.documents import read_document
@@ -38,7 +38,7 @@ class TableVolume(Volume):
     def key(number: int) -> str:
         return f"part-{number:06}.parquet"
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         raise ConfigError(f"{self.url} is a table, not an array; read it with pyarrow or pandas")
 
     def keys(self, ranges: Ranges) -> Iterable[str]:

@@ -18,7 +18,7 @@ MOST_PROBLEMS = 10_000
 
 @dataclass(slots=True)
 class Tally:
-    """`claims` and `stale` are by the job's number in its plan."""
+    """`claims` and `stale` are by the workload's number in its plan."""
 
     counts: Counter[Hashable] = field(default_factory=Counter)
     claims: dict[int, Claim] = field(default_factory=dict)
@@ -32,8 +32,8 @@ class Tally:
         self.counts.update(other.counts)
         self.done.update(other.done)
         self.claims.update(other.claims)
-        for job, box in other.stale.items():
-            self.stale[job] = box.hull(self.stale.get(job, box))
+        for workload, box in other.stale.items():
+            self.stale[workload] = box.hull(self.stale.get(workload, box))
         self.failures += other.failures[: MOST_FAILURES - len(self.failures)]
         self.problems += other.problems[: MOST_PROBLEMS - len(self.problems)]
         self.started = min(self.started, other.started)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from arrayflow.array.commit import edit_document
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import View
 from arrayflow.errors import ArrayflowError
 from arrayflow.formats.documents import read_document
@@ -62,4 +62,4 @@ def _is_affected(view: View) -> bool:
             cell[axis] *= 2
     # A jump in longitude may lie between two blocks.
     blocks = (box.grow((int(bool(view.meaning.period)),) * box.ndim) for box in Grid.over(view.box, tuple(cell)))
-    return any(view.meaning.matters_to(view.read(box.intersect(view.box), Trace())) for box in blocks)
+    return any(view.meaning.matters_to(view.read(box.intersect(view.box), IOContext())) for box in blocks)

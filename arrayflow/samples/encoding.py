@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from arrayflow.array.casting import cast
 from arrayflow.array.creating import blank_spec
 from arrayflow.array.gathering import indexed
+from arrayflow.array.io_context import IOContext, users_read
 from arrayflow.array.specs import derive_spec
 from arrayflow.array.stored import StoredVolume
-from arrayflow.array.trace import Trace, users_read
 from arrayflow.array.view import View
 from arrayflow.errors import ArrayflowError, ConfigError
 from arrayflow.formats.documents import dump_document
@@ -78,8 +78,8 @@ class Codec:
             return frames(lambda start, stop: data[start:stop], len(data), sample, dtype, key)
         if encoding == TILED:
             part = indexed(self._tiles(data.decode()), key)
-            with users_read() as trace:
-                return part.read(part.box, trace)[()]
+            with users_read() as ctx:
+                return part.read(part.box, ctx)[()]
         if encoding == PICTURE:
             values = media.known_picture(data, shape)
         elif encoding in _DECODERS:
@@ -155,7 +155,7 @@ class Codec:
         # From the top, so that the folders down to it are synced too.
         self.objects.put(f"tiles/{name}/zarr.json", dump_document(documents["zarr.json"]))
         tiles = View.of(StoredVolume(store, layout, writable=True, strict=True))
-        tiles.write(tiles.box, cast(values, tiles.dtype, store.url), Trace())
+        tiles.write(tiles.box, cast(values, tiles.dtype, store.url), IOContext())
         return Sample(TILED, values.shape, name.encode())
 
     def _tiles(self, name: str) -> View:

@@ -12,7 +12,7 @@ from typing import Any
 
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import commit, require_conditions
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.errors import ConfigError, ConflictError, CorruptDataError, ExistsError, NotFoundError, suggest
 from arrayflow.formats.documents import LIMIT, Document, read_document
 from arrayflow.formats.layout import parsing
@@ -129,7 +129,7 @@ class History:
     def move(self, branch: str, expected: Version, to: Commit) -> None:
         """The one conditional write. Raises ConflictError if the branch has moved."""
         data = json.dumps({"version": VERSION, "head": to.version}).encode()
-        commit(self.objects.store, _branch_key(branch), data, Trace(threads=1), pinned=Stamp(expected))
+        commit(self.objects.store, _branch_key(branch), data, IOContext(threads=1), pinned=Stamp(expected))
 
     def start_branch(self, branch: str, at: Commit) -> None:
         try:

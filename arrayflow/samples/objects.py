@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.cache import Cache, Kept
 from arrayflow.array.commit import commit
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.identity.encoding import digest
 from arrayflow.samples import chunks
 from arrayflow.stores import ABSENT, Store
@@ -24,13 +24,13 @@ _FIRST_BYTES = 2**12  # the first read of a chunk, which usually covers its whol
 class Objects:
     store: Store
     cache: Cache | None = None  # the user's cache, which holds whole chunks
-    trace: Trace | None = None  # of a task that writes
+    ctx: IOContext | None = None  # of a task that writes
     _tables: Cache = field(default_factory=lambda: Cache("64MiB"))  # headers, and pages of indexes
 
     def put(self, key: str, data: bytes) -> None:
-        stamp = commit(self.store, key, data, self.trace or Trace(threads=1), pinned=Stamp(ABSENT))
-        if self.trace:
-            self.trace.wrote(self.store.identity, {key: stamp})
+        stamp = commit(self.store, key, data, self.ctx or IOContext(threads=1), pinned=Stamp(ABSENT))
+        if self.ctx:
+            self.ctx.wrote(self.store.identity, {key: stamp})
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
         if self.cache is None:
@@ -50,7 +50,7 @@ class Objects:
         return _kept(self._tables, key, load)
 
     def _whole(self, key: str) -> NDArray[Any]:
-        spill = self.cache._spill if self.cache and self.store.read_lanes > 1 else None
+        spill = self.cache._spill if self.cache and self.store.read_concurrency > 1 else None
         if not (found := spill and spill.get(name := digest(self.store.identity, key))):
             found = "", self._fetch(key, slice(None))
             if spill:

@@ -21,7 +21,7 @@ from arrayflow.samples.history import Commit
 from arrayflow.samples.ordering import Ordering
 from arrayflow.samples.schema import DATA
 from arrayflow.samples.tracks import Rows, fetch
-from arrayflow.stores.lanes import cores
+from arrayflow.stores.concurrency import cores
 
 T = TypeVar("T")
 R = TypeVar("R")

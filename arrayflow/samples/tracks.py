@@ -14,7 +14,7 @@ from arrayflow.samples import chunks
 from arrayflow.samples.chunks import START, STOP, Sample
 from arrayflow.samples.index import COUNT, END, FIRST, ROW, SERIAL, WRITER, Index, chunk_key, joined
 from arrayflow.samples.objects import Objects
-from arrayflow.stores.lanes import each_result, for_each
+from arrayflow.stores.concurrency import each_result, for_each
 
 Rows = NDArray[np.int64]
 
@@ -23,12 +23,12 @@ _GAP_BYTES = 2**15  # A gap of up to this size between two samples is read and d
 
 def fetch(indexes: Sequence[Index], rows: Rows, objects: Objects) -> list[list[Sample | None]]:
     """For each index, the samples of the rows, which may come in any order."""
-    order, lanes = np.argsort(rows, kind="stable"), objects.store.read_lanes
+    order, concurrency = np.argsort(rows, kind="stable"), objects.store.read_concurrency
     found: list[list[Sample | None]] = [[None] * len(rows) for _ in indexes]
     wanted = []
     for samples, runs in zip(
         found,
-        each_result(lambda each: each.locate(rows[order], objects), indexes, min(lanes, len(indexes))),
+        each_result(lambda each: each.locate(rows[order], objects), indexes, min(concurrency, len(indexes))),
         strict=True,
     ):
         by_chunk = np.lexsort((runs[:, FIRST], runs[:, SERIAL], runs[:, WRITER]))
@@ -53,8 +53,8 @@ def fetch(indexes: Sequence[Index], rows: Rows, objects: Objects) -> list[list[S
         for entry, place in zip(entries, item[2].tolist(), strict=True):
             samples[place] = chunks.sample_of(entry, data[entry[START] - start : entry[STOP] - start], url)
 
-    reads = list(itertools.chain(*each_result(ranges, range(len(wanted)), min(lanes, len(wanted)))))
-    for_each(read, reads, min(lanes, len(reads)))
+    reads = list(itertools.chain(*each_result(ranges, range(len(wanted)), min(concurrency, len(wanted)))))
+    for_each(read, reads, min(concurrency, len(reads)))
     return found
 
 
@@ -113,4 +113,4 @@ class Track:
             return bool(is_full and run[COUNT] == len(header)), run
 
         for runs in index.between(0, END, self._objects):
-            yield from each_result(judge, runs.tolist(), self._objects.store.read_lanes)
+            yield from each_result(judge, runs.tolist(), self._objects.store.read_concurrency)

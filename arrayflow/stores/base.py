@@ -58,8 +58,8 @@ class Store(ABC):
     """Whether `versions` uses listings, so that many neighbouring keys take far fewer requests than a `head` of each.
     """
 
-    read_lanes: int = 1
-    write_lanes: int = 1
+    read_concurrency: int = 1
+    write_concurrency: int = 1
     """How many requests in flight at once are worth having, beyond one for each core."""
 
     @abstractmethod

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from arrayflow.errors import ConfigError, ConflictError, NoBucketError, StoreError, TransientError
 from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
+from arrayflow.stores.concurrency import for_each
 from arrayflow.stores.connection import Connection
-from arrayflow.stores.lanes import for_each
 from arrayflow.stores.remote import RemoteStore
 
 TAG, WRITE = "arrayflow-tag", "arrayflow-write"
@@ -109,7 +109,9 @@ class BucketStore(RemoteStore):
         self._remove(folder, None)
         bucket = self.child("")._move("")
         for page in self._pages(folder):
-            for_each(lambda name: bucket._remove(name, None), page.objects, min(self.write_lanes, len(page.objects)))
+            for_each(
+                lambda name: bucket._remove(name, None), page.objects, min(self.write_concurrency, len(page.objects))
+            )
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         """Look up versions by listing: all keys at once if the array is small, or else one row of chunks at a time."""
@@ -118,7 +120,7 @@ class BucketStore(RemoteStore):
         rest = sorted(key for key in keys if key not in found)
         rows = [list(row) for _, row in itertools.groupby(rest, lambda key: key.rstrip("0123456789"))]
         if rows := [row for row in rows if _WORTH_LISTING <= len(row) < len(keys)]:
-            for_each(lambda row: found.update(self._listed(row)), rows, min(self.read_lanes, len(rows)))
+            for_each(lambda row: found.update(self._listed(row)), rows, min(self.read_concurrency, len(rows)))
         return found | super().versions(key for key in rest if key not in found)
 
     def _version(self, key: str) -> Version:

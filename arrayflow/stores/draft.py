@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from arrayflow.errors import StoreError
 from arrayflow.stores import disk
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 
 _PACE_BYTES = 2**26
 
@@ -41,11 +41,11 @@ class Draft:
         # after the last of them has finished.
         self._sync(disk.sync, path)
 
-    def sync(self, lanes: int) -> None:
+    def sync(self, concurrency: int) -> None:
         if self._failure:  # The system reports lost data only once, so a second sync would wrongly succeed.
             raise self._failure
-        for_each(lambda path: self._sync(disk.sync, path), self._files, lanes)
-        for_each(lambda path: self._sync(disk.sync_folder, path), self._folders, lanes)
+        for_each(lambda path: self._sync(disk.sync, path), self._files, concurrency)
+        for_each(lambda path: self._sync(disk.sync_folder, path), self._folders, concurrency)
 
     def _sync(self, sync: Callable[[str], None], path: str) -> None:
         try:

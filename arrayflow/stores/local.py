@@ -34,7 +34,7 @@ class LocalStore(Store):
     def __init__(self, root: str, durable: bool = True, draft: Draft | None = None) -> None:
         self.url = root
         self.durable, self._draft = durable, draft  # With a draft it is not durable, since the draft does the syncing.
-        self.write_lanes = 8 if durable or draft else 1  # Threads overlap the waits for the disk.
+        self.write_concurrency = 8 if durable or draft else 1  # Threads overlap the waits for the disk.
         self._unsynced: set[str] | None = None
         mounts.refresh()
 
@@ -237,7 +237,7 @@ class LocalStore(Store):
             yield self
             return
         yield LocalStore(self.url, False, draft := Draft(self.url))
-        draft.sync(self.write_lanes)
+        draft.sync(self.write_concurrency)
 
     def _check_system(self) -> None:
         if not system.WRITES_FILES:

@@ -31,7 +31,7 @@ class ObjectFile:
 
     def buffered(self) -> io.BufferedReader:
         """The file from its start, for a parser that makes many small reads."""
-        return io.BufferedReader(_Cursor(self), 2**16 if self.store.read_lanes > 1 else 2**12)
+        return io.BufferedReader(_Cursor(self), 2**16 if self.store.read_concurrency > 1 else 2**12)
 
 
 class _Cursor(io.RawIOBase):

@@ -10,13 +10,13 @@ from typing import Self
 from arrayflow.errors import ConfigError, StoreError
 from arrayflow.stores import retry
 from arrayflow.stores.base import NOTHING, Entry, Store, Version
+from arrayflow.stores.concurrency import for_each
 from arrayflow.stores.connection import IN_FLIGHT, Connection
-from arrayflow.stores.lanes import for_each
 from arrayflow.stores.ranges import UNSATISFIABLE, is_empty
 
 
 class RemoteStore(Store):
-    read_lanes = write_lanes = IN_FLIGHT
+    read_concurrency = write_concurrency = IN_FLIGHT
 
     def __init__(self, connection: Connection, root: str, path: str) -> None:
         """`root` is the URL of the bucket or host, and `path` the folder under it."""
@@ -35,7 +35,9 @@ class RemoteStore(Store):
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         found = dict.fromkeys(keys, NOTHING.version)
-        for_each(lambda key: found.update({key: self._version(key)}), list(found), min(self.read_lanes, len(found)))
+        for_each(
+            lambda key: found.update({key: self._version(key)}), list(found), min(self.read_concurrency, len(found))
+        )
         return found
 
     def child(self, path: str, *, durable: bool | None = None) -> Self:

@@ -11,7 +11,7 @@ import distributed
 import numpy as np
 
 import arrayflow as af
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from benchmarks import measuring
 from benchmarks.scaling import heading, row
 from tests.servers import BUCKET, OFFLINE, Gcs, Server
@@ -35,7 +35,7 @@ def measure(folder: str) -> bool:
         rates: dict[int, list[float]] = {}
         for lanes in (1, 4, 16, 32):
             part, target = slice(lanes * ROUNDS * CHUNK), created(f"lanes-{lanes}")
-            with mock.patch.object(Trace, "lanes", lambda *_, lanes=lanes: lanes):
+            with mock.patch.object(IOContext, "concurrency", lambda *_, lanes=lanes: lanes):
                 times = [time.perf_counter()]
                 source[part].read()
                 times.append(time.perf_counter())

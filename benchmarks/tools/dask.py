@@ -14,7 +14,7 @@ import distributed
 import numpy as np
 import scipy.ndimage
 
-from arrayflow.stores.lanes import cores
+from arrayflow.stores.concurrency import cores
 from benchmarks.case import FLAT, LEVELS, MONTHS, PERCENTILES, SERIES, SIGMA, Case, Work, cleaned, edges, normalised
 from benchmarks.tools.zarr import created, use_zarrs
 

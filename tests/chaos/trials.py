@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import arrayflow as af
-from arrayflow.runtime import running
+from arrayflow.runtime import run_schedule
 from arrayflow.runtime.schedule import Phase, title
 from tests.chaos import pipelines, victim
 
@@ -127,28 +127,28 @@ class Crashing(distributed.WorkerPlugin):
         self.place, self.is_late = place, is_late
 
     def setup(self, worker):
-        run_tasks = self.run_tasks = running.run_tasks
+        run_tasks = self.run_tasks = run_schedule.run_tasks
 
         def crashing(assignments, *arguments):
-            job, stage, task, _ = assignments[0]
-            if (title(job, stage), task.box) != self.place:
+            workload, stage, task, _ = assignments[0]
+            if (title(workload, stage), task.box) != self.place:
                 return run_tasks(assignments, *arguments)
             if self.is_late:
                 run_tasks(assignments, *arguments)
             return ctypes.string_at(0)
 
-        running.run_tasks = crashing
+        run_schedule.run_tasks = crashing
 
     def teardown(self, worker):
-        running.run_tasks = self.run_tasks
+        run_schedule.run_tasks = self.run_tasks
 
 
 def with_a_crashing_block(pipeline, server, rng, counts, client):
     """The first run must name that block alone, and do the rest of its stage. The second has no crash."""
     client.wait_for_workers(2, timeout=120)
     plan = pipeline.plan()
-    job, stage = rng.choice([(job, stage) for job in plan._jobs for stage in job.stages])
-    place = title(job, stage), stage.task(rng.randrange(stage.count)).box
+    workload, stage = rng.choice([(each, stage) for each in plan._workloads for stage in each.stages])
+    place = title(workload, stage), stage.task(rng.randrange(stage.count)).box
     client.register_plugin(Crashing(place, rng.random() < 0.5))
     with mock.patch.object(client.cluster.scheduler, "allowed_failures", 1), pytest.raises(af.TaskError):
         plan.run("dask", client=client)

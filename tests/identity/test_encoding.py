@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from arrayflow.array.coding import Coding
-from arrayflow.array.reduction import Reduction
+from arrayflow.array.downsampling import Downsampler
 from arrayflow.geometry import Box, Frame, Grid
 from arrayflow.geometry.selection import Line
 from arrayflow.identity.arrays import array_checksum
@@ -27,7 +27,7 @@ DIGESTS = [
     (Grid(BOX, (2, 3), (0, 0)), "88453191b52aa63a5387c6db1db76b55"),
     (Frame(("y", None), (0.5, 1.0), ("nm", None), (0.0, 3.0)), "8df3493370c2aa41efcb83de125fbf40"),
     (Line(1, range(3)), "8a6159b588ac31b6dd3472ee251130a4"),
-    (Reduction("mean", float("nan"), False), "7b72a5b4172a341705b05eef36142b53"),
+    (Downsampler("mean", float("nan"), False), "7b72a5b4172a341705b05eef36142b53"),
     (
         Coding(np.dtype("i2"), np.dtype("u2"), (np.int16(-1),), np.float32(0.1), 273.0),
         "e57b325e4e8bd8652be233813c05c7ea",

@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 import arrayflow as af
-from arrayflow.stores import lanes
+from arrayflow.stores import concurrency
 from arrayflow.stores.local import LocalStore
 from tests.support import counting
 
@@ -55,7 +55,7 @@ def moments(build):
     with ExitStack() as stack:
         for name, call in calls.items():
             stack.enter_context(mock.patch.object(os, name, watched(call)))
-        stack.enter_context(mock.patch.object(lanes._pool, "submit", side_effect=RuntimeError))  # One lane does it all.
+        stack.enter_context(mock.patch.object(concurrency._pool, "submit", side_effect=RuntimeError))  # No helpers.
         plan.run(workers=1)
     shutil.rmtree("out")
     return kept

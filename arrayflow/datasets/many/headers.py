@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from arrayflow import system
 from arrayflow.array.commit import commit
 from arrayflow.array.files import explained
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.datasets.dataset import MOST_HELD, counts_time
 from arrayflow.datasets.links import BOUNDS, named_by
 from arrayflow.errors import ArrayflowError, NotFoundError
@@ -26,7 +26,7 @@ from arrayflow.formats.files.reader import Entry
 from arrayflow.identity.arrays import array_checksum
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import Store, Version, open_store
-from arrayflow.stores.lanes import each_result, for_each
+from arrayflow.stores.concurrency import each_result, for_each
 from arrayflow.stores.reading import ObjectFile
 
 VERSION = 1
@@ -61,7 +61,7 @@ class Headers:
             raise NotFoundError(f"{self.folder.locate(name)} does not exist; check the path")
         new = [name for name in names if name not in self._known or self._known[name].version != versions[name]]
         self._is_changed |= bool(new)
-        for_each(lambda name: self._known.update({name: self._read(name)}), new, self.folder.read_lanes)
+        for_each(lambda name: self._known.update({name: self._read(name)}), new, self.folder.read_concurrency)
         return [self._known[name] for name in names]
 
     def checksums(self, headers: Sequence[Header], variable: str) -> list[str]:
@@ -74,13 +74,13 @@ class Headers:
                 header.checksums[variable], self._is_changed = self._checksum(header, variable), True
             return header.checksums[variable]
 
-        return list(each_result(checksum, headers, self.folder.read_lanes))
+        return list(each_result(checksum, headers, self.folder.read_concurrency))
 
     def save(self) -> None:
         if self._is_changed:
             with suppress(ArrayflowError, TypeError):
                 text = json.dumps(_dumped(self._known.values()), separators=(",", ":"))
-                commit(self._cache, self._key, text.encode(), Trace(threads=1))
+                commit(self._cache, self._key, text.encode(), IOContext(threads=1))
 
     def _read(self, name: str) -> Header:
         store = self.folder.child(name)

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from arrayflow.array.files import explained, reread_values, values_checksum
 from arrayflow.array.interpreting import about_values
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.specs import derive_spec
-from arrayflow.array.trace import Trace
 from arrayflow.array.volume import Volume
 from arrayflow.datasets.many.recoding import decode
 from arrayflow.errors import ConflictError
@@ -25,7 +25,7 @@ from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Index, Ranges
 from arrayflow.identity.encoding import digest
 from arrayflow.stores import ABSENT, Store, Version
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 from arrayflow.stores.reading import ObjectFile
 
 
@@ -79,11 +79,11 @@ class FilesVolume(Volume):
 
     @property
     def read_overhead(self) -> int:
-        return 3 * self.spec.chunk_bytes + (REQUEST_BYTES if self.store.read_lanes > 1 else 0)
+        return 3 * self.spec.chunk_bytes + (REQUEST_BYTES if self.store.read_concurrency > 1 else 0)
 
-    def load(self, ranges: Ranges, out: NDArray[Any], trace: Trace) -> None:
+    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         def read(cell: tuple[tuple[int, slice], ...]) -> None:
-            trace.check()
+            ctx.check()
             start = tuple(first for first, _ in cell)
             places: tuple[Any, ...] = tuple(place for _, place in cell)
             own, part = (
@@ -91,16 +91,20 @@ class FilesVolume(Volume):
                 out[(*places, ...)],
             )
             if piece := self._pieces.get(start):
-                version = self._read(piece, start, own, part, trace)
+                version = self._read(piece, start, own, part, ctx)
             else:
                 part[...], version = self.spec.fill_value, ABSENT
-            checksums = {_key(start): values_checksum(own, part, "C")} if trace.takes_checksums else {}
-            trace.saw(self.identity, {_key(start): self._version(start, version)}, checksums)
+            checksums = {_key(start): values_checksum(own, part, "C")} if ctx.takes_checksums else {}
+            ctx.saw(self.identity, {_key(start): self._version(start, version)}, checksums)
 
         cells = list(self._cells(ranges))
         held = self.read_overhead + self.cast_bytes * out.size // max(len(cells), 1)
         # On a disk, more threads than the engine's own would only wait for HDF5's lock.
-        for_each(read, cells, trace.lanes(self.store.read_lanes, len(cells), held) if self.store.read_lanes > 1 else 1)
+        for_each(
+            read,
+            cells,
+            ctx.concurrency(self.store.read_concurrency, len(cells), held) if self.store.read_concurrency > 1 else 1,
+        )
 
     def keys(self, ranges: Ranges) -> Iterable[str]:
         return [_key(tuple(first for first, _ in cell)) for cell in self._cells(ranges)]
@@ -115,8 +119,8 @@ class FilesVolume(Volume):
             for key, start in starts.items()
         }
 
-    def reread(self, key: str, noted: str, trace: Trace) -> bool:
-        return reread_values(self, noted, trace)
+    def reread(self, key: str, noted: str, ctx: IOContext) -> bool:
+        return reread_values(self, noted, ctx)
 
     def lies_in(self, folder: Store) -> bool:
         inside = f"{folder.url.rstrip('/')}/"
@@ -124,7 +128,7 @@ class FilesVolume(Volume):
             return False
         return any(f"{self._folder.locate(piece.name)}/".startswith(inside) for piece in self._pieces.values())
 
-    def _read(self, piece: Piece, start: Index, ranges: Ranges, out: NDArray[Any], trace: Trace) -> Version:
+    def _read(self, piece: Piece, start: Index, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> Version:
         """A file has the same values all along a dimension that its variable lacks."""
         store, entry, dims = self._folder.child(piece.name), piece.entry, self.spec.frame.dims
         local = [range(r.start - first, r.stop - first, r.step) for r, first in zip(ranges, start, strict=True)]
@@ -136,7 +140,7 @@ class FilesVolume(Volume):
             reader = netcdf.reader_of(entry)
             is_direct = not lacking and reader.spec.dtype == out.dtype and not self._decodes
             stored = out if is_direct else np.empty(out.shape[lacking:], reader.spec.dtype)
-            trace.count("bytes_read", reader.read(file, tuple(local[lacking:]), stored, 1))
+            ctx.count("bytes_read", reader.read(file, tuple(local[lacking:]), stored, 1))
         if not is_direct:
             out[...] = decode(stored, entry, out.dtype) if self._decodes else stored
         return file.version

@@ -82,7 +82,7 @@ class Hdf5Reader:
     spec: Spec
     path: str
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
         return read_dataset(file, self.path, ranges, out)
 
 

@@ -82,7 +82,7 @@ class NetcdfReader:
     path: str
     is_plain: bool
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
         if self.is_plain:
             return read_dataset(file, self.path, ranges, out)
         with _opened(file) as root:

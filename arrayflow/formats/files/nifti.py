@@ -60,8 +60,8 @@ class ScaledReader:
     slope: float
     intercept: float
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
-        size = self.stored.read(file, ranges, out, lanes)
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
+        size = self.stored.read(file, ranges, out, concurrency)
         out *= self.slope
         out += self.intercept
         return size
@@ -83,7 +83,7 @@ class GzipReader:
         chunks = (*shape[:2], *(min(n, _SLAB_BYTES // max(plane, 1)) for n in shape[2:3]), *[1] * (len(shape) - 3))
         return cls(replace(raw.spec, chunks=tuple(max(n, 1) for n in chunks)), raw)
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
         shape, dtype = self.spec.shape, self.raw.dtype
         plane, index = math.prod(shape[:2]) * dtype.itemsize, tuple(slice(r.start, r.stop, r.step) for r in ranges[:2])
         with io.BufferedReader(file.buffered(), 2**20) as source, gzip.GzipFile(fileobj=source) as stream:

@@ -31,7 +31,7 @@ def open_jpeg(file: ObjectFile) -> FileReader:
 class PictureReader:
     spec: Spec
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
         spec, data = self.spec, file.read_at(0, file.size)
         if spec.dtype == np.uint16 and len(spec.shape) == 3:  # Pillow would cut these down to 8 bits.
             pixels = require("imagecodecs", "files", "Reading PNG").png_decode(data)[..., : spec.shape[2]]

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
+from arrayflow.stores.concurrency import for_each
 from arrayflow.stores.file_versions import file_version
-from arrayflow.stores.lanes import for_each
 from arrayflow.stores.local import LocalStore
 from arrayflow.stores.reading import ObjectFile
 
@@ -29,8 +29,8 @@ class FileReader(Protocol):
     @property
     def spec(self) -> Spec: ...
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
-        """Fill `out` with up to `lanes` requests in flight, and say how many bytes that read."""
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
+        """Fill `out` with up to `concurrency` requests in flight, and say how many bytes that read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +68,8 @@ class Described:
     notes: Sequence[str] = ()
     """What is left out, for a warning. Each continues a sentence that starts with the file's name."""
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
-        return self.values.read(file, ranges, out, lanes)
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
+        return self.values.read(file, ranges, out, concurrency)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,7 @@ class RawReader:
         chunks = tuple(min(n, 4096 // dtype.itemsize) if axis == row else 1 for axis, n in enumerate(shape))
         return cls(Spec.plain(format, shape, dtype, chunks, frame), dtype, offset, order)
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
         shape, sizes = self.spec.shape, list[int]()
         if self.order == "F":
             shape, ranges, out = shape[::-1], ranges[::-1], out.T
@@ -111,7 +111,7 @@ class RawReader:
             sizes.append(len(data))
 
         first = self.offset + sum(r.start * stride for r, stride in zip(ranges, strides, strict=True))
-        for_each(fetch, _parts(first, out, steps), lanes)
+        for_each(fetch, _parts(first, out, steps), concurrency)
         return sum(sizes)
 
 

@@ -22,7 +22,7 @@ from arrayflow.geometry import Frame, Index, Ranges
 from arrayflow.geometry.axes import is_whole
 from arrayflow.geometry.grid import split_range
 from arrayflow.stores import Store
-from arrayflow.stores.lanes import for_each
+from arrayflow.stores.concurrency import for_each
 from arrayflow.stores.reading import ObjectFile
 
 COMPANION = ".companion.ome"
@@ -62,7 +62,7 @@ class LinkedReader:
     spec: Spec
     planes: Planes
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
         raise UnsupportedError("its image lies in several files, so it cannot be one slice; open it by its own path")
 
 
@@ -235,7 +235,7 @@ class SegmentReader:
         self._page_shape, self._in_page = first.shaped, in_page
         self._decode, self._tables, self._nodata = first.decode, first.jpegtables, first.nodata
 
-    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], lanes: int) -> int:
+    def read(self, file: ObjectFile, ranges: Ranges, out: NDArray[Any], concurrency: int) -> int:
         sizes = []
 
         def read_segment(piece: tuple[Any, ...]) -> None:
@@ -250,7 +250,7 @@ class SegmentReader:
             )
             sizes.append(length)
 
-        for_each(read_segment, itertools.product(*map(split_range, ranges, self.spec.chunks)), lanes)
+        for_each(read_segment, itertools.product(*map(split_range, ranges, self.spec.chunks)), concurrency)
         return sum(sizes)
 
     def _segment(self, data: bytes, number: int) -> NDArray[Any]:

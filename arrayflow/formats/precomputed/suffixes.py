@@ -25,9 +25,9 @@ class SuffixedStore(Store):
         self._store, self._limit = store, limit
         self.url, self.durable, self.conditional, self.lists = store.url, store.durable, store.conditional, store.lists
         self.deletes_conditionally, self.versions_repeat = store.deletes_conditionally, store.versions_repeat
-        self.read_lanes, self.write_lanes = store.read_lanes, store.write_lanes
+        self.read_concurrency, self.write_concurrency = store.read_concurrency, store.write_concurrency
         # On a disk, .gz hides a plain file, as it does for CloudVolume. Elsewhere each look is a request.
-        self._suffixes = (".gz", "", *list(_CODECS)[1:]) if store.read_lanes == 1 else ("", ".gz")
+        self._suffixes = (".gz", "", *list(_CODECS)[1:]) if store.read_concurrency == 1 else ("", ".gz")
 
     def get(self, key: str, span: slice | None = None) -> Entry:
         for suffix in self._suffixes:
@@ -37,7 +37,7 @@ class SuffixedStore(Store):
         return NOTHING
 
     def get_each(self, keys: Sequence[str], usual: int) -> Iterator[tuple[Version, Buffer]]:
-        if self.read_lanes > 1 or any(self._store.versions(f"{key}.gz" for key in keys).values()):
+        if self.read_concurrency > 1 or any(self._store.versions(f"{key}.gz" for key in keys).values()):
             return super().get_each(keys, usual)
         found = zip(keys, self._store.get_each(keys, usual), strict=True)
         return (plain if plain[0] else self._whole(key) for key, plain in found)

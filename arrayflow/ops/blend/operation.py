@@ -113,7 +113,7 @@ class Blend(Write):
         names = {block: self._name(blocks, box, block) for block in shares}
 
         def run(io: TaskIO) -> None:
-            io.trace.files()
+            io.ctx.files()
             wanted = [patch for patch in patches if self._is_kept(blocks, patch, io)]
             results = dict(zip(wanted, self._results(wanted, io), strict=True))
             for block, own in shares.items():
@@ -128,8 +128,8 @@ class Blend(Write):
 
     def _blending(self, blocks: Grid, box: Box) -> Task:
         def run(io: TaskIO) -> None:
-            io.trace.files()
-            keep = self.mask.keep(box, io.trace) if self.mask else np.ones((), bool)
+            io.ctx.files()
+            keep = self.mask.keep(box, io.ctx) if self.mask else np.ones((), bool)
             if keep is None:
                 return io.write(self.main, box, self.main.volume.spec.all_fill(box.shape))
             total = self._total(blocks, box, io)
@@ -162,8 +162,7 @@ class Blend(Write):
 
     def _is_kept(self, blocks: Grid, patch: Box, io: TaskIO) -> bool:
         return (
-            self.mask is None
-            or self.mask.keep(self.blocking.over(patch).intersect(blocks.bounds), io.trace) is not None
+            self.mask is None or self.mask.keep(self.blocking.over(patch).intersect(blocks.bounds), io.ctx) is not None
         )
 
     def _results(self, patches: list[Box], io: TaskIO) -> Iterator[NDArray[Any]]:
@@ -172,7 +171,7 @@ class Blend(Write):
             return
         hull, size = functools.reduce(Box.hull, patches), self.batch or 1
         sources = zip(self.inputs, self.blocking.constants, strict=True)
-        blocks = [read_padded(view, hull, self.blocking.modes, constant, io.trace) for view, constant in sources]
+        blocks = [read_padded(view, hull, self.blocking.modes, constant, io.ctx) for view, constant in sources]
         result = self.blocking.over(patches[0]).shape
         shape = tuple(n for n, axis in zip(result, self.blocking.axes, strict=True) if axis not in self.blocking.per)
         for start in range(0, len(patches), size):
@@ -182,7 +181,7 @@ class Blend(Write):
                 np.stack([block[box.within(hull)].squeeze(self.blocking.per) for box in boxes]) for block in blocks
             ]
             given = batches if self.batch else [each[0] for each in batches]
-            values = unmasked(self.mapping.call.invoke(given, boxes if self.batch else boxes[0], io.trace))
+            values = unmasked(self.mapping.call.invoke(given, boxes if self.batch else boxes[0], io.ctx))
             expected = (size, *shape) if self.batch else shape
             if values.shape != expected or values.dtype.kind not in "biuf":
                 raise ConfigError(

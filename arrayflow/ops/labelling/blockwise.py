@@ -128,7 +128,7 @@ class BlockwiseLabelling(Operation):
             painted = paint(wholes[part], wanted.shift(-start for start in part.start), io)
             if not (self.mask and fill):
                 return painted
-            keep = self.mask.keep(wanted, io.trace)
+            keep = self.mask.keep(wanted, io.ctx)
             return masked(painted, np.zeros((), bool) if keep is None else keep, fill)
 
         def run(io: TaskIO) -> None:

@@ -76,14 +76,14 @@ class Segment(GlobalIds):
     def _foreground(self, box: Box, io: TaskIO) -> NDArray[Any]:
         """A boolean for each element of the box, or with `multilabel` its label, which is 0 for background."""
         source = self.sources[0]
-        keep = self.mask.keep(box, io.trace) if self.mask else None
+        keep = self.mask.keep(box, io.ctx) if self.mask else None
         nothing = np.broadcast_to(np.zeros((), source.dtype if self.multilabel else bool), box.shape)
         if self.mask and keep is None:
             return nothing
         fill = source.fill_value
-        if not (fill != 0 if self.threshold is None else fill >= self.threshold) and source.is_absent(box, io.trace):
+        if not (fill != 0 if self.threshold is None else fill >= self.threshold) and source.is_absent(box, io.ctx):
             return nothing
-        data = source.read(box, io.trace)
+        data = source.read(box, io.ctx)
         if self.multilabel and self.threshold is None and keep is None and not source.meaning:
             return data
         inside = data != 0 if self.threshold is None else data >= self.threshold

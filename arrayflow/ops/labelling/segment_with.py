@@ -92,9 +92,9 @@ class SegmentWith(UserFunctionOp, GlobalIds):
 
         around = self._around(part)
         labels = np.zeros(around.shape, np.uint64)
-        keep = self.mask.keep(around, io.trace) if self.mask else np.broadcast_to(True, around.shape)
+        keep = self.mask.keep(around, io.ctx) if self.mask else np.broadcast_to(True, around.shape)
         if keep is not None and keep[part.within(around)].any():
-            block = masked(self.inputs[0].read(self._under(around), io.trace), np.expand_dims(keep, self.dropped), 0)
+            block = masked(self.inputs[0].read(self._under(around), io.ctx), np.expand_dims(keep, self.dropped), 0)
             per = tuple(axis for axis, free in enumerate(self.joined) if not free)
             count = 0
             for box in each_index(around, per):
@@ -109,7 +109,7 @@ class SegmentWith(UserFunctionOp, GlobalIds):
 
     def _called(self, values: Column, under: Box, box: Box, io: TaskIO) -> Column:
         shape = tuple(n for n, free in zip(box.shape, self.joined, strict=True) if free)
-        result = self.call.invoke([values], under, io.trace)
+        result = self.call.invoke([values], under, io.ctx)
         if isinstance(result, tuple):
             raise ConfigError("the function returned a tuple; return the labels alone, as in model.eval(block)[0]")
         labels = unmasked(result)

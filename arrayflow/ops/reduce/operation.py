@@ -94,7 +94,7 @@ class Reduce(Tiled):
 
         def run(io: TaskIO) -> None:
             box = _joined(Box.of((len(everything),) * self._lead), kept)
-            is_masked = self.mask is not None and self.mask.keep(box, io.trace) is None
+            is_masked = self.mask is not None and self.mask.keep(box, io.ctx) is None
             states = {} if is_masked else self._accumulate(slab, kept, everything, io)
             for bundle in bundles:
                 self._save(0, node, bundle, kept, states, io)
@@ -130,7 +130,7 @@ class Reduce(Tiled):
         totals, states, source = _totals(), States(), self._source
         for tile in self._tiles(slab, kept.size, groups):
             box = _joined(tile, kept)
-            data = source.read_in_any_order(box, io.trace)
+            data = source.read_in_any_order(box, io.ctx)
             if source.meaning:
                 data = source.meaning.replaced(data, np.nan if self.nodata is None else self.nodata)
             codes = self._codes(tile)
@@ -168,7 +168,7 @@ class Reduce(Tiled):
 
     def _write(self, box: Box, io: TaskIO, compute: Callable[[], States]) -> None:
         totals, spec, url = _totals(), self.main.volume.spec, self.main.volume.url
-        keep = self.mask.keep(box, io.trace) if self.mask else np.ones((), bool)
+        keep = self.mask.keep(box, io.ctx) if self.mask else np.ones((), bool)
         if keep is None:
             return io.write(self.main, box, spec.all_fill(box.shape))
         states, groups, width = compute(), self._groups(box), self._kept(box).size

@@ -105,9 +105,9 @@ class Crops(Measure):
             numbers = [number for _, number in group]
             for some in [numbers] if self._hull(batch, numbers).size <= most else [[number] for number in numbers]:
                 hull = self._hull(batch, some)
-                labels, *image = (view.read(hull, io.trace) for view in self.inputs)
+                labels, *image = (view.read(hull, io.ctx) for view in self.inputs)
                 if self.mask:
-                    keep = self.mask.keep(hull, io.trace)
+                    keep = self.mask.keep(hull, io.ctx)
                     labels = masked(labels, np.zeros((), bool) if keep is None else keep, 0)
                 for number in some:
                     (label, box), place = batch[number], batch[number][1].within(hull)

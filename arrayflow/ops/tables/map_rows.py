@@ -55,7 +55,7 @@ class MapRows(UserFunctionOp):
                 columns=list(self.inherited), order=np.arange(start, stop), buffer=self.budget // 2
             )
             for number, row in enumerate(rows, start):
-                result = self.call.invoke([row], Box((number,), (number + 1,)), io.trace, may_be_none=True)
+                result = self.call.invoke([row], Box((number,), (number + 1,)), io.ctx, may_be_none=True)
                 for each in [] if result is None else result if isinstance(result, list | Iterator) else [result]:
                     yield f"the result of row {number}", flattened(each)
 

@@ -89,13 +89,13 @@ class Measure(Operation):
     def _rows(self, box: Box, io: TaskIO) -> Iterator[Rows]:
         from arrayflow.kernels import lookup, objects
 
-        source, keep = self.inputs[0], self.mask.keep(box, io.trace) if self.mask else np.ones((), bool)
-        if keep is None or (not source.fill_value and source.is_absent(box, io.trace)):
+        source, keep = self.inputs[0], self.mask.keep(box, io.ctx) if self.mask else np.ones((), bool)
+        if keep is None or (not source.fill_value and source.is_absent(box, io.ctx)):
             return
-        labels, values, has_gaps = source.read(box, io.trace), None, self.columns.has_gaps
+        labels, values, has_gaps = source.read(box, io.ctx), None, self.columns.has_gaps
         labels = masked(labels, keep & source.present(labels) if source.meaning else keep, 0)
         for view in self._measured[1:] if labels.any() else ():
-            values = view.read(box, io.trace)
+            values = view.read(box, io.ctx)
             present = view.present(values)
             if values.itemsize == 8 and values.dtype.kind != "f":
                 values = cast(

@@ -97,7 +97,7 @@ class SamplesTarget(TableTarget):
             Commit(None, "", 0, {n: Stored.empty(each) for n, each in self.schema.items()}, self.sizes), objects
         )
         for called, row in rows:
-            io.trace.check()
+            io.ctx.check()
             for column, value in row.items():
                 if column not in draft.fields and value is not None:
                     draft.add(column, new(column, value))
@@ -166,5 +166,5 @@ class SamplesTarget(TableTarget):
     def _objects(self, io: TaskIO) -> Objects:
         """Whose writes go into the receipt, which also vouches for the table's being there."""
         marker = self.store.get(MARKER)
-        io.trace.wrote(self.volume.identity, {MARKER: Stamp(marker.version, checksum(marker.data))})
-        return Objects(self.store, trace=io.trace)
+        io.ctx.wrote(self.volume.identity, {MARKER: Stamp(marker.version, checksum(marker.data))})
+        return Objects(self.store, ctx=io.ctx)

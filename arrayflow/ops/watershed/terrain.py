@@ -77,7 +77,7 @@ class SteepestDescent(BlockwiseLabelling):
         if (keep := self._keep(part, io)) is None:
             return None
         heights = np.full(box.shape, np.nan, self._floats)
-        self._put(self.inputs[0].read(around, io.trace), keep, heights[around.within(box)], around)
+        self._put(self.inputs[0].read(around, io.ctx), keep, heights[around.within(box)], around)
         return heights
 
     def _edges(self, part: Box, io: TaskIO) -> tuple[Column | None, Column]:
@@ -90,7 +90,7 @@ class SteepestDescent(BlockwiseLabelling):
         weights = np.full((sum(self.joined), *box.shape), np.nan, self._floats)
         if (keep := self._keep(part, io)) is None:
             return None, weights
-        values = np.moveaxis(self.inputs[0].read(self._under(around), io.trace), self.dropped[0], 0)
+        values = np.moveaxis(self.inputs[0].read(self._under(around), io.ctx), self.dropped[0], 0)
         heights = np.full(box.shape, np.nan, self._floats)
         for channel, axis in enumerate(axis for axis, free in enumerate(self.joined) if free):
             later = around.with_axis(axis, around.start[axis] + 1, around.stop[axis])
@@ -106,7 +106,7 @@ class SteepestDescent(BlockwiseLabelling):
 
     def _keep(self, part: Box, io: TaskIO) -> Column | None:
         around = self._around(part)
-        keep = self.mask.keep(around, io.trace) if self.mask else np.broadcast_to(True, around.shape)
+        keep = self.mask.keep(around, io.ctx) if self.mask else np.broadcast_to(True, around.shape)
         return keep if self.mask is None or (keep is not None and keep[part.within(around)].any()) else None
 
     def _put(self, values: Column, keep: Column, out: Column, box: Box) -> None:
@@ -133,7 +133,7 @@ class SteepestDescent(BlockwiseLabelling):
             return None
         box, around, view = part.grow(self.halo), self._around(part), self.inputs[1]
         seeds = np.zeros(box.shape, view.dtype)
-        view.read(around, io.trace, seeds[around.within(box)])
+        view.read(around, io.ctx, seeds[around.within(box)])
         seeds = view.meaning.replaced(seeds, 0) if view.meaning else seeds
         if seeds.min() < 0:
             raise ConfigError(f"the seeds in {view.volume.url} have the label {seeds.min()}; use labels above 0")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
 from arrayflow.array.halo import padded_reach, read_padded
-from arrayflow.array.trace import Trace
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import Part, View
 from arrayflow.datasets.foreign import ForeignVolume
 from arrayflow.datasets.labelled import UNNAMED, as_xarray_dataset, is_labelled
@@ -76,11 +76,11 @@ class Blocks:
             for name, view in self.views.items()
         ]
 
-    def read(self, window: Window, trace: Trace) -> Any:
+    def read(self, window: Window, ctx: IOContext) -> Any:
         def values(name: str, view: View) -> NDArray[Any]:
             modes = self._modes(name)
             constant = cast(np.asarray(self.cval), view.dtype, f"the halo of {name}") if "constant" in modes else None
-            return read_padded(view, self.padded(view.frame.dims, window), modes, constant, trace)
+            return read_padded(view, self.padded(view.frame.dims, window), modes, constant, ctx)
 
         return self._labelled({name: values(name, view) for name, view in self.views.items()})
 
@@ -97,7 +97,7 @@ class Blocks:
             box = self.padded(view.frame.dims, window)
             is_data = view.dtype.kind in "biufc" and (name not in self.coordinates or box.ndim > 1)
             values[name] = (
-                np.ones(box.shape, view.dtype) if is_data else read_padded(view, box, self._modes(name), 0, Trace())
+                np.ones(box.shape, view.dtype) if is_data else read_padded(view, box, self._modes(name), 0, IOContext())
             )
         block, more = self._labelled(values), dict(kwargs)
         try:

@@ -83,9 +83,9 @@ class LabelledMap(UserFunctionOp):
         }
 
         def run(io: TaskIO) -> None:
-            block = self.blocks.read(window, io.trace)
+            block = self.blocks.read(window, io.ctx)
             padded = self.blocks.padded(tuple(self.blocks.sizes), window)
-            result = self.blocks.checked(self.call.invoke([block.copy()], padded, io.trace), block)
+            result = self.blocks.checked(self.call.invoke([block.copy()], padded, io.ctx), block)
             for name, (target, part) in writes.items():
                 io.write(target.view, part, self._values(result, name, target, part))
 

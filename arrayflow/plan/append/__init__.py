@@ -23,7 +23,7 @@ from arrayflow.identity.encoding import digest
 from arrayflow.ops.append import Appending, Growing, as_committed
 from arrayflow.plan.append.placing import check_alike, check_same_steps, extended, new_extents, position
 from arrayflow.plan.arrays.copy import copy_operation
-from arrayflow.plan.datasets.writing import Writing, bundle_plan, check_apart
+from arrayflow.plan.datasets.builder import DatasetPlanBuilder, bundle_plan, check_apart
 from arrayflow.plan.request import Labelled, Options, Request
 from arrayflow.plan.sources import open_array_or_dataset, repeat_on_each_use
 from arrayflow.plan.value_types import CommandDefault
@@ -77,8 +77,8 @@ def append(
             raise ConfigError(
                 f"{new.url} has no coordinate along {dim!r}; give it one, and keep the axis of a single step"
             )
-        writing = Writing(request, new, target)
-        store, format = writing.group.store, writing.group.format
+        builder = DatasetPlanBuilder(request, new, target)
+        store, format = builder.group.store, builder.group.format
         node = read_node(store)
         if node and node.is_group and (old := open_dataset(store, whole=False)).variables:
             old, bundle = as_committed(old, store, dim).checked(), Appending(store, node.format, dim, None)
@@ -89,31 +89,33 @@ def append(
                 new = replace(new, variables={name: each for name, each in new.variables.items() if name in kept})
             check_alike(old, new, dim)
         else:
-            old, bundle = _created(writing, new, dim), Appending(store, format, dim, writing.group)
-            for operation in writing.group.operations:
+            old, bundle = _created(builder, new, dim), Appending(store, format, dim, builder.group)
+            for operation in builder.group.operations:
                 bundle.add(operation, operation.member)
         bundle.source = new.url
-        _add(request, writing, bundle, old, new, dim)
+        _add(request, builder, bundle, old, new, dim)
         check_apart(bundle)
         return bundle_plan(request, bundle)
 
 
-def _created(writing: Writing, new: Dataset, dim: str) -> Dataset:
+def _created(builder: DatasetPlanBuilder, new: Dataset, dim: str) -> Dataset:
     """The target before its first step: with the variables that lack `dim` whole, and the others empty."""
     fixed = {name: variable for name, variable in new.variables.items() if dim not in variable.dims}
-    found = dict(writing.write(replace(new, variables=fixed, coordinates=new.coordinates & set(fixed)), {}).variables)
-    new = writing.described(new)
+    found = dict(builder.write(replace(new, variables=fixed, coordinates=new.coordinates & set(fixed)), {}).variables)
+    new = builder.described(new)
     for name in (name for name in new.variables if name not in fixed):
-        member, variable = writing.member(new, name)
-        full = member.target(writing.group.store.url, variable.view.spec)
+        member, variable = builder.member(new, name)
+        full = member.target(builder.group.store.url, variable.view.spec)
         spec = replace(full.volume.spec, shape=tuple((variable.sizes | {dim: 0}).values()))
         empty = replace(member.new_target(full.store, "", spec, spec, None), is_member=True, overwrite=False)
-        writing.group.arrays[name], found[name] = empty, variable_of(empty.view, empty.attributes, name)
-    writing.group.check()
-    return writing.output(found)
+        builder.group.arrays[name], found[name] = empty, variable_of(empty.view, empty.attributes, name)
+    builder.group.check()
+    return builder.output(found)
 
 
-def _add(request: Request, writing: Writing, bundle: Appending, old: Dataset, new: Dataset, dim: str) -> None:
+def _add(
+    request: Request, builder: DatasetPlanBuilder, bundle: Appending, old: Dataset, new: Dataset, dim: str
+) -> None:
     check_same_steps(old, new, dim, start := position(old, new, dim))
     bundle.extents = new_extents(old, new, dim, start)
     length, variables = max(old.sizes[dim], start + new.sizes[dim]), dict(old.variables)
@@ -130,7 +132,7 @@ def _add(request: Request, writing: Writing, bundle: Appending, old: Dataset, ne
             continue
         whole = View.of(Growing.of(stored.view.volume, tuple((stored.sizes | {dim: length}).values())))
         place = Array(whole)[(*[slice(None)] * stored.dims.index(dim), slice(start, start + new.sizes[dim]))]
-        own, block = copy.copy(request), writing.options.get("block")
+        own, block = copy.copy(request), builder.options.get("block")
         own.options = {
             "scratch": request.options.get("scratch"),
             "block": block and [block.get(each, 1) for each in stored.dims],

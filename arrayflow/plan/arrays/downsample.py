@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from arrayflow.array.downsampling import Downsampler, window_of
 from arrayflow.array.inheriting import Inheritance
-from arrayflow.array.reduction import Reduction, window_of
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box
@@ -21,12 +21,12 @@ def downsampling(
     request: Request, view: View, target: Destination | None, *, factors: Any, method: str | None, nodata: Any
 ) -> Operation:
     spec, dims = view.spec, view.frame.dims
-    reduction = Reduction.of(method, nodata, view, request.options.get("kind"), request.rounding)
+    downsampler = Downsampler.of(method, nodata, view, request.options.get("kind"), request.rounding)
     window = window_of(factors, spec, request.per(dims))
-    natural = reduction.coarser(spec, window)
-    out = request.target(target, natural, Inheritance(view))
+    default_spec = downsampler.coarser(spec, window)
+    out = request.target(target, default_spec, Inheritance(view))
     try:
-        mask = request.mask(natural.box, natural.frame)
+        mask = request.mask(default_spec.box, default_spec.frame)
     except ConfigError:
         finer = request.mask(view.box, view.frame)
         mask = finer and finer.coarsened(window)
@@ -35,8 +35,8 @@ def downsampling(
         sources=(view, mask.view) if mask else (view,),
         targets=(out,),
         region=request.region(out, dims),
-        parameters=Named(factors=window, method=reduction, mask=mask and mask.parameters),
-        cascade=Cascade(view, None, (out.view,), (window,), reduction, result_mask=mask),
+        parameters=Named(factors=window, method=downsampler, mask=mask and mask.parameters),
+        cascade=Cascade(view, None, (out.view,), (window,), downsampler, result_mask=mask),
     )
     request.check(operation.sources, [out])
     block = request.block(out.view, dims)

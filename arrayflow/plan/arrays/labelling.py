@@ -72,7 +72,7 @@ def numbering_settings(min_size: int, ids: str) -> dict[str, Any]:
 
 
 def numbered_target(
-    request: Request, target: Destination | None, natural: Spec, place: Inheritance, apart: tuple[bool, ...] = ()
+    request: Request, target: Destination | None, default_spec: Spec, place: Inheritance, apart: tuple[bool, ...] = ()
 ) -> Target:
     """The target for the labels, with a dtype that is checked to hold the largest possible id.
 
@@ -84,9 +84,9 @@ def numbered_target(
         # If objects cannot touch, a chequerboard has the most of them.
         return alone * -(-(math.prod(shape) // max(alone, 1)) // 2) if apart else math.prod(shape)
 
-    dtype = np.dtype(np.uint32 if largest_id(natural.shape) < 2**32 else np.uint64)
-    out = request.target(target, as_labels(natural, dtype), place)
-    largest, stored = largest_id(request.region(out, natural.frame.dims).shape), out.view.dtype
+    dtype = np.dtype(np.uint32 if largest_id(default_spec.shape) < 2**32 else np.uint64)
+    out = request.target(target, as_labels(default_spec, dtype), place)
+    largest, stored = largest_id(request.region(out, default_spec.frame.dims).shape), out.view.dtype
     if stored.kind not in "iu" or np.iinfo(stored).max < largest:
         raise ConfigError(
             f"labels could overflow: ids can reach {largest:,}, which the {stored} target "
@@ -95,8 +95,8 @@ def numbered_target(
     return out
 
 
-def as_labels(natural: Spec, dtype: np.dtype[Any]) -> Spec:
-    return replace(natural, dtype=dtype, fill_value=dtype.type(0), kind="labels")
+def as_labels(default_spec: Spec, dtype: np.dtype[Any]) -> Spec:
+    return replace(default_spec, dtype=dtype, fill_value=dtype.type(0), kind="labels")
 
 
 def without(spec: Spec, dropped: Index) -> Spec:
@@ -107,7 +107,7 @@ def labelling_plan(
     request: Request,
     kind: type[BlockwiseLabelling],
     inputs: tuple[View, ...],
-    natural: Spec,
+    default_spec: Spec,
     out: Target,
     settings: dict[str, Any],
     detail: object = None,
@@ -118,7 +118,7 @@ def labelling_plan(
     `settings` and `more` are fields of the operation. `settings` and `detail` go into its fingerprint, and `more` does
     not.
     """
-    region, mask = request.region(out, natural.frame.dims), request.mask(natural.box, natural.frame)
+    region, mask = request.region(out, default_spec.frame.dims), request.mask(default_spec.box, default_spec.frame)
     if region.size >= 2**kind.INDEX_BITS:
         raise ConfigError(f"{request.name} numbers at most 2**{kind.INDEX_BITS} elements; give it a region=")
     operation = kind(
@@ -132,12 +132,12 @@ def labelling_plan(
         parameters=Named(
             settings=settings,
             kind=detail,
-            region=None if region == natural.box else region,
+            region=None if region == default_spec.box else region,
             mask=mask and mask.parameters,
         ),
         scratch_use="kept",
         mask=mask,
     )
     request.check(operation.sources, [out])
-    operation.tile(request.block(out.view, natural.frame.dims))
+    operation.tile(request.block(out.view, default_spec.frame.dims))
     return request.plan(operation)

@@ -8,9 +8,9 @@ from typing import Any
 
 from arrayflow.api.plan import Plan
 from arrayflow.array.creating import missing_groups
+from arrayflow.array.downsampling import Downsampler, checked_factors, reducible
 from arrayflow.array.inheriting import Inheritance, view_attributes, warn_of_lost
 from arrayflow.array.levels import MOST_LEVELS
-from arrayflow.array.reduction import Reduction, checked_factors, reducible
 from arrayflow.array.specs import derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, warn
@@ -54,11 +54,11 @@ def pyramid_of(
         missing_groups(group, base.format)
         # Windows follow the coordinates that level 0 will have.
         view = replace(view.move_to(base.origin), frame=base.frame)
-    reduction = Reduction.of(
+    downsampler = Downsampler.of(
         method, nodata, view, "labels" if base.kind == "labels" else options.get("kind"), request.rounding
     )
     axes = image_axes(base, view.spec if target else base)
-    specs, steps = level_steps(base, levels, factors, reduction, request.per(base.frame.dims), fixed_axes(base, axes))
+    specs, steps = level_steps(base, levels, factors, downsampler, request.per(base.frame.dims), fixed_axes(base, axes))
     paths = new_paths(group, paths, [spec.take(axes) for spec in specs])
     if len(set(paths)) < len(paths) or (target is None and not steps):
         raise ConfigError(f"there is no level to add to {group.url}, or its name is taken; give pyramid a target")
@@ -75,7 +75,7 @@ def pyramid_of(
         tuple(paths),
         (view.spec if target is None else base, *specs[1:]),
         axes,
-        reduction.method,
+        downsampler.method,
         None if target is None else targets[0],
         carried,
     )
@@ -85,10 +85,10 @@ def pyramid_of(
         sources=(view, *([mask.view] if mask else []), *([after] if after else [])),
         targets=tuple(targets[target is None :]),
         region=find_region(options.get("region"), view.box, base.frame.dims),
-        parameters=Named(factors=steps, method=reduction, mask=mask and mask.parameters),
+        parameters=Named(factors=steps, method=downsampler, mask=mask and mask.parameters),
         image=image,
         steps=steps,
-        reduction=reduction,
+        downsampler=downsampler,
         mask=mask,
         after=after,
     )
@@ -136,7 +136,7 @@ def _existing_base(view: View, options: Mapping[str, Any]) -> Spec:
 
 
 def level_steps(
-    base: Spec, levels: int | None, factors: Any, reduction: Reduction, per: Index, fixed: list[int]
+    base: Spec, levels: int | None, factors: Any, downsampler: Downsampler, per: Index, fixed: list[int]
 ) -> tuple[list[Spec], tuple[Index, ...]]:
     stepwise = is_sequence(factors) and any(is_sequence(each) or isinstance(each, Mapping) for each in factors)
     if levels is not None and whole_numbers("levels", [levels], 1)[0] > MOST_LEVELS:
@@ -154,6 +154,6 @@ def level_steps(
         reducible = [a for a, f in enumerate(step) if f > 1 or (factors is None and a not in (*per, *fixed))]
         if count is None and all(last.shape[a] <= max(last.chunks[a], 2) for a in reducible):
             break
-        specs.append(reduction.coarser(last, step))
+        specs.append(downsampler.coarser(last, step))
         steps.append(step)
     return specs, tuple(steps)

@@ -67,30 +67,30 @@ def reducing(
         raise ConfigError(f"reduce takes real numbers of up to 64 bits, not {view.dtype}; convert them with astype()")
     if method in ("min", "max") and not view.box.take(axes).size:
         raise ConfigError(f"an axis of length 0 has no {method}; check the source")
-    natural = _result_spec(view.spec, kept, method, grouping)
-    is_picked = place and view.meaning and natural.dtype.kind != "f" and method in ("min", "max")
+    default_spec = _result_spec(view.spec, kept, method, grouping)
+    is_picked = place and view.meaning and default_spec.dtype.kind != "f" and method in ("min", "max")
     declared = {FILL: view.meaning.nodata(view.dtype)} if view.meaning and is_picked else {}
-    out = request.target(target, natural, Inheritance(place or view, whole=False, added=declared, dropped=axes))
+    out = request.target(target, default_spec, Inheritance(place or view, whole=False, added=declared, dropped=axes))
     if out.volume.spec.hashing:
         raise ConfigError("reduce cannot write shards that are hashed; use shards= that are boxes")
-    mask, source = request.mask(natural.box, natural.frame), view.remap(view.map.transpose((*axes, *kept)))
+    mask, source = request.mask(default_spec.box, default_spec.frame), view.remap(view.map.transpose((*axes, *kept)))
     operation = Reduce(
         **request.common(),
         sources=(source, mask.view) if mask else (source,),
         targets=(out,),
-        region=request.region(out, natural.frame.dims),
+        region=request.region(out, default_spec.frame.dims),
         parameters=Named(
             method=method, dim=len(axes), by=grouping is None, dtype=request.rounding, mask=mask and mask.parameters
         ),
         method=method,
         rank=len(axes),
         codes=grouping.codes if grouping else None,
-        dtype=natural.dtype,
+        dtype=default_spec.dtype,
         mask=mask,
         rounding=request.rounding,
     )
     request.check(operation.sources, [out])
-    operation.tile(request.block(out.view, natural.frame.dims))
+    operation.tile(request.block(out.view, default_spec.frame.dims))
     return operation
 
 

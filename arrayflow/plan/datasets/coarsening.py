@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from arrayflow.api.plan import Plan
 from arrayflow.array.coding import Coding
-from arrayflow.array.reduction import TOTAL, Method, Reduction, checked_nodata, usual_method, window_of
+from arrayflow.array.downsampling import TOTAL, Downsampler, Method, checked_nodata, usual_method, window_of
 from arrayflow.array.view import View
 from arrayflow.datasets import links
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
@@ -24,8 +24,8 @@ from arrayflow.geometry.axes import find_axes, whole_numbers
 from arrayflow.plan.arrays.downsample import downsampling
 from arrayflow.plan.arrays.pyramid import level_steps
 from arrayflow.plan.datasets import cells
+from arrayflow.plan.datasets.builder import DatasetPlanBuilder, Maker, with_nan, without_flags
 from arrayflow.plan.datasets.members import by_dimension
-from arrayflow.plan.datasets.writing import Maker, Writing, with_nan, without_flags
 from arrayflow.plan.request import Request
 
 _LONGITUDES = ("lon", "longitude")
@@ -34,13 +34,13 @@ _LONGITUDES = ("lon", "longitude")
 def downsample_dataset(
     request: Request, source: Dataset, target: object, factors: Any, method: Method | None, nodata: Any
 ) -> Plan:
-    writing, main = Writing(request, source, target), source.main
+    builder, main = DatasetPlanBuilder(request, source, target), source.main
     if isinstance(factors, Mapping):
         given = by_dimension("factors", factors, source)
         window = dict(zip(given, whole_numbers("factors", given.values(), 1), strict=True))
     else:
-        window = dict(zip(main.dims, window_of(factors, main.view.spec, _per(writing, main)), strict=True))
-    return writing.plan(writing.write(*_coarser(source, window, method, nodata, request.options.get("kind"))))
+        window = dict(zip(main.dims, window_of(factors, main.view.spec, _per(builder, main)), strict=True))
+    return builder.plan(builder.write(*_coarser(source, window, method, nodata, request.options.get("kind"))))
 
 
 def pyramid_dataset(
@@ -54,25 +54,25 @@ def pyramid_dataset(
 ) -> Plan:
     if request.options.get("region") is not None:
         raise ConfigError("a pyramid of a dataset takes no region; select a part with xarray, and give that")
-    writing = Writing(request, source, target)
-    first = level = writing.write(source, {}, "0")
+    builder = DatasetPlanBuilder(request, source, target)
+    first = level = builder.write(source, {}, "0")
     spec = first.main.view.spec
     fixed = [axis for axis in range(len(spec.shape)) if spec.frame.role(axis) != "space"]
-    reduction = Reduction.of(method, None, first.main.view, None, rounding=False)
-    steps = level_steps(spec, levels, factors, reduction, _per(writing, first.main), fixed)[1]
-    writing.options["mask"] = None  # Level 0 has applied it.
+    downsampler = Downsampler.of(method, None, first.main.view, None, rounding=False)
+    steps = level_steps(spec, levels, factors, downsampler, _per(builder, first.main), fixed)[1]
+    builder.options["mask"] = None  # Level 0 has applied it.
     for number, step in enumerate(steps, 1):
         window = dict(zip(first.main.dims, step, strict=True))
-        level = writing.write(
+        level = builder.write(
             *_coarser(level, window, method, nodata, request.options.get("kind")), str(number), wave=number
         )
     listed = [{"path": str(number)} for number in range(len(steps) + 1)]
-    writing.group.attributes[""] = {"multiscales": [{"datasets": listed, "type": reduction.method}]}
-    return writing.plan(first)
+    builder.group.attributes[""] = {"multiscales": [{"datasets": listed, "type": downsampler.method}]}
+    return builder.plan(first)
 
 
-def _per(writing: Writing, main: Variable) -> tuple[int, ...]:
-    return find_axes("per", [dim for dim in writing.options.get("per") or () if dim in main.dims], main.dims)
+def _per(builder: DatasetPlanBuilder, main: Variable) -> tuple[int, ...]:
+    return find_axes("per", [dim for dim in builder.options.get("per") or () if dim in main.dims], main.dims)
 
 
 def _coarser(
@@ -123,8 +123,8 @@ def _total(source: Dataset, measure: Variable, factors: Mapping[str, int]) -> tu
     variable = _reducible(measure, "mean", None)[0]
     if times := {dim: factor for dim, factor in factors.items() if source.is_time(dim)}:
         view = variable.view
-        window, reduction = window_of(times, view.spec), Reduction.of("mean", np.nan, view, None, rounding=False)
-        variable = replace(variable, view=View.of(Coarsened(view, window, reduction)))
+        window, downsampler = window_of(times, view.spec), Downsampler.of("mean", np.nan, view, None, rounding=False)
+        variable = replace(variable, view=View.of(Coarsened(view, window, downsampler)))
     attrs = {name: value for name, value in variable.attrs.items() if name not in VALID}
     space = {dim: 1 if dim in times else factor for dim, factor in factors.items()}
     return replace(variable, attrs=attrs), functools.partial(downsampling, factors=space, method=TOTAL, nodata=np.nan)

@@ -93,14 +93,14 @@ class Member(Request):
         self.options = self._narrowed(variable.dims)
         self.sources = [variable.view, *request.sources]
 
-    def target(self, value: Destination | None, natural: Spec, carry: Inheritance | None = None) -> Target:
-        self.options = self._narrowed(natural.frame.dims)
+    def target(self, value: Destination | None, default_spec: Spec, carry: Inheritance | None = None) -> Target:
+        self.options = self._narrowed(default_spec.frame.dims)
         store, attrs = self._group.store.child(self._path), dict(self._variable.attrs)
-        options = {**with_stored_lengths(self.options, store, natural), "format": self._group.format}
-        if self._is_label(natural):
-            options["chunks"] = [_LABEL_CHUNK, *(max(n, 1) for n in natural.shape[1:])][: len(natural.shape)]
+        options = {**with_stored_lengths(self.options, store, default_spec), "format": self._group.format}
+        if self._is_label(default_spec):
+            options["chunks"] = [_LABEL_CHUNK, *(max(n, 1) for n in default_spec.shape[1:])][: len(default_spec.shape)]
             options["shards"] = None
-        spec = derive_spec(natural, options)
+        spec = derive_spec(default_spec, options)
         if options.get("mask") is not None and spec.dtype.kind == "f":
             attrs.setdefault(FILL, np.nan)
         spec = self._with_fill(spec, attrs)
@@ -113,8 +113,8 @@ class Member(Request):
             "attrs": fills.to_zarr(spec, attrs),
             "overwrite": not self._is_data or self.is_grid,
         }
-        target = replace(self.new_target(store, "", spec, natural, None), is_member=True)
-        self._group.arrays[self._path] = target = self.repaired(noting_whole_axes(self.options, target, natural))
+        target = replace(self.new_target(store, "", spec, default_spec, None), is_member=True)
+        self._group.arrays[self._path] = target = self.repaired(noting_whole_axes(self.options, target, default_spec))
         return target
 
     def mask(self, bounds: Box, frame: Frame) -> Mask | None:
@@ -135,8 +135,8 @@ class Member(Request):
         frame = self._variable.view.frame
         return frame == replace(Frame.plain(len(frame.dims)), dims=frame.dims)
 
-    def _is_label(self, natural: Spec) -> bool:
-        return not self._is_data and math.prod(natural.shape[1:]) <= _LABEL_WIDTH
+    def _is_label(self, default_spec: Spec) -> bool:
+        return not self._is_data and math.prod(default_spec.shape[1:]) <= _LABEL_WIDTH
 
     def _narrowed(self, dims: tuple[str | None, ...]) -> dict[str, Any]:
         options = {key: value for key, value in self._given.items() if key != "attrs"}

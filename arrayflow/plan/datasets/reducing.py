@@ -21,7 +21,7 @@ from arrayflow.formats.conventions import are_categories
 from arrayflow.geometry.axes import is_sequence
 from arrayflow.plan.arrays.reduce import GROUP, Grouping, reducing
 from arrayflow.plan.datasets import cells
-from arrayflow.plan.datasets.writing import Maker, Writing, with_nan, without_flags
+from arrayflow.plan.datasets.builder import DatasetPlanBuilder, Maker, with_nan, without_flags
 from arrayflow.plan.request import Request
 
 _OF_TIMES = ("mean", "min", "max", "count")
@@ -71,9 +71,9 @@ def reduce_dataset(request: Request, source: Dataset, target: object, dim: Any, 
                 variables[name] = without_flags(variables[name], name)
             makers[name] = functools.partial(reducing, dim=own, method=method, grouping=groups)
     coordinates = source.coordinates.union([grouping.name] if grouping else []).intersection(variables)
-    writing = Writing(request, source, target, (grouping.name,) if grouping else ())
+    builder = DatasetPlanBuilder(request, source, target, (grouping.name,) if grouping else ())
     result = replace(source, variables=variables, coordinates=coordinates)
-    return writing.plan(writing.write(cells.with_grid_moved(source, result, dict.fromkeys(dims, (None, 1))), makers))
+    return builder.plan(builder.write(cells.with_grid_moved(source, result, dict.fromkeys(dims, (None, 1))), makers))
 
 
 def _result(values: Variable, stored: Variable, method: str, dims: list[str]) -> Variable:

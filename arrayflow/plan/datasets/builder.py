@@ -28,12 +28,12 @@ from arrayflow.plan.datasets.members import Member, dataset_options, is_label
 from arrayflow.plan.request import Destination, Request
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.operation import Operation, producer_of
-from arrayflow.stores.lanes import each_result
+from arrayflow.stores.concurrency import each_result
 
 Maker = Callable[[Request, View, Destination], Operation]
 
 
-class Writing:
+class DatasetPlanBuilder:
     def __init__(self, request: Request, source: Dataset, target: object, new_dims: tuple[str, ...] = ()) -> None:
         if not isinstance(target, str | os.PathLike):
             raise ConfigError(f"a dataset's target is the path or URL of a Zarr group, not {type(target).__name__}")
@@ -74,7 +74,7 @@ class Writing:
 
         names, variables = list(dataset.variables), {}
         for name, (operation, variable) in zip(
-            names, each_result(build, names, self.group.store.read_lanes), strict=True
+            names, each_result(build, names, self.group.store.read_concurrency), strict=True
         ):
             self.group.add(operation, f"{path}/{name}".lstrip("/"), wave)
             variables[name] = variable
@@ -121,8 +121,8 @@ class Writing:
 
 
 def copy_dataset(request: Request, source: Dataset, target: object) -> Plan:
-    writing = Writing(request, source, target)
-    return writing.plan(writing.write(source, {}))
+    builder = DatasetPlanBuilder(request, source, target)
+    return builder.plan(builder.write(source, {}))
 
 
 def with_nan(variable: Variable) -> Variable:

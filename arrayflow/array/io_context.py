@@ -14,11 +14,11 @@ from arrayflow.array.relay import Relay
 from arrayflow.geometry import Index
 from arrayflow.stores import Buffer
 
-_ambient: ContextVar[Trace | None] = ContextVar("trace", default=None)
-_listeners: set[Trace] = set()
+_ambient: ContextVar[IOContext | None] = ContextVar("io_context", default=None)
+_listeners: set[IOContext] = set()
 
 
-class Trace(AccessLog, Limits):
+class IOContext(AccessLog, Limits):
     """Passed to every read and write. Besides the log and the limits, it holds a task's instructions to volumes."""
 
     def __init__(self, *, threads: int | None = None, spare: int = 2**28, stop: threading.Event | None = None) -> None:
@@ -33,42 +33,42 @@ class Trace(AccessLog, Limits):
         self.files: Callable[[], Mapping[str, str]] = dict
         """Gives the versions of the files in `depends_on`, which a task then depends on."""
 
-    def helper(self) -> Trace:
-        """A trace for part of this one's reads, on one thread."""
-        own = Trace(threads=1)
+    def helper(self) -> IOContext:
+        """A context for part of this one's reads, on one thread."""
+        own = IOContext(threads=1)
         own.needs_latest, own.aliases = self.needs_latest, self.aliases
         return own
 
-    def shared(self) -> Trace:
-        """A trace for the reads that this one's task shares with other tasks."""
-        own = Trace(threads=1, spare=self.spare, stop=self._stop)
+    def shared(self) -> IOContext:
+        """A context for the reads that this one's task shares with other tasks."""
+        own = IOContext(threads=1, spare=self.spare, stop=self._stop)
         own.needs_latest, own.aliases = self.needs_latest, self.aliases
         return own
 
 
 @contextmanager
-def listening(trace: Trace) -> Iterator[None]:
-    """Note in `trace` what a user's function reads of Arrays in this block."""
-    token = _ambient.set(trace)
-    _listeners.add(trace)
+def listening(ctx: IOContext) -> Iterator[None]:
+    """Note in `ctx` what a user's function reads of Arrays in this block."""
+    token = _ambient.set(ctx)
+    _listeners.add(ctx)
     try:
         yield
     finally:
-        _listeners.discard(trace)
+        _listeners.discard(ctx)
         _ambient.reset(token)
 
 
 @contextmanager
-def users_read() -> Iterator[Trace]:
-    """The trace for a read of an Array.
+def users_read() -> Iterator[IOContext]:
+    """The context for a read of an Array.
 
     A thread that a user's function has started cannot be told from any other. So a read that belongs to no call
     counts for all the calls that are under way.
     """
-    if trace := _ambient.get():
-        yield trace
+    if ctx := _ambient.get():
+        yield ctx
         return
     listeners = list(_listeners)
-    yield (trace := listeners[0].helper() if listeners else Trace())
+    yield (ctx := listeners[0].helper() if listeners else IOContext())
     for listener in listeners:
-        listener.take(trace)
+        listener.take(ctx)

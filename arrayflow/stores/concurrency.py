@@ -29,16 +29,16 @@ on_fork(after_in_child=_new_pool)  # A child has the pool, but none of its threa
 
 
 class _Abandoned(BaseException):
-    """Another lane has failed, so this one need not retry. Its argument is the event that said so."""
+    """Another thread has failed, so this one need not retry. Its argument is the event that said so."""
 
 
-def for_each(work: Callable[[T], object], items: Iterable[T], lanes: int) -> None:
-    """Call `work` on every item, `lanes` at a time, and stop at the first error.
+def for_each(work: Callable[[T], object], items: Iterable[T], concurrency: int) -> None:
+    """Call `work` on every item, `concurrency` at a time, and stop at the first error.
 
-    The caller is one of the lanes, so nested calls cannot wait on each other for a thread.
+    The caller is one of the threads, so nested calls cannot wait on each other for a thread.
     """
     pending = iter(items)
-    if lanes <= 1:
+    if concurrency <= 1:
         for item in pending:
             work(item)
         return
@@ -48,7 +48,7 @@ def for_each(work: Callable[[T], object], items: Iterable[T], lanes: int) -> Non
         if failed.is_set():
             raise _Abandoned(failed)
 
-    def lane() -> None:
+    def work_through() -> None:
         try:
             with retry.watched(give_up):
                 while not failed.is_set():
@@ -66,8 +66,8 @@ def for_each(work: Callable[[T], object], items: Iterable[T], lanes: int) -> Non
     helpers: list[Future[None]] = []
     try:
         with suppress(RuntimeError):  # The pool takes no work while the interpreter exits.
-            helpers.extend(_pool.submit(contextvars.copy_context().run, lane) for _ in range(lanes - 1))
-        lane()
+            helpers.extend(_pool.submit(contextvars.copy_context().run, work_through) for _ in range(concurrency - 1))
+        work_through()
         wait([helper for helper in helpers if not helper.cancel()])
     finally:
         failed.set()
@@ -77,10 +77,10 @@ def for_each(work: Callable[[T], object], items: Iterable[T], lanes: int) -> Non
             raise error
 
 
-def each_result(work: Callable[[T], R], items: Sequence[T], lanes: int) -> Iterable[R]:
-    """Like `for_each`, with the results in order. With one lane, each is worked out only when it is taken."""
-    if lanes <= 1:
+def each_result(work: Callable[[T], R], items: Sequence[T], concurrency: int) -> Iterable[R]:
+    """Like `for_each`, with the results in order. With one thread, each is worked out only when it is taken."""
+    if concurrency <= 1:
         return map(work, items)
     results: dict[int, R] = {}
-    for_each(lambda n: results.update({n: work(items[n])}), range(len(items)), lanes)
+    for_each(lambda n: results.update({n: work(items[n])}), range(len(items)), concurrency)
     return map(results.pop, range(len(items)))

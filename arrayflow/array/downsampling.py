@@ -29,7 +29,7 @@ _MOST_WINDOW = 2**31 - 1  # Exact 64-bit means count on it.
 
 
 @dataclass(frozen=True, slots=True)
-class Reduction:
+class Downsampler:
     method: str
     nodata: Any  # as the user gave it
     rounding: bool
@@ -38,7 +38,7 @@ class Reduction:
     HASHED_AS = "Reduction(method={method}, nodata={nodata}, rounding={rounding})"
 
     @classmethod
-    def of(cls, method: str | None, nodata: Any, source: View, kind: str | None, rounding: bool) -> Reduction:
+    def of(cls, method: str | None, nodata: Any, source: View, kind: str | None, rounding: bool) -> Downsampler:
         """`source` comes from `reducible`, and `kind` is what the user says of the result."""
         method = method or usual_method(source.spec, kind)
         if method not in (*get_args(Method), TOTAL):

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from arrayflow.array.commit import OvertakenError
+from arrayflow.array.io_context import IOContext
 from arrayflow.array.limits import Cancelled
-from arrayflow.array.trace import Trace
 from arrayflow.errors import ArrayflowError, ConflictError, TransientError
 from arrayflow.runtime import receipts, renewal
 from arrayflow.runtime.attempt import Attempt, MissingScratchError
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.workload import Workload
 from arrayflow.stores import retry
 
 _TRANSIENT_RETRIES = 2
@@ -36,7 +36,7 @@ class Settings:
 class Assignment(NamedTuple):
     """One task, with all that it takes to run it."""
 
-    job: Job
+    workload: Workload
     stage: Stage
     task: Task
     claim: Claim
@@ -54,9 +54,11 @@ def run_tasks(
     def until_committed() -> list[Receipt]:
         for _ in retry.attempts():
             earlier: dict[int, Receipt | None] = {}
-            for number, (job, stage, task, claim) in enumerate(assignments):
-                found = receipts.candidates(job, stage, task)
-                if receipt := done.get(number) or current_or_renewed(job, stage, found, claim, settings, counts, stop):
+            for number, (workload, stage, task, claim) in enumerate(assignments):
+                found = receipts.candidates(workload, stage, task)
+                if receipt := done.get(number) or current_or_renewed(
+                    workload, stage, found, claim, settings, counts, stop
+                ):
                     done[number] = receipt
                 else:
                     earlier[number] = found[0][1] if found else None
@@ -67,8 +69,10 @@ def run_tasks(
             except MissingScratchError:
                 # A twin of this run may have finished the task, and then cleared the scratch.
                 for number in earlier:
-                    job, stage, task, claim = assignments[number]
-                    if not (receipt := first_current(job, receipts.candidates(job, stage, task), claim, settings)):
+                    workload, stage, task, claim = assignments[number]
+                    if not (
+                        receipt := first_current(workload, receipts.candidates(workload, stage, task), claim, settings)
+                    ):
                         raise
                     done[number] = receipt
             return [done[number] for number in range(len(assignments))]
@@ -78,22 +82,22 @@ def run_tasks(
         tries = {}
         try:
             for number, receipt in earlier.items():
-                job, stage, task, claim = assignments[number]
-                tries[number] = Attempt(job, claim, Trace(threads=1, spare=_spare(job, stage), stop=stop))
+                workload, stage, task, claim = assignments[number]
+                tries[number] = Attempt(workload, claim, IOContext(threads=1, spare=_spare(workload, stage), stop=stop))
                 tries[number].begin(task, receipt)
-            together = [(assignments[n].job.operation, assignments[n].task, io) for n, io in tries.items()]
+            together = [(assignments[n].workload.operation, assignments[n].task, io) for n, io in tries.items()]
             if len(together) > 1:
                 together[0][0].run_together(together)
             elif together:
                 together[0][1].run(together[0][2])
             for number, io in tries.items():
-                job, stage, task, _ = assignments[number]
-                receipts.save(job, stage, task, made := io.end(task))
+                workload, stage, task, _ = assignments[number]
+                receipts.save(workload, stage, task, made := io.end(task))
                 done[number] = made
                 counts["tasks_run"] += 1
         finally:
             for io in tries.values():
-                counts.update(io.trace.counts)
+                counts.update(io.ctx.counts)
 
     failures = 0
     while True:
@@ -114,7 +118,7 @@ def _retries_after(error: Exception, settings: Settings) -> int:
 
 
 def current_or_renewed(
-    job: Job,
+    workload: Workload,
     stage: Stage,
     found: list[tuple[Task, Receipt]],
     claim: Claim,
@@ -124,37 +128,43 @@ def current_or_renewed(
     need_scratch: bool = True,
 ) -> Receipt | None:
     """The receipt, if any, that shows its task done by versions or else by checksums. The latter is saved anew."""
-    if done := first_current(job, found, claim, settings, need_scratch):
+    if done := first_current(workload, found, claim, settings, need_scratch):
         return done
     for task, receipt in found:
-        trace = Trace(threads=1, spare=_spare(job, stage), stop=stop)
-        done = renewal.renewed(job, task, receipt, claim, trace, need_scratch)
-        counts.update(trace.counts)
+        ctx = IOContext(threads=1, spare=_spare(workload, stage), stop=stop)
+        done = renewal.renewed(workload, task, receipt, claim, ctx, need_scratch)
+        counts.update(ctx.counts)
         if done:
-            receipts.save(job, stage, task, done)
+            receipts.save(workload, stage, task, done)
             return done
     return None
 
 
-def _spare(job: Job, stage: Stage) -> int:
-    return max(job.operation.budget - (stage.cost.memory or job.operation.budget), 0)
+def _spare(workload: Workload, stage: Stage) -> int:
+    return max(workload.operation.budget - (stage.cost.memory or workload.operation.budget), 0)
 
 
 def first_current(
-    job: Job, found: list[tuple[Task, Receipt]], claim: Claim | None, settings: Settings, need_scratch: bool = True
+    workload: Workload,
+    found: list[tuple[Task, Receipt]],
+    claim: Claim | None,
+    settings: Settings,
+    need_scratch: bool = True,
 ) -> Receipt | None:
     """The receipt, if any, that shows its task done by the versions of its objects."""
     for task, receipt in found:
-        if receipt.signature != receipts.signature(job, task, claim):
+        if receipt.signature != receipts.signature(workload, task, claim):
             continue
-        if job.operation.in_place:
+        if workload.operation.in_place:
             return receipt  # Whatever has happened to the objects since, the change was applied.
-        if not receipt.has_context(job, settings.run):
+        if not receipt.has_context(workload, settings.run):
             continue
         # Scratch may have been cleaned away with no change to any receipt, so that is never taken on trust.
         trusted = settings.trust_receipts and claim and receipt.epoch > claim.trusted_after
         if trusted and not (need_scratch and task.saves):
             return receipt
-        if not any(receipt.changed_outputs(job, need_scratch)) and not any(receipt.changed_inputs(job, need_scratch)):
+        if not any(receipt.changed_outputs(workload, need_scratch)) and not any(
+            receipt.changed_inputs(workload, need_scratch)
+        ):
             return receipt
     return None

@@ -1,4 +1,4 @@
-"""The schedule of a run. For each job: open the targets, survey if it has scratch, run the stages, close."""
+"""The schedule of a run. For each workload: open the targets, survey if it has scratch, run the stages, close."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from arrayflow.geometry import Box
 from arrayflow.runtime import claims, descriptions, in_place, receipts, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.job import Job
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.recorder import Recorder
 from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import COUNTERS, Report
-from arrayflow.runtime.runner import Assignment, Settings, current_or_renewed, run_tasks
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
 from arrayflow.runtime.tally import Tally, total
-from arrayflow.stores.lanes import each_result
+from arrayflow.runtime.task_runner import Assignment, Settings, current_or_renewed, run_tasks
+from arrayflow.runtime.workload import Workload
+from arrayflow.stores.concurrency import each_result
 
 
 class Run(Schedule[Report]):
-    def __init__(self, jobs: list[Job], settings: Settings, launch: RunRecord, attempt: int = 0) -> None:
-        super().__init__(jobs, settings)
+    def __init__(self, workloads: list[Workload], settings: Settings, launch: RunRecord, attempt: int = 0) -> None:
+        super().__init__(workloads, settings)
         self._launch, self._attempt = launch, attempt
 
     @cached_property
@@ -44,7 +44,7 @@ class Run(Schedule[Report]):
         return self.recorder.read()
 
     def restarted(self) -> Self:
-        return type(self)(self.jobs, self.settings, self._launch, self._attempt + 1)
+        return type(self)(self.workloads, self.settings, self._launch, self._attempt + 1)
 
     def conclude(self, tally: Tally) -> Report:
         report = None
@@ -55,23 +55,25 @@ class Run(Schedule[Report]):
             self.recorder.finish(tally, report)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.jobs, self.settings, self._launch, self._attempt)
+        return type(self), (self.workloads, self.settings, self._launch, self._attempt)
 
-    def _step(self, members: list[tuple[int, Job]]) -> list[Phase]:
+    def _step(self, members: list[tuple[int, Workload]]) -> list[Phase]:
         """The targets are opened first, since the intermediate arrays lie inside them."""
-        homes = {job.home.url for _, job in members if job.operation.is_intermediate}
-        runs = [_JobRun(number, job, self.settings, self.functions, homes) for number, job in members]
+        homes = {workload.home.url for _, workload in members if workload.operation.is_intermediate}
+        runs = [_JobRun(number, workload, self.settings, self.functions, homes) for number, workload in members]
         phases = {run: run.phases() for run in runs}
-        if bundle := runs[-1].job.operation.bundle:
-            first, *last = self._bundled(bundle, [(run.job, phases[run]) for run in runs if run.job.operation.bundle])
+        if bundle := runs[-1].workload.operation.bundle:
+            first, *last = self._bundled(
+                bundle, [(run.workload, phases[run]) for run in runs if run.workload.operation.bundle]
+            )
         else:
-            first, last = _as_one([phases[run][0] for run in runs if not run.job.operation.is_intermediate]), []
+            first, last = _as_one([phases[run][0] for run in runs if not run.workload.operation.is_intermediate]), []
         found = [first]
         for _, turn in itertools.groupby(
-            (run for run in runs if not run.job.operation.bundle), lambda run: run.job.turn
+            (run for run in runs if not run.workload.operation.bundle), lambda run: run.workload.turn
         ):
             joined = list(turn)
-            opening = [phases[run][0] for run in joined if run.job.operation.is_intermediate]
+            opening = [phases[run][0] for run in joined if run.workload.operation.is_intermediate]
             found += [_as_one(opening)] if opening else []
             found += _together(joined) or [phase for run in joined for phase in phases[run][1:-1]]
             found.append(_as_one([phases[run][-1] for run in joined]))
@@ -79,16 +81,18 @@ class Run(Schedule[Report]):
 
     @property
     def functions(self) -> list[UserFunction]:
-        return list(dict.fromkeys(function for job in self.jobs for function in job.operation.functions))
+        return list(dict.fromkeys(function for workload in self.workloads for function in workload.operation.functions))
 
-    def _bundled(self, bundle: Bundle, members: list[tuple[Job, list[Phase]]]) -> list[Phase]:
+    def _bundled(self, bundle: Bundle, members: list[tuple[Workload, list[Phase]]]) -> list[Phase]:
         def each(position: int, state: Tally, tally: Tally, stop: Stop) -> None:
             def work(phase: Phase) -> Tally:
                 phase.work(0, state, own := Tally(), stop)
                 return own
 
             for _, wave in itertools.groupby(members, lambda member: member[0].operation.wave):
-                tally.add(total(each_result(work, [phases[position] for _, phases in wave], bundle.store.read_lanes)))
+                tally.add(
+                    total(each_result(work, [phases[position] for _, phases in wave], bundle.store.read_concurrency))
+                )
 
         def open_all(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
             bundle.prepare()
@@ -101,25 +105,25 @@ class Run(Schedule[Report]):
 
         return [
             Phase(f"{bundle.label} open", 1, open_all, has_tasks=False),
-            *super()._bundled(bundle, [(job, phases[1:-1]) for job, phases in members]),
+            *super()._bundled(bundle, [(workload, phases[1:-1]) for workload, phases in members]),
             Phase(f"{bundle.label} close", 1, close_all, has_tasks=False),
         ]
 
     def _result(self, tally: Tally) -> Report:
         results: dict[str, dict[str, int]] = {}
-        for number, job in enumerate(self.jobs):
-            if figures := _JobRun(number, job, self.settings).figures(tally):
-                results[job.operation.step or job.home.url] = figures
+        for number, workload in enumerate(self.workloads):
+            if figures := _JobRun(number, workload, self.settings).figures(tally):
+                results[workload.operation.step or workload.home.url] = figures
         return Report(
             **{name: tally.counts[name] for name in COUNTERS},
-            tasks_skipped=sum(job.task_count for job in self.jobs) - tally.counts["tasks_run"],
+            tasks_skipped=sum(workload.task_count for workload in self.workloads) - tally.counts["tasks_run"],
             seconds=max(time.time() - min(tally.started, self.settings.started), 0.0),
             results=results,
         )
 
 
 def _as_one(phases: list[Phase]) -> Phase:
-    """One phase for the opening, or for the closing, of several jobs."""
+    """One phase for the opening, or for the closing, of several workloads."""
 
     def work(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
         for phase in phases:
@@ -129,23 +133,32 @@ def _as_one(phases: list[Phase]) -> Phase:
 
 
 def _together(runs: list[_JobRun]) -> list[Phase]:
-    """The phase for joined jobs, each of which has one stage. There is none if regions give them different blocks."""
-    first, stages = runs[0], [run.job.stages[0] for run in runs]
+    """The one phase of joined workloads, which each have one stage, unless regions give them different blocks."""
+    first, stages = runs[0], [run.workload.stages[0] for run in runs]
     if len(runs) == 1 or len({stage.place for stage in stages}) > 1:
         return []
 
     def work(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
         own = zip(runs, stages, (task, *task.others), strict=True)
-        assignments = [Assignment(run.job, stage, each, state.claims[run.number]) for run, stage, each in own]
+        assignments = [Assignment(run.workload, stage, each, state.claims[run.number]) for run, stage, each in own]
         run_tasks(assignments, first.settings, tally.counts, stop)
 
     def task(index: int) -> Task:
         return replace(stages[0].task(index), others=tuple(stage.task(index) for stage in stages[1:]))
 
-    name = " and ".join(dict.fromkeys(run.job.operation.label for run in runs))
-    resources = {key: value for run in runs for key, value in run.job.operation.resources.items()}
-    crowd = min(run.job.crowd(stage) for run, stage in zip(runs, stages, strict=True))
-    return [over_tasks(name, first.job, [replace(stages[0], task=task)], work, resources=resources, crowd=crowd)]
+    name = " and ".join(dict.fromkeys(run.workload.operation.label for run in runs))
+    resources = {key: value for run in runs for key, value in run.workload.operation.resources.items()}
+    tasks_per_core = min(run.workload.tasks_per_core(stage) for run, stage in zip(runs, stages, strict=True))
+    return [
+        over_tasks(
+            name,
+            first.workload,
+            [replace(stages[0], task=task)],
+            work,
+            resources=resources,
+            tasks_per_core=tasks_per_core,
+        )
+    ]
 
 
 class _JobRun:
@@ -156,25 +169,25 @@ class _JobRun:
     def __init__(
         self,
         number: int,
-        job: Job,
+        workload: Workload,
         settings: Settings,
         functions: Sequence[UserFunction] = (),
         intermediates: Container[str] = (),
     ) -> None:
         """`functions` are those of the whole run, and `intermediates` the URLs of its step's intermediate arrays."""
-        self.number, self.job, self.settings = number, job, settings
+        self.number, self.workload, self.settings = number, workload, settings
         self._functions, self._intermediates = functions, intermediates
 
     def phases(self) -> list[Phase]:
-        job, label = self.job, self.job.operation.label
+        workload, label = self.workload, self.workload.operation.label
         phases = [Phase(f"{label} open", 1, self._open, has_tasks=False)]
-        if job.operation.scratch_use:
-            survey = over_tasks(f"{label} survey", job, job.stages, self._survey, needed=self._resumed)
-            phases.append(replace(survey, has_tasks=False, crowd=job.crowd()))
-        for turn, stage in enumerate(job.stages, 1):
-            phase = over_tasks(title(job, stage), job, [stage], self._run, needed=self._has_work, turn=turn)
-            resources = {} if stage.is_light else job.operation.resources
-            phases.append(replace(phase, resources=resources, crowd=job.crowd(stage)))
+        if workload.operation.scratch_use:
+            survey = over_tasks(f"{label} survey", workload, workload.stages, self._survey, needed=self._resumed)
+            phases.append(replace(survey, has_tasks=False, tasks_per_core=workload.tasks_per_core()))
+        for turn, stage in enumerate(workload.stages, 1):
+            phase = over_tasks(title(workload, stage), workload, [stage], self._run, needed=self._has_work, turn=turn)
+            resources = {} if stage.is_light else workload.operation.resources
+            phases.append(replace(phase, resources=resources, tasks_per_core=workload.tasks_per_core(stage)))
         return [*phases, Phase(f"{label} close", 1, self._close, has_tasks=False)]
 
     def figures(self, state: Tally) -> dict[str, int]:
@@ -187,7 +200,7 @@ class _JobRun:
 
     def _open(self, index: int, state: Tally, tally: Tally, stop: Stop) -> None:
         tally.started = time.time()
-        job, operation, settings = self.job, self.job.operation, self.settings
+        workload, operation, settings = self.workload, self.workload.operation, self.settings
         for function in self._functions if self.number == 0 else ():
             function.provider.recheck()
         for view in operation.bases:
@@ -201,21 +214,23 @@ class _JobRun:
 
         def recognise(record: list[Claim]) -> str:
             return (
-                in_place.recognise(job, record, settings.run, settings.again)
+                in_place.recognise(workload, record, settings.run, settings.again)
                 if operation.in_place
                 else operation.fingerprint
             )
 
-        claim = tally.claims[self.number] = claims.claim(operation, job.region, settings.run, settings.again, recognise)
-        descriptions.save(operation, claim.fingerprint, in_place.described(job) if operation.in_place else None)
+        claim = tally.claims[self.number] = claims.claim(
+            operation, workload.region, settings.run, settings.again, recognise
+        )
+        descriptions.save(operation, claim.fingerprint, in_place.described(workload) if operation.in_place else None)
 
     def _resumed(self, state: Tally) -> bool:
         return state.claims[self.number].resumed
 
     def _survey(self, stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
-        found, claim = receipts.candidates(self.job, stage, task), state.claims[self.number]
+        found, claim = receipts.candidates(self.workload, stage, task), state.claims[self.number]
         receipt = current_or_renewed(
-            self.job, stage, found, claim, self.settings, tally.counts, stop, need_scratch=False
+            self.workload, stage, found, claim, self.settings, tally.counts, stop, need_scratch=False
         )
         if receipt is None:
             tally.add(Tally(stale={self.number: task.box}))
@@ -224,7 +239,7 @@ class _JobRun:
 
     def _stale(self, state: Tally) -> Box | bool:
         """Where tasks may have to run: in a box, everywhere or nowhere."""
-        claim, use = state.claims[self.number], self.job.operation.scratch_use
+        claim, use = state.claims[self.number], self.workload.operation.scratch_use
         if use is None or not claim.resumed:
             return not claim.finished
         if use == "temporary":
@@ -238,25 +253,25 @@ class _JobRun:
     def _run(self, stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
         stale = self._stale(state)
         if not isinstance(stale, Box) or stage.reach(stale).overlaps(task.box):
-            assignment = Assignment(self.job, stage, task, state.claims[self.number])
+            assignment = Assignment(self.workload, stage, task, state.claims[self.number])
             self._count(run_tasks([assignment], self.settings, tally.counts, stop)[0], "run", tally)
 
     def _close(self, index: int, state: Tally, tally: Tally, stop: Stop) -> None:
-        job, claim = self.job, state.claims[self.number]
-        record = claims.check(job.home, claim)
-        job.operation.finish()
-        for function in job.operation.functions:
+        workload, claim = self.workload, state.claims[self.number]
+        record = claims.check(workload.home, claim)
+        workload.operation.finish()
+        for function in workload.operation.functions:
             function.provider.release()
-        claims.finish(job.home, claim, self._seal(state, "run" if self._has_work(state) else "survey"))
+        claims.finish(workload.home, claim, self._seal(state, "run" if self._has_work(state) else "survey"))
         if record[-1].epoch == claim.epoch:  # A later twin may still be using the scratch.
-            kept = job.scratch.name if job.operation.scratch_use == "kept" else None
-            for name in set(job.scratch_area.names()) - {kept}:
-                if job.scratch_area.locate(name) not in self._intermediates:
-                    job.scratch_area.clear(name)
+            kept = workload.scratch.name if workload.operation.scratch_use == "kept" else None
+            for name in set(workload.scratch_area.names()) - {kept}:
+                if workload.scratch_area.locate(name) not in self._intermediates:
+                    workload.scratch_area.clear(name)
 
     def _count(self, receipt: Receipt, source: str, tally: Tally) -> None:
         tally.counts.update({(self.number, source, name): value for name, value in receipt.figures.items()})
-        if self.job.operation.scratch_use == "kept":
+        if self.workload.operation.scratch_use == "kept":
             tally.counts[self.number, source] += int(receipt.seal, 16)
 
     def _seal(self, state: Tally, source: str) -> str:

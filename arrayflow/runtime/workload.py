@@ -17,17 +17,17 @@ from arrayflow.stores import Store, Version
 SCRATCH = "scratch"
 FILES = "files"
 
-_MOST_CROWD = 16
+_MOST_TASKS_PER_CORE = 16
 
 
 @dataclass(eq=False)
-class Job:
+class Workload:
     operation: Operation
     region: Box
     step: int | None = None
-    """In a plan with intermediate arrays or a `store`: equal for the jobs that make one step together."""
+    """In a plan with intermediate arrays or a `store`: equal for the workloads that make one step together."""
     turn: int = 0
-    """Equal for the jobs of such a step that are joined."""
+    """Equal for the workloads of such a step that are joined."""
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -127,21 +127,21 @@ class Job:
         targets = {each.volume.identity for each in operation.targets}
         return (captured & targets) - {each.volume.identity for each in operation.bases}
 
-    def crowd(self, stage: Stage | None = None) -> int:
+    def tasks_per_core(self, stage: Stage | None = None) -> int:
         """How many tasks are worth running for each core, within one budget. With no stage, they only check."""
         operation = self.operation
         stores = [self.home, operation.scratch, *(view.volume.store for view in operation.bases)]
-        if not any(store and store.read_lanes > 1 for store in stores):
+        if not any(store and store.read_concurrency > 1 for store in stores):
             return 1
         if stage is None:
-            return _MOST_CROWD
+            return _MOST_TASKS_PER_CORE
         if operation.functions or stage.cost.memory is None:
             return 1  # Nobody knows what a user's function takes.
         # A task's requests in flight can take four times its own memory.
-        return max(min(operation.budget // (5 * stage.cost.memory or 1), _MOST_CROWD), 1)
+        return max(min(operation.budget // (5 * stage.cost.memory or 1), _MOST_TASKS_PER_CORE), 1)
 
     def file_versions(self) -> dict[str, Version]:
         return {digest(file.url)[:16]: digest(sorted(file.walk())) for file in self.operation.files}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Job, (self.operation, self.region, self.step, self.turn)
+        return Workload, (self.operation, self.region, self.step, self.turn)
