@@ -257,7 +257,7 @@ class Plan(Summarised):
         return placed(self._ordered)
 
     def _renewed(self) -> None:
-        """A dataset's plan follows its coordinates, so it is built anew for each use. Others are if a source grew."""
+        """Build the plan again if a source has grown, and always for a dataset, whose coordinates may change."""
         if self._again is not None:
             self._become(self._again())
         grown, obstacle = grown_sources(self._ordered), ""

@@ -87,7 +87,7 @@ class Volume(ABC):
         return ()
 
     def holds_only_fill(self, ranges: Ranges, ctx: IOContext) -> bool:
-        """Whether that is known of those elements without reading them. If so, that counts as a read."""
+        """Whether those elements are known to be fill without reading any chunk. If so, a read is noted in `ctx`."""
         return False
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
@@ -98,7 +98,7 @@ class Volume(ABC):
         return False
 
     def confirm(self, ranges: Ranges | None = None, ctx: IOContext | None = None) -> None:  # noqa: B027
-        """Refuse to go on if those elements, by default all, are no longer there. It checks once for a `ctx`."""
+        """Raise if those elements, by default all, no longer exist. It asks the store once for each `ctx`."""
 
     def present_shape(self) -> Index:
         """The shape that it would have if it were opened now."""
@@ -150,7 +150,7 @@ class Volume(ABC):
 
     @property
     def axes_in_a_file(self) -> Sequence[int]:
-        """Those along which a chunk's neighbours are in the same file, the nearest first."""
+        """The axes along which a chunk's neighbours are in the same file, the nearest first."""
         return ()
 
     @property
@@ -165,7 +165,7 @@ class Volume(ABC):
 
     @property
     def encoding(self) -> str:
-        """Whatever, besides the bytes of its objects, decides its values."""
+        """Describes how stored bytes become values, such as the codec and the chunk shape. It is hashed."""
         return ""
 
     def meaning(self, own: Container[str] = ()) -> tuple[object, ...]:

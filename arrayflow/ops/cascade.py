@@ -35,8 +35,8 @@ class Cascade:
     levels: tuple[View, ...]
     factors: tuple[Index, ...]  # from each level's predecessor to it
     downsampler: Downsampler
-    source_mask: Mask | None = None  # fill goes in, and is reduced like any value
-    result_mask: Mask | None = None  # for a single level: fill comes out
+    source_mask: Mask | None = None  # Masked elements become fill before they are downsampled.
+    result_mask: Mask | None = None  # Masked results become fill. It is only for a single level.
     casts_first: bool = False  # whether the source gets the levels' dtype before it is reduced, as a copy does
 
     @property
@@ -88,7 +88,7 @@ class Cascade:
         return Stage(name, positions.count, task, cost, blocks=grids[0] if len(grids) == 1 else None)
 
     def reads(self, owned: list[Box]) -> Box:
-        """What it takes of the source to write these boxes of the outputs."""
+        """The box of the source that these boxes of the outputs are made from."""
         under = [
             box.scale(scale).intersect(self.source.box) for box, (_, scale) in zip(owned, self.outputs, strict=True)
         ]
@@ -185,7 +185,7 @@ class Cascade:
         return tuple(map(math.lcm, window, self.copy.objects.cell)) if self.copy else window
 
     def _tile(self, block: Index, anchor: Index, spare: int) -> Index:
-        """Small enough to stay in the processor's cache, if that reads no source chunk twice."""
+        """The shape to read at a time: small enough for the processor's cache, unless that reads a chunk twice."""
         least, chunks = self._least_tile(), self.source.chunks
         tile = [
             min(

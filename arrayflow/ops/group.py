@@ -29,7 +29,7 @@ class Group(Bundle):
         self.grid: set[str] = set()  # the source's bounds, grid mappings and cell measures
 
     def check(self) -> bool:
-        """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
+        """Refuse a folder that holds other data. With `overwrite`, return whether it has to be cleared."""
         obstacles = each_result(self._obstacle, [*reversed(self.attributes), *self.arrays], self.store.read_concurrency)
         return refuse(self.store, next(filter(None, obstacles), None), self.overwrite)
 

@@ -43,7 +43,7 @@ class Image:
     carried: Mapping[str, Any]  # the source's channels, and the colours of its labels
 
     def check(self) -> bool:
-        """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
+        """Refuse a folder that holds other data. With `overwrite`, return whether it has to be cleared."""
         return self.base is not None and self.base.check()
 
     def prepare(self) -> None:
@@ -85,7 +85,7 @@ class Image:
             refresh(folder, format)
 
     def _drop_old_scales(self, info: Document) -> None:
-        """Those that an earlier plan made would show old values. Someone else's stay."""
+        """Levels that an earlier plan made would show old values, so they go. Other writers' levels stay."""
         for key in {scale["key"] for scale in info["scales"]} - set(self.paths):
             if self.store.head(f"{key}/{MARK}").version:
                 drop_scale(info, key)
@@ -102,7 +102,7 @@ def image_axes(base: Spec, source: Spec) -> Arrangement:
 
 
 def fixed_axes(base: Spec, axes: Arrangement) -> list[int]:
-    """Those that are no space."""
+    """The axes that are not spatial."""
     frame = base.frame.take(axes)
     if base.format in ZARR_FORMATS:
         roles = ome.axis_types(frame)

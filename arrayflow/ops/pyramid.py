@@ -70,7 +70,7 @@ class Pyramid(Operation):
         ends: list[int] = []
         while not ends or ends[-1] < len(self.steps):
             done = ends[-1] if ends else 0
-            # A shard that is no box has a task of its own, so then each level has its own stage.
+            # Each hashed shard is written by a task of its own, so then each level has its own stage.
             last = 0 if self.scatters and self.image.base and not ends else min(done + 1, len(self.steps))
             while not self.scatters and last < len(self.steps) and self._spans(done, last + 1, given, kept):
                 last += 1

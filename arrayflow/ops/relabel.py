@@ -36,7 +36,7 @@ class Relabel(Write):
 
 
 class Relabelling(UserFunction):
-    """Its version follows the mapping, which may be a file that is edited between runs."""
+    """The function that relabels a block. Its version is a hash of the mapping, whose file may change between runs."""
 
     def __init__(self, lookup: Lookup, version: str | int | None) -> None:
         super().__init__(_relabelled, setup=lookup, version=lookup.version if version is None else version)
@@ -53,7 +53,7 @@ class Relabelling(UserFunction):
 
 
 class Lookup:
-    """Called, it gives the old ids as `kernels.lookup` takes them, the new ones, and what to do with the others."""
+    """The mapping. A call returns the old ids as `kernels.lookup` takes them, the new ids, and `missing`."""
 
     def __init__(self, given: Any, columns: Sequence[str] | None, source: np.dtype[Any], missing: str) -> None:
         self._columns, self._source, self._missing, self._seen = columns, source, missing, ""

@@ -82,7 +82,7 @@ class Request:
         self, builder: Callable[..., Plan], options: Mapping[str, Any], target: object, *sources: object
     ) -> None:
         self.name, self.options, self.builder = builder.__name__, options, builder
-        self.again: Callable[[], Plan] | None = None  # for a dataset: makes the same call
+        self.again: Callable[[], Plan] | None = None  # For a dataset: it calls the builder again.
         self.sources: list[View] = []  # all that it has opened
         self.lineage = ""  # see `Target.lineage`
         self.own_keywords: dict[str, str] = {}  # the builder's own keywords, where they shape its target
@@ -206,7 +206,7 @@ class Request:
         return repaired(target, self.name, self.options, self.sources, self._is_revised)
 
     def _is_revised(self) -> bool:
-        """Whether the first release made something else of the sources."""
+        """Whether the first release read the sources' values or coordinates differently."""
         frames = [view.frame for view in self.sources]
         return (
             any(volume.spec.is_revised for view in self.sources for volume in view.volumes)

@@ -229,7 +229,7 @@ class Operation(Producer):
 
     @property
     def scatters(self) -> bool:
-        """Whether a target has shards that are no boxes."""
+        """Whether a target has hashed shards, each of which holds chunks from all over the volume."""
         return any(target.volume.spec.hashing for target in self.targets)
 
     def reach(self, region: Box) -> list[Part]:
@@ -272,7 +272,7 @@ class Operation(Producer):
 
     @property
     def urls(self) -> list[str]:
-        """Those that stand in its parameters."""
+        """The URLs that appear in its parameters."""
         return [file.url for file in self.files]
 
     @cached_property

@@ -49,7 +49,7 @@ def _listed(view: View) -> tuple[Store | None, list[Any]]:
 
 
 def _carrying(request: Request, view: View, image: Image, folder: Store, name: Any) -> Plan | None:
-    """None if another plan has put labels of that name in the target."""
+    """The plan that copies one label image, or None if another plan has put that name in the target."""
     base = image.specs[0].take(image.axes)
     if not is_plain_name(name) or base.format not in ZARR_FORMATS:
         raise ConfigError("only OME-Zarr has a place for them, and only under a plain name")

@@ -45,7 +45,7 @@ class Levels(NamedTuple):
         return tuple(range(len(dims) - ndim, len(dims)))
 
     def keywords(self, view: View, axes: Index, added: Sequence[int] = ()) -> dict[str, Any]:
-        """Those of `af.create` that lay the labels on the image. Those with coordinates of their own keep them."""
+        """The keywords of `af.create` that align labels with the image, unless they have coordinates of their own."""
         base = self.specs[0].take(axes)
         own: dict[str, Any] = {"dims": base.frame.dims, "format": base.format, "kind": "labels"}
         is_plain = replace(view.frame, dims=(None,) * len(axes)) == Frame.plain(len(axes)) and not any(view.box.start)
@@ -69,7 +69,7 @@ class Levels(NamedTuple):
 
 
 def overlay_on(request: Request, view: View, image: Levels, name: str, after: View | None, **given: Any) -> Plan:
-    """`given` has keywords of `pyramid`."""
+    """Plan the pyramid of labels at `image/labels/name`. `given` has keywords of `pyramid`."""
     if view.dtype.kind not in "iu":
         raise ConfigError(f"an overlay has integer labels, but these are {view.dtype}; convert them with astype()")
     view = without_extra_axes(view, image.specs[0].frame.dims) if all(view.frame.dims) else view
@@ -96,7 +96,7 @@ def is_plain_name(name: object) -> bool:
 
 
 def image_above(target: object, builder: Callable[..., Plan], options: Any) -> Levels | None:
-    """The image, if the target is a place for its labels."""
+    """The OME-Zarr image, if the target is `image/labels/NAME`."""
     if not isinstance(target, str | os.PathLike) or os.fspath(target).rstrip("/").split("/")[-2:-1] != [ome.LABELS]:
         return None
     with Request(builder, options, target) as request:

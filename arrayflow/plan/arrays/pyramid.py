@@ -36,7 +36,7 @@ def pyramid_of(
     nodata: Any = None,
     after: View | None = None,
 ) -> Plan:
-    """It runs `after` the plan that makes that view."""
+    """Plan the levels of `view`. If `after` is given, the plan that writes that view runs first."""
     options, given = request.options, view
     view, method = reducible(view, method, nodata)
     if target is None:
@@ -120,7 +120,7 @@ def _of_image(view: View, group: Store, base: Spec) -> dict[str, Any]:
 
 
 def _with_names(view: View, format: str) -> View:
-    """OME-Zarr needs them."""
+    """The view with a name for every axis, if the format is OME-Zarr, which needs names."""
     dims = ome.image_dims(view.frame.dims) if format in ZARR_FORMATS else view.frame.dims
     return replace(view, frame=replace(view.frame, dims=dims))
 

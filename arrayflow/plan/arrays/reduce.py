@@ -59,7 +59,7 @@ def reducing(
     grouping: Grouping | None,
     place: View | None = None,
 ) -> Operation:
-    """The target takes its place in the world from the array `place`."""
+    """The operation that reduces `view`. The target inherits georeferencing from `place`, by default `view`."""
     view = replace(view, meaning=view.meaning and replace(view.meaning, period=None).without_nan())
     axes = find_axes("dim", dim, view.frame.dims)
     kept = tuple(axis for axis in range(view.box.ndim) if axis not in axes)
