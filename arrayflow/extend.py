@@ -7,6 +7,7 @@ from arrayflow.api.lazy import Lazy, node_of
 from arrayflow.expr.node import Need, Node, Reader
 from arrayflow.geometry import Box
 from arrayflow.geometry.axes import Axes, PerAxis
+from arrayflow.plan.expressions import operation
 from arrayflow.plan.request import Destination, Options, Source
 from arrayflow.plan.value_types import CommandDefault, Role, WrittenAs
 from arrayflow.stores import Location
@@ -27,4 +28,5 @@ __all__ = [
     "Source",
     "WrittenAs",
     "node_of",
+    "operation",
 ]

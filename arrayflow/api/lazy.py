@@ -368,7 +368,7 @@ class Lazy(NDArrayOperatorsMixin, Expression):
     def __pow__(self, other: Any) -> Any:
         # NumPy's operator is not quite its ufunc: it takes short cuts for some powers, which give other last bits.
         if type(other) in (int, float):
-            return Lazy(Elementwise(Kernel("power", operator.pow, takes_out=False), [self._node, other]))
+            return Lazy(Elementwise(Kernel("pow", operator.pow, takes_out=False), [self._node, other]))
         return super().__pow__(other)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **keywords: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -214,6 +215,7 @@ def best_block(node: Node, graph: Graph, room: int) -> Index:
 def summary(view: View) -> str:
     """The operations that reading a view computes, for `explain()`."""
     names = [node.label for each in view.volumes if isinstance(each, Computed) for node in each.nodes if node.label]
+    names = [name for name, _ in itertools.groupby(names)]
     more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
     return ", ".join(names[:_MOST_NAMED]) + more
 

@@ -22,8 +22,27 @@ def count_digits(rows: NDArray[Any], prefixes: NDArray[np.uint64], known: int, b
     flips = (0, 0) if rows.dtype.kind in "bu" else (sign, 2**width - 1 if rows.dtype.kind == "f" else sign)
     counts = np.zeros((len(rows), (prefixes.shape[1] << bits) + 1), np.int64)
     numbers = np.array([sign, infinity, *flips, width - known - bits, bits, 2**bits - 1], np.uint64)
-    _count(np.require(rows.view(f"u{rows.itemsize}"), None, ["C", "W"]), np.array(prefixes, order="C"), numbers, counts)
+    raw = np.require(rows.view(f"u{rows.itemsize}"), None, ["C", "W"])
+    if known:
+        _count(raw, np.array(prefixes, order="C"), numbers, counts)
+        return counts
+    # The first digit of a key follows from that of the number, so those are counted, and then put in order.
+    _count_first(raw, numbers, counts)
+    digits, shift = np.arange(2**bits), width - bits
+    order = digits ^ np.where(digits >> bits - 1, flips[1] >> shift, flips[0] >> shift)
+    counts[:, order] = counts[:, :-1].copy()
     return counts
+
+
+@kernel
+def _count_first(rows: NDArray[Any], numbers: NDArray[np.uint64], counts: NDArray[np.int64]) -> None:
+    sign, infinity, shift = numbers[0], numbers[1], numbers[4]
+    for row in range(len(rows)):
+        own, found = rows[row], counts[row]
+        nan = np.uint64(len(found) - 1)
+        for at in range(len(own)):
+            number = np.uint64(own[at])
+            found[nan if number & ~sign > infinity else number >> shift] += 1
 
 
 @kernel

@@ -12,6 +12,7 @@ from arrayflow.geometry import Index
 
 Values = NDArray[Any]
 
+_WORTH_COMPILING = 2**22  # elements
 _GATHERED = 2**20  # elements of the windows that are sorted at a time
 
 
@@ -19,13 +20,23 @@ def gaussian(values: Values, sigma: tuple[float, ...], truncate: float, absent: 
     """Smooth floats in place. Near absent elements, the weights of the others are scaled to a sum of one."""
     if absent is not None:
         values[absent] = 0
-    scipy.ndimage.gaussian_filter(values, sigma, truncate=truncate, output=values)
+    _smooth(values, sigma, truncate)
     if absent is not None:
         near = scipy.ndimage.maximum_filter(absent, [2 * int(truncate * each + 0.5) + 1 for each in sigma])
-        weights = scipy.ndimage.gaussian_filter((~absent).astype(values.dtype), sigma, truncate=truncate)
+        _smooth(weights := (~absent).astype(values.dtype), sigma, truncate)
         np.divide(values, weights, out=values, where=near & ~absent)
         values[absent] = np.nan
     return values
+
+
+def _smooth(values: Values, sigma: tuple[float, ...], truncate: float) -> None:
+    if values.size >= _WORTH_COMPILING and values.flags.c_contiguous and values.dtype in (np.float32, np.float64):
+        from arrayflow.kernels import gaussian  # Numba is slow to import.
+
+        if gaussian.equals_scipy():
+            return gaussian.smooth(values, sigma, truncate)
+    scipy.ndimage.gaussian_filter(values, sigma, truncate=truncate, output=values)
+    return None
 
 
 def ranked(block: Values, passes: tuple[str, ...], size: Index, is_ball: bool, absent: Values | None) -> Values:

@@ -134,7 +134,7 @@ class Barriers:
         if node.key in self._kept and not chunks:
             return self._kept[node.key]
         key = digest(node.key, chunks, self.budget)
-        operation = self.writing(node, "scratch", lambda spec: intermediate_target(spec, key), chunks)
+        operation = self.writing(node, _main_operation(node), lambda spec: intermediate_target(spec, key), chunks)
         read = Read(named(operation, reason))
         return read if chunks else self._kept.setdefault(node.key, read)
 
@@ -157,7 +157,7 @@ class Barriers:
 
         target = intermediate_target(_private(spec, spec.chunks), digest(reduction.key, slab, self.budget))
         operation = WritePartials(
-            **self._fields(reduction.name, target),
+            **self._fields(f"partial_{reduction.name}", target),
             sources=(View.of(Computed(reduction, self.budget)),),
             parameters=Named(slab=slab),
             node=reduction,
@@ -186,8 +186,12 @@ def _naming(node: Node) -> Iterator[None]:
     try:
         yield
     except PlanError as error:
-        what = next((each.label for each in reversed(ordered([node])) if each.label), "result")
-        raise PlanError(f"the {what} in this expression does not fit in memory: {error}") from None
+        raise PlanError(f"the {_main_operation(node)} in this expression does not fit in memory: {error}") from None
+
+
+def _main_operation(node: Node) -> str:
+    """The name of the last node that does real work."""
+    return next((each.name.replace(" ", "_") for each in reversed(ordered([node])) if not each.is_cheap), "result")
 
 
 def _private(like: Spec, chunks: Index) -> Spec:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import keyword
 import uuid
-from collections.abc import Mapping
-from typing import Unpack
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
 
 from arrayflow.api.lazy import Lazy, node_of
 from arrayflow.api.parsing import parsed
@@ -80,7 +82,62 @@ def compute(
         for name in inputs:
             if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name == "np":
                 raise ConfigError(f"{name!r} cannot name an input; use letters, digits and '_', and no Python keyword")
-        named = {
-            name: each if isinstance(each, Lazy) else Lazy(decoded(request.view(each))) for name, each in inputs.items()
-        }
+        named = {name: _lazy(request, each) for name, each in inputs.items()}
         return request.plan(copy_operation(request, request.source(parsed(expression, named)), target))
+
+
+def operation(function: Callable[..., Lazy]) -> Callable[..., Plan]:
+    """Turn a function of Lazies into a builder like those of `af.plan`, with `target` and all the shared options.
+
+    Name the builder in your package's entry point group `arrayflow.operations`, and it is also a step of job files and
+    a command. Their keys, flags and help come from the function's annotations and docstring.
+
+    Args:
+        function: Takes its arrays as positional parameters that are annotated `Lazy`, and returns a Lazy.
+
+    Returns:
+        The builder. It takes a path, URL, Array, Lazy or plan for each of those arrays, and then the target.
+
+    Example:
+        >>> from arrayflow.extend import Lazy, operation
+        >>> @operation
+        ... def stretch(source: Lazy, *, top: float = 1.0) -> Lazy:
+        ...     return source * (top / source.max())
+        >>> _ = stretch(np.array([1, 2, 4]), "stretched.zarr", top=100).run()
+        >>> af.open("stretched.zarr").read()
+        array([ 25.,  50., 100.])
+    """
+    own = list(inspect.signature(function, eval_str=True).parameters.values())
+    arrays = [each for each in own if each.annotation is Lazy]
+    if not arrays or {"target", "options"} & {each.name for each in own}:
+        raise ConfigError(
+            f"{function.__name__} needs a parameter that is annotated Lazy, and none called target or options"
+        )
+    first = [each.replace(annotation=Source) for each in arrays if each.kind is each.POSITIONAL_OR_KEYWORD]
+    rest = [
+        each.replace(kind=each.KEYWORD_ONLY, annotation=Source if each in arrays else each.annotation)
+        for each in own
+        if each.name not in (array.name for array in first)
+    ]
+    added = inspect.signature(compute, eval_str=True).parameters
+    signature = inspect.Signature([*first, added["target"], *rest, added["options"]], return_annotation=Plan)
+
+    @functools.wraps(function)
+    def builder(*arguments: Any, **keywords: Any) -> Plan:
+        given = signature.bind(*arguments, **keywords).arguments
+        target, options = given.pop("target", None), given.pop("options", {})
+        sources = {each.name: given[each.name] for each in arrays if each.name in given}
+        with Request(builder, options, target, *sources.values()) as request:
+            result = function(**given | {name: _lazy(request, each) for name, each in sources.items()})
+            return request.plan(copy_operation(request, request.source(result), target))
+
+    vars(builder)["__signature__"] = signature
+    builder.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()} | {"return": Plan}
+    summary, _, described = inspect.cleandoc(function.__doc__ or "").partition("Args:\n")
+    entry = "    target: Where to store the result. Leave it out to fuse this step into the next."
+    builder.__doc__ = f"{summary.rstrip()}\n\nArgs:\n{entry}\n{described}"
+    return following(builder)
+
+
+def _lazy(request: Request, source: Source) -> Lazy:
+    return source if isinstance(source, Lazy) else Lazy(decoded(request.view(source)))

@@ -36,7 +36,8 @@ def by_step(jobs: list[Job]) -> list[list[Job]]:
 
 def title(step: list[Job]) -> str:
     whole = step[0].operation.whole_step
-    return whole.label + f" ({whole.name})" * bool(whole.step) + ", in place" * step[0].operation.in_place
+    where = ", in place" * step[0].operation.in_place + ", in scratch" * step[0].operation.is_intermediate
+    return whole.label + f" ({whole.name})" * bool(whole.step) + where
 
 
 def facts(step: list[Job]) -> list[tuple[str, str]]:

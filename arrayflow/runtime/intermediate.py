@@ -52,5 +52,5 @@ def named(operation: Operation, reason: str) -> View:
     """Name an operation's intermediate target after what it holds, and give the view to read it by."""
     volume = operation.targets[0].volume
     assert isinstance(volume, Intermediate)
-    volume.name, volume.reason = f"{operation.name}-{operation.portable[:16]}", reason
+    volume.name, volume.reason = f"{operation.name}-{operation.portable[:8]}", reason
     return replace(View.of(volume), producer=operation)

@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import dask
 import dask.array as da
 import distributed
 import numpy as np
@@ -69,8 +68,8 @@ def normalise(case: Case) -> Work:
     """Dask's own percentile is an estimate, and slower than this exact one, which counts each of the 65,536 values."""
 
     def prepared(raw: Any) -> Any:
-        counts = dask.compute(*(dask.delayed(_counts)(block) for block in raw.to_delayed().ravel()))
-        below, position = np.sum(counts, 0).cumsum(), (raw.size - 1) * np.divide(PERCENTILES, 100)
+        counts = raw.map_blocks(_counts, chunks=(1, 1, 2**16), meta=np.empty((0, 0, 0), int)).compute()
+        below, position = counts.reshape(-1, 2**16).sum(0).cumsum(), (raw.size - 1) * np.divide(PERCENTILES, 100)
         low, high = (np.searchsorted(below, rank, "right") for rank in (np.floor(position), np.ceil(position)))
         return normalised(raw, *(low + (high - low) * (position % 1)))
 
@@ -78,8 +77,8 @@ def normalise(case: Case) -> Work:
 
 
 def _counts(block: Any) -> Any:
-    """Plane by plane, since bincount makes a 64-bit copy."""
-    return sum(np.bincount(plane.ravel(), minlength=2**16) for plane in np.array_split(block, 16))
+    """A few planes at a time, since bincount makes a 64-bit copy."""
+    return np.reshape(sum(np.bincount(part.ravel(), minlength=2**16) for part in np.array_split(block, 64)), (1, 1, -1))
 
 
 def rechunk(case: Case) -> Work:

@@ -108,7 +108,7 @@ def test_a_reduction_that_two_builders_share_runs_once(raw):
     plan = af.plan.together(af.plan.copy(af.lazy(raw) / top, "a.zarr"), af.plan.segment(af.lazy(raw) == top, "b.zarr"))
     plan.run()
     assert sum(map(np.prod, CALLS)) == raw.size
-    assert (scratch_of("a.zarr"), "max" in scratch_of("b.zarr")) == (["max", "scratch"], False)
+    assert (scratch_of("a.zarr"), "max" in scratch_of("b.zarr")) == (["max", "partial_max"], False)
     np.testing.assert_array_equal(af.open("b.zarr"), ndi.label(raw.read() == raw.read().max())[0])
     assert plan.run().tasks_run == 0
 
@@ -199,7 +199,7 @@ def test_scratch_of_an_earlier_expression_goes_and_clean_loses_no_output(raw):
     af.plan.copy(x - x.min(), "out.zarr").run()
     plan = af.plan.copy(x - x.max(), "out.zarr")
     plan.run()
-    assert scratch_of("out.zarr") == ["max", "scratch"]
+    assert scratch_of("out.zarr") == ["max", "partial_max"]
     assert plan.clean().scratch > 0
     assert (scratch_of("out.zarr"), plan.run().tasks_run < plan.task_count) == ([], True)
     plan = af.plan.copy(x - x.max(), "other.zarr", scratch="work")

@@ -1,3 +1,4 @@
+import platform
 import warnings
 
 import numba
@@ -108,3 +109,16 @@ def test_wide_rows_of_booleans_are_labelled_as_scipy_does(data, rank, width, den
 def test_an_array_of_many_rows_is_reduced_in_slabs_alike(factors, method):
     data, origin = noise((301, 233, 3), few=True), (-5, 1, 0)
     assert_same(downsample(data, factors, method, origin), downsampled(data, factors, method, origin)[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("shape", "sigma"), [((300,), (2.5,)), ((5, 3, 140), (4, 0.1, 1)), ((9, 150, 1), (1, 0, 3))])
+def test_the_compiled_gaussian_gives_scipys_bits_or_is_not_used(shape, sigma, dtype, monkeypatch):
+    from arrayflow.kernels import filters, gaussian
+
+    monkeypatch.setattr(filters, "_WORTH_COMPILING", 0)
+    values = noise(shape, dtype)
+    values.flat[7] = np.nan
+    expected = scipy.ndimage.gaussian_filter(values, sigma)
+    np.testing.assert_array_equal(filters.gaussian(values, sigma, 4, None), expected, strict=True)
+    assert gaussian.equals_scipy() or platform.machine() != "x86_64"
