@@ -36,7 +36,8 @@ def by_step(jobs: list[Workload]) -> list[list[Workload]]:
 
 def title(step: list[Workload]) -> str:
     whole = step[0].operation.whole_step
-    return whole.label + f" ({whole.name})" * bool(whole.step) + ", in place" * step[0].operation.in_place
+    where = ", in place" * step[0].operation.in_place + ", in scratch" * step[0].operation.is_intermediate
+    return whole.label + f" ({whole.name})" * bool(whole.step) + where
 
 
 def facts(step: list[Workload]) -> list[tuple[str, str]]:
