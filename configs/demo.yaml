@@ -1,39 +1,27 @@
 # yaml-language-server: $schema=job.schema.json
 # Cell nuclei from the Allen Institute for Cell Science: a 60 x 256 x 256 fluorescence stack.
 # `make demo` puts the TIFF in place, runs this job and draws the result.
+# A step with no target is fused into the steps that read it, or else kept in their scratch.
 steps:
-  raw:
-    op: copy
-    source: out/demo/nuclei.tif
-    target: out/demo/raw.zarr
-    chunks: [32, 64, 64]
-    dims: [z, y, x]
-
   scales:
     op: pyramid
-    source: "step:raw"
+    source: out/demo/nuclei.tif
     target: out/demo/raw.ome.zarr
+    chunks: [32, 64, 64]
+    dims: [z, y, x]
     levels: 4
 
-  smooth:
-    op: gaussian
-    sigma: 2
-    source: "step:raw"
-    target: out/demo/smooth.zarr
+  smooth: {op: gaussian, source: "step:scales", sigma: 2}
 
-  clumps:
-    op: segment
-    threshold: 8500
-    min_size: 500
-    source: "step:smooth"
-    target: out/demo/clumps.zarr
+  bright:
+    op: compute
+    expression: smooth >= 8500
+    inputs: {smooth: "step:smooth"}
+
+  clumps: {op: segment, source: "step:bright", min_size: 500}
 
   # Nuclei that touch are one clump. Each has a middle that is far from the background, with a neck between them.
-  depth:
-    op: distance
-    max_distance: 24
-    source: "step:clumps"
-    target: out/demo/depth.zarr
+  depth: {op: distance, source: "step:clumps", max_distance: 24}
 
   nuclei:
     op: watershed
@@ -53,12 +41,12 @@ steps:
   table:
     op: measure
     source: "step:nuclei"
-    intensity: "step:raw"
+    intensity: "step:scales"
     target: out/demo/nuclei.parquet
 
   crops:
     op: crops
     source: "step:nuclei"
-    image: "step:raw"
+    image: "step:scales"
     margin: 4
     target: out/demo/crops

@@ -33,9 +33,12 @@ def check_demo(summary):
     raw = sample("nuclei.tif")
     clumps, _ = ndi.label(ndi.gaussian_filter(raw.astype("float32"), 2) >= 8500)
     clumps = canonical(clumps * (np.bincount(clumps.reshape(-1)) >= 500)[clumps])
-    assert_same(read_by_all("out/demo/clumps.zarr"), clumps)
+    kept = {"nuclei.tif", "raw.ome.zarr", "labels.zarr", "nuclei.parquet", "crops"}
+    assert set(os.listdir("out/demo")) - {"nuclei.png"} == kept
     depth = np.minimum(ndi.distance_transform_edt(clumps), 24).astype("float32")
-    assert_same(read_by_all("out/demo/depth.zarr"), depth)
+    expected = af.plan.watershed(depth, "expected.zarr", invert=True, min_depth=2, min_size=500, mask=clumps)
+    expected.run()
+    assert_same(read_by_all("out/demo/labels.zarr"), expected.output.read())
     labels, table = read_by_all("out/demo/labels.zarr"), pd.read_parquet("out/demo/nuclei.parquet")
     count = labels.max()
     assert f"{count} objects" in summary

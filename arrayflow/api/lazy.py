@@ -27,7 +27,7 @@ from arrayflow.expr.elementwise import Elementwise, Kernel, astype
 from arrayflow.expr.indexing import indexed
 from arrayflow.expr.mapping import Blocking, MapBlocks
 from arrayflow.expr.node import Node, ordered
-from arrayflow.expr.slicing import Described
+from arrayflow.expr.slicing import Described, Persisted
 from arrayflow.geometry import Box, Dims, Index
 from arrayflow.geometry.axes import find_axes, is_sequence
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
@@ -240,6 +240,13 @@ class Lazy(NDArrayOperatorsMixin, Expression):
     def compute(self) -> NDArray[Any]:
         """`read()`, under the name that Dask and xarray use."""
         return self.read()
+
+    def persist(self) -> Lazy:
+        """The same values, stored in scratch when a plan runs. Use it for a costly result that several passes read.
+
+        Nothing is computed now. Without it, `y / y.max()` computes `y` twice: for the maximum, and for the result.
+        """
+        return Lazy(Persisted(self._node, self._node.spec, self._node.place))
 
     def item(self) -> Any:
         """The value of a Lazy that has one element, as a Python number."""

@@ -80,6 +80,13 @@ class Graph:
         blocks = self._blocks(wanted)
         return [(leaf.view, b.box.shift(leaf.view.box.start)) for leaf in self.leaves for b in blocks.get(leaf.key, ())]
 
+    def reach(self, wanted: Wanted) -> list[Part]:
+        """`reads`, with an empty box of each leaf too, so that a plan knows of all the steps before it."""
+        return [
+            *self.reads(wanted),
+            *((leaf.view, Box(leaf.view.box.start, leaf.view.box.start)) for leaf in self.leaves),
+        ]
+
     def cost(self, wanted: Wanted) -> Costs:
         """The bytes, before compression, and the requests that it takes of each array."""
         found: Costs = {}

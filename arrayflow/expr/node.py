@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -21,9 +21,12 @@ from arrayflow.identity.encoding import digest
 from arrayflow.identity.fingerprint import fingerprint
 from arrayflow.identity.packages import package_of
 
+T = TypeVar("T")
 Values = NDArray[Any]
 Need = tuple[int, Box]
 """The number of an input, and a box of it."""
+
+_LEAST_CHUNK_BYTES = 2**15
 
 
 class Reader(Protocol):
@@ -80,7 +83,8 @@ class Node:
         inputs: The nodes that it reads.
         parameters: Everything else that decides its values. A change to it makes stored results stale.
         dtype: That of the result. By default, that of `spec`.
-        spec: The shape, chunks and coordinates of the result. By default, those of the first input.
+        shape: That of the result. By default, that of `spec`.
+        spec: The chunks and coordinates of the result. By default, those of the first input.
         fill: What it gives where all its inputs hold their fill values, if that is known.
 
     Example:
@@ -114,10 +118,17 @@ class Node:
         parameters: object = (),
         *,
         dtype: DTypeLike | None = None,
+        shape: Index | None = None,
         spec: Spec | None = None,
         fill: Any = None,
     ) -> None:
         spec = spec or inputs[0].spec
+        if shape is not None and tuple(shape) != spec.shape:
+            # An axis of another length has other coordinates, which only the node could know.
+            same = [axis if spec.shape[axis : axis + 1] == (n,) else None for axis, n in enumerate(shape)]
+            own_spec = replace(spec.take(tuple(same)), shape=tuple(shape), shards=None, hashing=None)
+            old = (*spec.chunks, *[64] * len(same))
+            spec = replace(own_spec, chunks=tuple(max(min(n, chunk), 1) for n, chunk in zip(shape, old, strict=False)))
         own = spec.dtype if dtype is None else np.dtype(dtype)
         self.fill = None if fill is None else np.asarray(fill).astype(own)[()]
         # Where it is not known, zero and NaN are the likeliest to come out as they went in.
@@ -135,7 +146,7 @@ class Node:
         self.label = self.name if self.label is None else self.label
         self.parameters = parameters if is_ours else fingerprint((type(self), parameters))
         # The view whose place on a map or in a scanner it has, if any.
-        self.place: View | None = next((each.place for each in inputs if each.place), None)
+        self.place: View | None = next((each.place for each in inputs if each.place and shape is None), None)
         self._link(inputs)
 
     def needs(self, box: Box) -> list[Need]:
@@ -235,6 +246,8 @@ class Read(Node):
         known_as = view.volume.identity, view.volume.encoding, view.placement, view.producer is None, tokens
         super().__init__((), known_as, spec=view.spec, fill=view.fill_value)
         self.is_held = isinstance(view.volume, HeldVolume)
+        if view.volume.is_intermediate:  # Partial results can be tiny, but each chunk of them is still a request.
+            self.density = max(self.density, _LEAST_CHUNK_BYTES // math.prod(self.grid.cell))
         self.place = view if view.volume.store or view.volume.inputs else None
 
     def values(self, box: Box, trace: Trace, out: Values | None = None) -> Values:
@@ -316,6 +329,10 @@ def is_uniform(values: Values) -> bool:
 def cell_shape(grid: Grid) -> Index:
     """The shape of a cell, cut to the grid's bounds."""
     return tuple(map(min, grid.cell, grid.bounds.shape))
+
+
+def with_item(values: tuple[T, ...], axis: int, value: T) -> tuple[T, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])
 
 
 def count(shape: Index, axes: Iterable[int]) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from arrayflow.errors import PlanError, UnsupportedFunctionError
 from arrayflow.expr.broadcasting import Full, broadcast_to
 from arrayflow.expr.elementwise import apply, astype
-from arrayflow.expr.node import Node
+from arrayflow.expr.node import Node, with_item
 from arrayflow.expr.reshaping import concatenated
 from arrayflow.expr.slicing import Described, along
 
@@ -28,7 +28,7 @@ def padded(node: Node, axis: int, widths: tuple[int, int], mode: str, constants:
     if not any(widths):
         return node
     if mode in ("constant", "edge") or length == 1:
-        shapes = [(*node.shape[:axis], width, *node.shape[axis + 1 :]) for width in widths]
+        shapes = [with_item(node.shape, axis, width) for width in widths]
         if mode == "constant":
             ends = [
                 Full(replace(node.spec, shape=shape), value, node.dtype)

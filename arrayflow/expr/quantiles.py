@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.expr.node import Node, Planner, Values, cell_shape, count, with_whole_axes
+from arrayflow.expr.node import Node, Planner, Reader, Values, cell_shape, count, part_of, with_item, with_whole_axes
 from arrayflow.expr.reducers import Reducer, from_sort_keys
 from arrayflow.expr.reducing import Along, Reduce
 from arrayflow.expr.slicing import along, sliced
-from arrayflow.geometry import Box, Index
+from arrayflow.geometry import Box, Grid, Index
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
-_FEW_BYTES, _LONG_ROW = 2**20, 2**16
+_FEW_BYTES, _LONG_ROW, _BATCH = 2**20, 2**16, 2**18
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +70,27 @@ class Quantile(Along):
         self._reduced, self._call = axes, call
         lengths = {**dict.fromkeys(axes, 1), node.ndim - 1: len(call.fractions)}
         parameters = np.asarray(call.fractions).tolist(), call.method
-        working = 2 * node.dtype.itemsize + 1
-        super().__init__(call.name, functools.partial(call, axes=axes), [node], lengths, dtype, parameters, working)
+        super().__init__(call.name, functools.partial(call, axes=axes), [node], lengths, dtype, parameters)
+
+    def compute(self, box: Box, read: Reader) -> Values:
+        """A few rows at a time, since NumPy sorts a copy."""
+        ((_, part),) = self.needs(box)
+        block, out = read(0, part), np.empty(box.shape, self.dtype)
+        for rows in Grid.over(part, self._batch(part)):
+            found = self._call(block[rows.within(part)], self._reduced)[..., box.start[-1] : box.stop[-1]]
+            kept = (slice(None) if axis in self._reduced else item for axis, item in enumerate(rows.within(part)[:-2]))
+            part_of(out, kept)[...] = found
+        return out
+
+    def memory(self, box: Box) -> int:
+        batch = math.prod(self._batch(self.needs(box)[0][1]))
+        return self.result_bytes(box) + batch * (2 * self.inputs[0].dtype.itemsize + 1)
+
+    def _batch(self, part: Box) -> Index:
+        shape = part.shape
+        for axis in (axis for axis in range(part.ndim) if axis not in self._reduced):
+            shape = with_item(shape, axis, min(max(_BATCH * shape[axis] // max(math.prod(shape), 1), 1), shape[axis]))
+        return shape
 
     def planned(self, planner: Planner) -> Node:
         source, axes = self.inputs[0], self._reduced

@@ -21,6 +21,7 @@ from arrayflow.expr.node import (
     compact,
     count,
     spread_from,
+    with_item,
     with_whole_axes,
 )
 from arrayflow.expr.reducers import Fold, Merge, Reducer
@@ -184,16 +185,23 @@ class Accumulate(Node):
         super().__init__(inputs, (axis, slab), dtype=dtype, spec=replace(inputs[0].spec, kind="image"), fill=fill)
 
     def needs(self, box: Box) -> list[Need]:
-        axis = self._axis
-        before = box.start[axis] // self._slab if self._slab else 0
-        own = (0, box.with_axis(axis, before * (self._slab or 0), box.stop[axis]))
-        return [own, (1, box.with_axis(axis, before - 1, before))] if before else [own]
+        axis, slab = self._axis, self._slab or max(self.shape[self._axis], 1)
+        first, last = box.start[axis] // slab, (box.stop[axis] - 1) // slab
+        own = (0, box.with_axis(axis, first * slab, box.stop[axis]))
+        return [own, (1, box.with_axis(axis, max(first - 1, 0), last))] if last > 0 else [own]
 
     def compute(self, box: Box, read: Reader) -> Values:
-        (_, part), *totals = self.needs(box)
-        values = self._ufunc.accumulate(read(0, part), self._axis, self.dtype)
-        for total in totals:
-            self._ufunc(values, read(*total), out=values, casting="unsafe")
+        (_, part), *others = self.needs(box)
+        axis, slab = self._axis, self._slab or self.shape[self._axis]
+        source, values = read(0, part), np.empty(part.shape, self.dtype)
+        totals = read(*others[0]) if others else values
+        for own in Grid(part, with_item(part.shape, axis, slab), part.start):
+            out, number = values[own.within(part)], own.start[axis] // slab
+            self._ufunc.accumulate(source[own.within(part)], axis, self.dtype, out)
+            if number:
+                self._ufunc(
+                    out, totals[own.with_axis(axis, number - 1, number).within(others[0][1])], out, casting="unsafe"
+                )
         return np.asarray(values[box.within(part)])
 
     def memory(self, box: Box) -> int:
@@ -209,7 +217,7 @@ class Accumulate(Node):
             return self
         slab = planner.slab_of(totals)
         if slab[axis] >= self.shape[axis]:
-            slab = (*slab[:axis], -(-self.shape[axis] // 2), *slab[axis + 1 :])
+            slab = with_item(slab, axis, -(-self.shape[axis] // 2))
         states = planner.keep_states(totals, f"the {self.label} is over more than one block", slab)
         running = Accumulate([along(states, self.ndim, 0)], axis, self._ufunc, states.dtype)
         starts = planner.keep(planner.plan(running), f"each block of the {self.label} starts from these totals")
@@ -217,7 +225,7 @@ class Accumulate(Node):
 
     def _layout(self) -> tuple[Grid, Index]:
         grid, axis = with_whole_axes(self.inputs[0].grid, [self._axis]), self._axis
-        cell = (*grid.cell[:axis], self._slab or grid.cell[axis], *grid.cell[axis + 1 :])
+        cell = with_item(grid.cell, axis, self._slab or grid.cell[axis])
         return replace(grid, cell=cell), self.inputs[0].halo
 
 

@@ -14,7 +14,7 @@ from arrayflow.buffers import borrow
 from arrayflow.errors import PlanError
 from arrayflow.expr.broadcasting import broadcast_spec, unsharded
 from arrayflow.expr.elementwise import astype
-from arrayflow.expr.node import Need, Node, Reader, Values, common_layout, compact, is_uniform, part_of
+from arrayflow.expr.node import Need, Node, Reader, Values, common_layout, compact, is_uniform, part_of, with_item
 from arrayflow.expr.slicing import along
 from arrayflow.geometry import Box, Grid, Index
 
@@ -40,7 +40,7 @@ class Concatenate(Node):
         self._axis, self._ends = axis, list(itertools.accumulate(node.shape[axis] for node in nodes))
         named = {node.spec.frame.dims: along(node, axis, slice(0)) for node in (like, *nodes)}
         dims = broadcast_spec(list(named.values()), "concatenate").frame.dims
-        shape = (*like.shape[:axis], self._ends[-1], *like.shape[axis + 1 :])
+        shape = with_item(like.shape, axis, self._ends[-1])
         spec = replace(like.spec, shape=shape, frame=replace(like.spec.frame, dims=dims), hashing=None)
         fills = {None if node.fill is None else node.spec.filled(()).tobytes() for node in nodes}
         fill = nodes[0].fill if len(fills) == 1 else None
@@ -85,11 +85,8 @@ class Concatenate(Node):
         length = min(longest.grid.cell[axis], max(longest.shape[axis], 1))
         start = self._ends[number] - longest.shape[axis] + longest.grid.anchor[axis]
 
-        def on_axis(values: Index, value: int) -> Index:
-            return (*values[:axis], value, *values[axis + 1 :])
-
-        grid = Grid(self.box, on_axis(grid.cell, length), on_axis(grid.anchor, -(-start % length)))
-        return grid, on_axis(halo, longest.halo[axis])
+        grid = Grid(self.box, with_item(grid.cell, axis, length), with_item(grid.anchor, axis, -(-start % length)))
+        return grid, with_item(halo, axis, longest.halo[axis])
 
 
 def reshaped(node: Node, wanted: Index) -> Node:
@@ -113,7 +110,7 @@ class Reshape(Node):
         chunks = self._cells(node.shape, node.spec.chunks, shape)
         while math.prod(chunks) > 4 * math.prod(node.spec.chunks):
             longest = max((axis for axis in range(len(shape)) if axis not in self._kept), key=chunks.__getitem__)
-            chunks = (*chunks[:longest], -(-chunks[longest] // 2), *chunks[longest + 1 :])
+            chunks = with_item(chunks, longest, -(-chunks[longest] // 2))
         super().__init__([node], spec=unsharded(spec, shape=shape, chunks=chunks), fill=node.fill)
         self.place = None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from arrayflow.array.view import View
-from arrayflow.expr.node import Need, Node, Reader, Values
+from arrayflow.expr.node import Need, Node, Planner, Read, Reader, Values
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Grid, Index, IndexMap
 
@@ -74,6 +74,16 @@ class Described(Node):
 
     def memory(self, box: Box) -> int:
         return 0
+
+
+class Persisted(Described):
+    """The same values, from scratch."""
+
+    name = "persisted"
+
+    def planned(self, planner: Planner) -> Node:
+        source = self.inputs[0]
+        return source if isinstance(source, Read) else planner.keep(source, "persist() asks for it")
 
 
 def remapped(node: Node, change: Callable[[IndexMap], IndexMap]) -> Node:

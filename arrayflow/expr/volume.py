@@ -18,7 +18,7 @@ from arrayflow.expr.elementwise import Fused, astype
 from arrayflow.expr.functions import FunctionVolume, UserFunction
 from arrayflow.expr.graph import Graph, placings
 from arrayflow.expr.mapping import MapBlocks
-from arrayflow.expr.node import Node, Read, Values, cell_shape, ordered, part_of
+from arrayflow.expr.node import Node, Read, Values, cell_shape, ordered, part_of, with_item
 from arrayflow.expr.slicing import Described, Slice, remapped
 from arrayflow.formats import positions
 from arrayflow.formats.conventions import FILL
@@ -79,7 +79,7 @@ class Computed(FunctionVolume):
         return "expression", steps, [view.volume.meaning() for view in self._captured]
 
     def under(self, ranges: Ranges) -> list[Part]:
-        return [*self.graph.reads([(self.root, _hull(ranges))]), *((view, view.box) for view in self._captured)]
+        return [*self.graph.reach([(self.root, _hull(ranges))]), *((view, view.box) for view in self._captured)]
 
     def load(self, ranges: Ranges, out: Values, trace: Trace) -> None:
         def fill(piece: Ranges) -> None:
@@ -100,7 +100,7 @@ class Computed(FunctionVolume):
         is_known = root.fill is not None and self.spec.is_fill(root.spec.filled(()))
         # These make one broadcast value of such values at no cost, so the answer may also depend on a statistic.
         is_free = all(isinstance(node, Read | Fused | Slice | Described | Broadcast) for node in self.graph.nodes)
-        parts = (part for part in self.under(ranges) if is_known or part[1].size > 1)
+        parts = (part for part in self.under(ranges) if part[1].size > (not is_known))
         if not (is_known or is_free) or not all(view.is_absent(part, trace) for view, part in parts):
             return False
         if not is_known and not self.spec.is_fill(next(self.graph.evaluate([(root, box)], trace))):
@@ -157,7 +157,7 @@ class Computed(FunctionVolume):
             if cells.shape[axis] > 1:
                 edge = grid.anchor[axis] + (cells.start[axis] + cells.shape[axis] // 2) * grid.cell[axis]
                 half = len(range(indices.start, edge, indices.step))
-            pending += [(*piece[:axis], part, *piece[axis + 1 :]) for part in (indices[half:], indices[:half])]
+            pending += [with_item(piece, axis, part) for part in (indices[half:], indices[:half])]
 
     def _note(self, box: Box, trace: Trace) -> None:
         if trace.takes_checksums:
@@ -193,7 +193,7 @@ def best_block(node: Node, graph: Graph, room: int) -> Index:
     free = [axis for axis in range(node.ndim) if axis not in node.whole_axes]
 
     def resized(axis: int, length: int) -> Index:
-        return (*block[:axis], length, *block[axis + 1 :])
+        return with_item(block, axis, length)
 
     while peak_of(node, graph, block) > room and math.prod(block) > least and any(block[axis] > 1 for axis in free):
         halved = [resized(axis, -(-block[axis] // 2)) for axis in free if block[axis] > 1]

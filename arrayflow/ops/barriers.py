@@ -15,7 +15,7 @@ from arrayflow.array.specs import derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.expr.graph import Graph
-from arrayflow.expr.node import Node, Read, cell_shape, count, ordered
+from arrayflow.expr.node import Node, Read, cell_shape, count, ordered, with_item
 from arrayflow.expr.reducing import Reduce, extended
 from arrayflow.expr.volume import Computed, attributes_of, best_block, peak_of
 from arrayflow.formats.spec import Spec
@@ -31,6 +31,7 @@ from arrayflow.runtime.target import Target
 _FEW_BLOCKS = 8
 _FREE_SCRATCH = 2**24  # Partial results may take this much, or else a sixteenth of what they are made from.
 _MOST_HALO_WORK = 2
+_MOST_CELLS = 1024  # Each is a request and an entry in a receipt, however small it is.
 
 
 class Barriers:
@@ -93,6 +94,7 @@ class Barriers:
         if self.shares_reads and is_cheap and reduction.inputs[0].ndim == len(slab):
             return True
         is_large = math.prod(cell_shape(reduction.grid)) * reduction.density > 2 * BLOCK_BYTES
+        is_large = is_large or count(domain.cells.shape, axes) > _MOST_CELLS
         is_cut = any(slab[axis] < domain.bounds.shape[axis] for axis in axes)
         is_merge = reduction.inputs[0].ndim > len(slab)
         return is_cut and is_cheap and (is_large or (self.wants_blocks(reduction.grid.count) and not is_merge))
@@ -108,7 +110,7 @@ class Barriers:
         def doubled(axes: Sequence[int]) -> Index | None:
             growing = [axis for axis in reversed(axes) if slab[axis] < shape[axis]]
             axis = min(growing, key=lambda axis: slab[axis] / domain.cell[axis], default=None)
-            return None if axis is None else (*slab[:axis], 2 * slab[axis], *slab[axis + 1 :])
+            return None if axis is None else with_item(slab, axis, 2 * slab[axis])
 
         def state_bytes(block: Index) -> int:
             own = (n for axis, n in enumerate(map(min, block, shape)) if axis not in reduction.axes)
@@ -118,9 +120,10 @@ class Barriers:
             others := [a for a, n in enumerate(slab) if n > 1 and a not in reduction.axes]
         ):
             axis = max(others, key=slab.__getitem__)
-            slab = (*slab[:axis], -(-slab[axis] // 2), *slab[axis + 1 :])
+            slab = with_item(slab, axis, -(-slab[axis] // 2))
         while larger := doubled(range(len(shape))):
             is_small = math.prod(map(min, larger, shape)) * density <= most and state_bytes(larger) <= self.budget // 16
+            is_small = is_small and Box.of(tuple(map(min, larger, shape))).coarsen(domain.cell).size <= _MOST_CELLS
             if not is_small or Grid.over(domain.bounds, larger).count < fewest:
                 break
             slab = larger

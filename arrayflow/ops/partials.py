@@ -35,9 +35,13 @@ class WritePartials(Write):
 
     @property
     def layout(self) -> tuple[Grid, Index, int]:
-        own = [each.density for each in self.node.inputs if each.shape[: len(self.slab)] == self.node.over.shape]
-        states = self.node.reducer.state_bytes if self.node.inputs[0].ndim > len(self.slab) else 1
-        return self.node.domain, self.node.domain_halo, max([states, *own])
+        shape = self.node.over.shape
+        own = [
+            each.density * math.prod(each.shape[len(shape) :])
+            for each in self.node.inputs
+            if each.shape[: len(shape)] == shape
+        ]
+        return self.node.domain, self.node.domain_halo, max(own, default=1)
 
     @property
     def factors(self) -> Index:

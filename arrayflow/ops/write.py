@@ -14,7 +14,7 @@ from arrayflow.expr.functions import UserFunction, functions_of
 from arrayflow.expr.graph import Graph, Wanted, placings
 from arrayflow.expr.mapping import MapBlocks
 from arrayflow.expr.mask import Mask
-from arrayflow.expr.node import Node, Read, Values
+from arrayflow.expr.node import Node, Read, Values, with_item
 from arrayflow.expr.storing import AsStored
 from arrayflow.expr.volume import Computed, node_of_view
 from arrayflow.geometry import Box, Grid, Index
@@ -104,9 +104,7 @@ class Write(Operation):
 
     def needs(self, region: Box) -> list[Part]:
         captured = [each for view in self.sources for function in functions_of(view) for each in function.captured]
-        parts = self.graph.reads(self.wanted(self.in_domain(region)))
-        nothing = [(leaf.view, Box(leaf.view.box.start, leaf.view.box.start)) for leaf in self.graph.leaves]
-        return [*parts, *nothing, *((view, view.box) for view in captured)]
+        return [*self.graph.reach(self.wanted(self.in_domain(region))), *((view, view.box) for view in captured)]
 
     def tile(self, given: Index | None) -> None:
         """Choose the blocks, or take those that the user asked for."""
@@ -274,7 +272,7 @@ class _Pass:
             axis for axis in range(len(tile)) if tile[axis] < min(block[axis], self._unit.bounds.shape[axis])
         ]:
             axis = max(reversed(growing), key=lambda axis: self._halo[axis] / tile[axis])
-            larger = (*tile[:axis], min(2 * tile[axis], round_up(block, tile)[axis]), *tile[axis + 1 :])
+            larger = with_item(tile, axis, min(2 * tile[axis], round_up(block, tile)[axis]))
             is_wanted = self._halo[axis] or math.prod(larger) * density <= _TILE_BYTES
             if not is_wanted or self.sizing(larger).peak(block) > self._first.budget:
                 break
@@ -309,7 +307,7 @@ class _Pass:
             tile = self._layouts[0][0].cell
             least = math.prod(tile := tuple(map(min, tile, round_up(self._unit.bounds.shape, (1,) * len(tile))))) // 64
             while self._peak(tile) > self._first.budget // 2 and math.prod(tile) > max(least, 1):
-                halved = [(*tile[:a], -(-n // 2), *tile[a + 1 :]) for a, n in enumerate(tile) if n > 1]
+                halved = [with_item(tile, a, -(-n // 2)) for a, n in enumerate(tile) if n > 1]
                 tile = min(halved, key=self._peak)
             return tile
         if len(self._objects) == len(self._members):

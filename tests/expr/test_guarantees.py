@@ -113,6 +113,13 @@ def test_a_reduction_that_two_builders_share_runs_once(raw):
     assert plan.run().tasks_run == 0
 
 
+def test_persist_spares_a_second_computation(raw):
+    x = af.lazy(raw).map_blocks(noted, version=1).persist()
+    af.plan.copy(x / x.max(), "out.zarr").run()
+    np.testing.assert_array_equal(af.open("out.zarr"), raw.read() / raw.read().max())
+    assert sum(map(np.prod, CALLS)) == raw.size
+
+
 def test_an_edit_redoes_only_what_it_reaches(raw):
     raw[0, 0, 0] = 5000
     plan = af.plan.copy(af.lazy(raw) / af.lazy(raw).max(), "out.zarr", block=16)
@@ -230,6 +237,17 @@ def test_a_region_computes_only_what_it_needs(raw):
     assert (len(chunk_files("out.zarr")), report.bytes_read) == (2, raw.nbytes // 9)
 
 
+@pytest.mark.parametrize("builder", ["copy", "pyramid"])
+@pytest.mark.parametrize("region", [None, "0:4", "0:50", "130:180"])
+def test_a_region_of_a_running_sum_gets_the_totals_before_it(builder, region):
+    data = counting(200, 2)
+    plan = getattr(af.plan, builder)(af.lazy(stored(data, 2)).cumsum(0), "out.zarr", region=region, durable=False)
+    assert "starts from these totals" in plan.explain()
+    plan.run()
+    part = slice(*map(int, region.split(":"))) if region else ...
+    np.testing.assert_array_equal(plan.output[part], data.cumsum(0)[part])
+
+
 @pytest.mark.parametrize("builder", ["copy", "gaussian", "downsample"])
 def test_a_lazy_mask_spares_the_blocks_that_it_drops(raw, builder):
     keywords = {"copy": {}, "gaussian": {"sigma": 0}, "downsample": {"factors": 1}}[builder]
@@ -335,6 +353,7 @@ def test_an_expression_on_a_petabyte_plans_without_listing_its_blocks():
     plan = af.plan.pyramid(normalised(x - af.plan.gaussian(x, sigma=1).output), "out.zarr")
     assert "partial" in plan.explain()
     assert plan.task_count > 10**8
+    assert "partial_std" in af.plan.store({"a.zarr": x.mean(0), "b.zarr": x.std(), "c.zarr": x.cumsum(2)}).explain()
     assert (x[2000, :3, :3] + 1).read().tolist() == [[1] * 3] * 3
 
 
