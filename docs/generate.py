@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import textwrap
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import arrayflow as af
 import arrayflow.beam
 import arrayflow.checkpoint
 import arrayflow.dask
+import arrayflow.extend
 import arrayflow.samples
 import arrayflow.xarray
 from arrayflow.plan import registry
@@ -25,7 +27,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 MODULES = {
     "af": af,
     "af.plan": af.plan,
-    **{each.__name__: each for each in (af.xarray, af.dask, af.beam, af.checkpoint, af.samples)},
+    **{each.__name__: each for each in (af.xarray, af.dask, af.beam, af.checkpoint, af.samples, arrayflow.extend)},
 }
 HEAD = """# API reference
 
@@ -40,6 +42,9 @@ def reference() -> str:
     for prefix, module in MODULES.items():
         parts += [f"## {prefix}\n", *[_shared_options()] * (module is af.plan)]
         members = {name: getattr(module, name) for name in module.__all__}
+        # Type aliases have no docstrings, and what `af` has is described there.
+        members = {name: each for name, each in members.items() if not typing.get_origin(each)}
+        members = {name: each for name, each in members.items() if module is af or each not in (af.Box, af.Lazy)}
         for name, member in sorted(members.items(), key=lambda each: inspect.isclass(each[1])):
             if not inspect.ismodule(member) and not _is_error(member):
                 parts += [f"### {prefix}.{name}\n", *_described(name, member)]
@@ -72,7 +77,13 @@ def _is_error(member: object) -> bool:
 
 def _described(name: str, member: Any) -> Iterator[str]:
     is_class = inspect.isclass(member)
-    if not is_class or name in ("Box", "Cache", "ReadBlocks", "WriteBlocks"):  # The others are made by functions.
+    if not is_class or name in (
+        "Box",
+        "Cache",
+        "Node",
+        "ReadBlocks",
+        "WriteBlocks",
+    ):  # The others are made by functions.
         yield f"```py\n{textwrap.fill(_call(name, member), 116, subsequent_indent='    ')}\n```\n"
     yield _text(member)
     if not is_class or name in ("Backend", "Cache"):

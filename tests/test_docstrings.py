@@ -6,14 +6,15 @@ import importlib
 import inspect
 import re
 import textwrap
+import typing
 
 import numpy as np
 import pytest
 
 import arrayflow as af
-from arrayflow.plan.request import Options
+from arrayflow.extend import Node, Options
 
-MODULES = ["", ".plan", ".xarray", ".dask", ".beam", ".checkpoint", ".samples"]
+MODULES = ["", ".plan", ".xarray", ".dask", ".beam", ".checkpoint", ".samples", ".extend"]
 NEEDS_BEAM_OR_A_CLUSTER = re.compile(r"beam|distributed|engine=[\"']dask")
 
 
@@ -30,9 +31,10 @@ def public():
     for suffix in MODULES:
         module = importlib.import_module(f"arrayflow{suffix}")
         for name in module.__all__:
-            if not inspect.ismodule(each := getattr(module, name)):
+            each = getattr(module, name)
+            if not inspect.ismodule(each) and not typing.get_origin(each):  # A type alias cannot have a docstring.
                 found[f"af{suffix}.{name}"] = each
-            if inspect.isclass(each):
+            if inspect.isclass(each) and not typing.get_origin(each):
                 own = {key: member for key, member in members(each).items() if member not in found.values()}
                 found |= {f"af{suffix}.{name}.{key}": member for key, member in own.items()}
     return found
@@ -81,6 +83,8 @@ def omissions(thing, is_method=False):
         lacks = sorted(arguments(thing) - explained(thing, "Args") - shared)
         if inspect.signature(thing).return_annotation not in (None, "None") and not section(thing, "Returns"):
             lacks.append("Returns:")
+        if thing in members(Node).values():
+            return lacks  # These are overridden, not called, as the example of the class shows.
     return lacks + ["Example:"] * (">>> " not in section(thing, "Example"))
 
 

@@ -25,14 +25,14 @@ def read(node: Node, budget: int) -> Values:
     barriers = Barriers(budget, is_lasting=False)
     view = barriers.view(node, {})
     if _is_direct(view) or not view.box.size:
-        with users_read() as trace:
-            return view.read(view.box, trace)
+        with users_read() as ctx:
+            return view.read(view.box, ctx)
     with tempfile.TemporaryDirectory(prefix="arrayflow-") as folder:
         store = open_store(os.path.join(folder, "result"), durable=False)
         operation = barriers.writing(barriers.plan(node), "read", lambda spec: new_target(spec, store))
         without_stored_steps(Plan((operation,))).run()
-        with users_read() as trace:
-            return np.asarray(operation.main.read(operation.main.box, trace))
+        with users_read() as ctx:
+            return np.asarray(operation.main.read(operation.main.box, ctx))
 
 
 def direct_view(node: Node) -> View:

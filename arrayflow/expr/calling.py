@@ -52,11 +52,11 @@ class Call:
             _check_call(setup, 0, {})
         return cls(UserFunction(function, setup=setup, kwargs=kwargs, version=version), takes_box)
 
-    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], trace: IOContext, may_be_none: bool = False) -> Any:
-        trace.check()
+    def invoke(self, blocks: Sequence[Any], box: Box | list[Box], ctx: IOContext, may_be_none: bool = False) -> Any:
+        ctx.check()
         keywords: dict[str, Any] = {"box": box} if self.takes_box else {}
         try:
-            result = self.function(trace, tuple(trace.files().items()), *blocks, **keywords)
+            result = self.function(ctx, tuple(ctx.files().items()), *blocks, **keywords)
         except Terminated:
             raise
         except SystemExit as error:  # It would end the run with a status that says all is well.
@@ -65,9 +65,9 @@ class Call:
             raise ConfigError("the function returned None; return the new values")
         return result
 
-    def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, trace: IOContext) -> NDArray[Any]:
+    def __call__(self, blocks: Sequence[NDArray[Any]], box: Box, shape: Index, ctx: IOContext) -> NDArray[Any]:
         """The function's result, which must have `shape`."""
-        values = unmasked(self.invoke(blocks, box, trace))
+        values = unmasked(self.invoke(blocks, box, ctx))
         if values.shape != shape:
             raise ConfigError(
                 f"the function returned shape {values.shape} for a block of shape {blocks[0].shape}, but shape "

@@ -37,14 +37,14 @@ class CapturedReads:
         self._earlier = IOContext()
         self._confirmed: set[IOContext] = set()
 
-    def call(self, function: Callable[[], T], trace: IOContext) -> T:
+    def call(self, function: Callable[[], T], ctx: IOContext) -> T:
         """A call may use what another call read and kept, as xarray and `lru_cache` do.
 
         So if it reads nothing of an array, or has a cache, it depends on what the others have read of that array.
         """
         if not self._volumes:
             return function()
-        self._active.add(own := trace.helper())
+        self._active.add(own := ctx.helper())
         try:
             with listening(own):
                 result = function()
@@ -52,11 +52,11 @@ class CapturedReads:
             roomy = [name for name in self._volumes if len(self._earlier.seen.get(name, ())) < _MOST_REMEMBERED]
             self._earlier.take(own, roomy)
             self._active.discard(own)
-        trace.count("bytes_read", own.counts["bytes_read"])
-        trace.take(own, self._volumes)
+        ctx.count("bytes_read", own.counts["bytes_read"])
+        ctx.take(own, self._volumes)
         borrowed = [name for name in self._volumes if self._has_cache or not own.seen.get(name)]
         for other in (*self._active.copy(), self._earlier) if borrowed else ():
-            trace.take(other, borrowed)
+            ctx.take(other, borrowed)
         return result
 
     def are_current(self, reads: IOContext) -> bool:
@@ -69,15 +69,15 @@ class CapturedReads:
         return True
 
 
-def set_up_once(key: object, setup: Callable[[], Any], reads: CapturedReads, trace: IOContext) -> Any:
+def set_up_once(key: object, setup: Callable[[], Any], reads: CapturedReads, ctx: IOContext) -> Any:
     """The result of `setup`, which runs once in this process for each key. The task depends on what it read."""
     with _lock:
         if key not in _states or not reads.are_current(_states[key][1]):
             _states.pop(key, None)
             if len(_states) == _MOST_STATES:
                 del _states[next(iter(_states))]
-            own = trace.helper()
+            own = ctx.helper()
             _states[key] = reads.call(setup, own), own
         state, own = _states[key]
-    trace.take(own)
+    ctx.take(own)
     return state

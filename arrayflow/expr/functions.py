@@ -90,17 +90,17 @@ class UserFunction:
         assert isinstance(self.provider, Snapshot)
         return self.definition.running(self.provider.look)
 
-    def __call__(self, trace: IOContext, variant: object, /, *arguments: Any, **keywords: Any) -> Any:
-        """Call it, and note in `trace` what it reads of captured arrays. `setup` runs anew for each `variant`."""
+    def __call__(self, ctx: IOContext, variant: object, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call it, and note in `ctx` what it reads of captured arrays. `setup` runs anew for each `variant`."""
         (function, setup, kwargs), guard, is_copy = self.provider.current()
         if setup is not None:
-            keywords["state"] = set_up_once((self.setup_key, self.version, variant, is_copy), setup, self._reads, trace)
+            keywords["state"] = set_up_once((self.setup_key, self.version, variant, is_copy), setup, self._reads, ctx)
 
         def call() -> Any:
             result = function(*arguments, **{**kwargs, **keywords})
             return _loaded(result) if self.captured else result
 
-        result = self._reads.call(call, trace)
+        result = self._reads.call(call, ctx)
         if name := guard.changed():
             raise OvertakenError(f"{name} changed while {self.name} ran")  # The task starts over, with the copy.
         return result

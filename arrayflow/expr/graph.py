@@ -48,10 +48,10 @@ class Graph:
                 self._ahead.add(node.key)
 
     def evaluate(
-        self, wanted: Wanted, trace: IOContext, out: Values | None = None, given: dict[str, Values] | None = None
+        self, wanted: Wanted, ctx: IOContext, out: Values | None = None, given: dict[str, Values] | None = None
     ) -> Iterator[Values]:
         """The values of each box, worked out when it is taken. `given` has, by key, those of leaves not to read."""
-        evaluation = _Evaluation(self._blocks(wanted), trace, self.memo, given or {})
+        evaluation = _Evaluation(self._blocks(wanted), ctx, self.memo, given or {})
         for blocks in reversed([blocks for key, blocks in evaluation.blocks.items() if key in self._ahead]):
             for block in blocks:
                 evaluation.hold(block)
@@ -132,9 +132,9 @@ def _merged(node: Node, requests: list[tuple[Box, _Block | None]]) -> list[_Bloc
 
 class _Evaluation:
     def __init__(
-        self, blocks: dict[str, list[_Block]], trace: IOContext, memo: dict[object, Any], given: dict[str, Values]
+        self, blocks: dict[str, list[_Block]], ctx: IOContext, memo: dict[object, Any], given: dict[str, Values]
     ) -> None:
-        self.blocks, self.trace, self.memo, self._given = blocks, trace, memo, given
+        self.blocks, self.ctx, self.memo, self._given = blocks, ctx, memo, given
 
     def values(self, node: Node, box: Box, out: Values | None = None, among: Sequence[_Block] = ()) -> Values:
         if not box.size:
@@ -159,9 +159,9 @@ class _Evaluation:
 
     def _computed(self, block: _Block, out: Values | None) -> Values:
         node, box = block.node, block.box
-        self.trace.check()
+        self.ctx.check()
         if isinstance(node, Read):
-            return self._given[node.key].copy() if node.key in self._given else node.values(box, self.trace, out)
+            return self._given[node.key].copy() if node.key in self._given else node.values(box, self.ctx, out)
         reader = _Reader(self, block)
         values = np.asarray(node.compute(box, reader, out) if isinstance(node, Fused) else node.compute(box, reader))
         if values.shape != box.shape or (values.dtype != node.dtype and node.casts_result):
@@ -174,7 +174,7 @@ class _Evaluation:
 
 class _Reader:
     def __init__(self, evaluation: _Evaluation, block: _Block) -> None:
-        self.trace, self.memo, self._evaluation, self._block = evaluation.trace, evaluation.memo, evaluation, block
+        self.ctx, self.memo, self._evaluation, self._block = evaluation.ctx, evaluation.memo, evaluation, block
 
     def __call__(self, number: int, box: Box, out: Values | None = None) -> Values:
         return self._evaluation.values(self._block.node.inputs[number], box, out, self._block.inputs)

@@ -215,7 +215,7 @@ class MapBlocks(Node):
             values[-1] |= set() if constant is None or blocking.source.contains(padded) else {constant.tobytes()}
         if any(len(each) > 1 for each in values):
             return None
-        return self.key, tuple(read.trace.files().items()), box.shape, padded.shape, *(each.pop() for each in values)
+        return self.key, tuple(read.ctx.files().items()), box.shape, padded.shape, *(each.pop() for each in values)
 
     def _block(
         self,
@@ -252,7 +252,7 @@ class MapBlocks(Node):
         blocking = self.blocking
         result = blocking.over(padded if blocking.trim else blocking.under(box))
         shape = tuple(n for n, axis in zip(result.shape, blocking.axes, strict=True) if axis not in blocking.per)
-        values: Values = self.call(blocks, padded, shape, read.trace).reshape(result.shape)[box.within(result)]
+        values: Values = self.call(blocks, padded, shape, read.ctx).reshape(result.shape)[box.within(result)]
         if not self.casts_result:
             return values
         # Other nodes may keep or change the result, while a model may use its buffer again.

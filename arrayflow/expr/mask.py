@@ -75,17 +75,17 @@ class Mask:
     def memory(self, shape: Index) -> int:
         return (self.view.dtype.itemsize + 3) * math.prod(shape) + self.view.volume.read_overhead
 
-    def is_empty(self, box: Box, trace: IOContext, most: int) -> bool:
+    def is_empty(self, box: Box, ctx: IOContext, most: int) -> bool:
         """Whether it keeps nothing of `box`, if that can be told from at most `most` of its elements."""
         cells = self.needs(box)[1]
-        if self._is_blank(cells, trace):
+        if self._is_blank(cells, ctx):
             return True
-        return cells.size <= most and not self._kept(self.view.read(cells, trace)).any()
+        return cells.size <= most and not self._kept(self.view.read(cells, ctx)).any()
 
-    def keep(self, box: Box, trace: IOContext) -> Keep | None:
+    def keep(self, box: Box, ctx: IOContext) -> Keep | None:
         """Which elements of `box` are kept, broadcast to its shape; None if there are none."""
         cells = self.needs(box)[1]
-        return None if self._is_blank(cells, trace) else self.spread(self.view.read(cells, trace), box)
+        return None if self._is_blank(cells, ctx) else self.spread(self.view.read(cells, ctx), box)
 
     def spread(self, values: NDArray[Any], box: Box) -> Keep | None:
         """`keep`, from the mask's values in the box that `needs` gives."""
@@ -104,8 +104,8 @@ class Mask:
         others = [axis for axis in range(box.ndim) if axis not in self.axes]
         return np.broadcast_to(np.expand_dims(kept.transpose(np.argsort(self.axes)), others), box.shape)
 
-    def _is_blank(self, cells: Box, trace: IOContext) -> bool:
-        return not self.view.fill_value and self.view.is_absent(cells, trace)
+    def _is_blank(self, cells: Box, ctx: IOContext) -> bool:
+        return not self.view.fill_value and self.view.is_absent(cells, ctx)
 
     def _kept(self, values: NDArray[Any]) -> Keep:
         kept: Keep = values != 0

@@ -30,17 +30,25 @@ _LEAST_CHUNK_BYTES = 2**15
 
 
 class Reader(Protocol):
-    """How `Node.compute` gets the values of its inputs."""
+    """How `Node.compute` gets the values of its inputs: `read(number, box)` gives that box of that input.
 
-    trace: IOContext
+    The result may be shared with other nodes, so do not change it unless it is writeable.
+
+    Example:
+        >>> from arrayflow.extend import Lazy, Node, node_of
+        >>> class Difference(Node):
+        ...     def compute(self, box, read):
+        ...         return read(0, box) - read(1, box)
+        >>> Lazy(Difference([node_of(np.arange(3)), node_of(np.ones(3, int))])).read()
+        array([-1,  0,  1])
+    """
+
+    ctx: IOContext
     memo: dict[object, Any]
     """Lasts for the run, in one process. Nodes keep here what they make of blocks that hold one value."""
 
     def __call__(self, number: int, box: Box, out: Values | None = None) -> Values:
-        """That box of that input. The result may be shared, so do not change it unless it is writeable.
-
-        `out` is only an offer of memory: use what is returned.
-        """
+        """`out` is only an offer of memory: use what is returned."""
 
 
 class Planner(Protocol):
@@ -150,43 +158,90 @@ class Node:
         self._link(inputs)
 
     def needs(self, box: Box) -> list[Need]:
-        """The boxes of its inputs that `compute` reads for `box`. They must lie inside the inputs."""
+        """Say what `compute` reads. By default, the same box of each input.
+
+        Args:
+            box: A box of the result. What it needs must include what any part of it needs.
+
+        Returns:
+            Pairs of an input's number and a box that lies inside that input.
+        """
         return [(number, spread_from(each, box)) for number, each in enumerate(self.inputs)]
 
     def compute(self, box: Box, read: Reader) -> Values:
-        """The values in `box`, with its shape and the node's dtype. `read(number, part)` gives a part of an input."""
+        """Compute a part of the result.
+
+        Args:
+            box: The part.
+            read: `read(number, part)` gives a box of an input that `needs` listed.
+
+        Returns:
+            An ndarray with the box's shape and the node's dtype.
+        """
         raise NotImplementedError
 
     def memory(self, box: Box) -> int:
-        """The most bytes that `compute` takes besides its inputs, with its result. By default, four results."""
+        """Estimate the memory of `compute`, so that blocks can be chosen to fit the budget.
+
+        Args:
+            box: A box of the result.
+
+        Returns:
+            The most bytes that it takes besides its inputs, with its result. By default, four times the result.
+        """
         return 4 * self.result_bytes(box)
 
     def result_bytes(self, box: Box) -> int:
-        """The memory that the result of `compute` keeps in use."""
+        """Estimate the memory that stays in use after `compute` has returned.
+
+        Args:
+            box: A box of the result.
+
+        Returns:
+            A number of bytes. It is more than the result's size if the result is a view of a larger array.
+        """
         return box.size * self.dtype.itemsize
 
     def costliest_needs(self, box: Box) -> list[Need]:
-        """`needs`, for estimating memory. A node adds to it if a block of this shape elsewhere would take more."""
+        """Say what `compute` reads at worst. Memory is estimated from only a few boxes, by this method.
+
+        Args:
+            box: A box of the result.
+
+        Returns:
+            What `needs` does, and more if a box of this shape elsewhere would need more.
+        """
         return self.needs(box)
 
     def planned(self, planner: Planner) -> Node:
-        """This node, or another with the same values that has the barriers which it needs. Its inputs have theirs."""
+        """Ask for barriers: intermediate results that are stored in scratch. Most nodes need none.
+
+        Args:
+            planner: It has the memory budget, and `planner.keep(node, reason)` makes a barrier.
+
+        Returns:
+            This node, or another with the same values. The inputs have their barriers already.
+        """
         return self
 
     @property
     def shape(self) -> Index:
+        """The shape of the result."""
         return self.spec.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes of the result."""
         return len(self.spec.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of the result."""
         return self.spec.dtype
 
     @property
     def box(self) -> Box:
+        """The whole result. It starts at zero."""
         return Box.of(self.shape)
 
     def meaning(self) -> tuple[object, ...]:
@@ -196,7 +251,14 @@ class Node:
         return self.name, self.parameters, str(self.dtype), shapes, version
 
     def with_inputs(self, inputs: Sequence[Node]) -> Self:
-        """The same operation on other nodes, of the same shapes and dtypes."""
+        """Apply the same operation to other inputs. The planner does so when it puts a barrier under a node.
+
+        Args:
+            inputs: Nodes with the shapes and dtypes of the present ones.
+
+        Returns:
+            A shallow copy of the node.
+        """
         if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
             return self
         made = copy.copy(self)
@@ -250,11 +312,11 @@ class Read(Node):
             self.density = max(self.density, _LEAST_CHUNK_BYTES // math.prod(self.grid.cell))
         self.place = view if view.volume.store or view.volume.inputs else None
 
-    def values(self, box: Box, trace: IOContext, out: Values | None = None) -> Values:
+    def values(self, box: Box, ctx: IOContext, out: Values | None = None) -> Values:
         view, box = self.view, box.shift(self.view.box.start)
-        if view.is_absent(box, trace):
+        if view.is_absent(box, ctx):
             return np.broadcast_to(self.spec.filled(()), box.shape)
-        return view.read_in_any_order(box, trace) if out is None else view.read(box, trace, out)
+        return view.read_in_any_order(box, ctx) if out is None else view.read(box, ctx, out)
 
     def memory(self, box: Box) -> int:
         return box.size * (self.dtype.itemsize + self.view.cast_bytes)

@@ -81,31 +81,31 @@ class Computed(FunctionVolume):
     def under(self, ranges: Ranges) -> list[Part]:
         return [*self.graph.reach([(self.root, _hull(ranges))]), *((view, view.box) for view in self._captured)]
 
-    def load(self, ranges: Ranges, out: Values, trace: IOContext) -> None:
+    def load(self, ranges: Ranges, out: Values, ctx: IOContext) -> None:
         def fill(piece: Ranges) -> None:
             places = (
                 slice(whole.index(own[0]), whole.index(own[-1]) + 1) for own, whole in zip(piece, ranges, strict=True)
             )
             part, box = part_of(out, places), _hull(piece)
-            (values,) = self.graph.evaluate([(self.root, box)], trace, part if part.shape == box.shape else None)
+            (values,) = self.graph.evaluate([(self.root, box)], ctx, part if part.shape == box.shape else None)
             if values is not part:
                 part[...] = part_of(values, (slice(None, None, each.step) for each in piece))
 
         pieces = list(self._pieces(ranges))
-        for_each(fill, pieces, trace.concurrency(1, len(pieces), self._allowance))
-        self._note(_hull(ranges), trace)
+        for_each(fill, pieces, ctx.concurrency(1, len(pieces), self._allowance))
+        self._note(_hull(ranges), ctx)
 
-    def holds_only_fill(self, ranges: Ranges, trace: IOContext) -> bool:
+    def holds_only_fill(self, ranges: Ranges, ctx: IOContext) -> bool:
         root, box = self.root, _hull(ranges)
         is_known = root.fill is not None and self.spec.is_fill(root.spec.filled(()))
         # These make one broadcast value of such values at no cost, so the answer may also depend on a statistic.
         is_free = all(isinstance(node, Read | Fused | Slice | Described | Broadcast) for node in self.graph.nodes)
         parts = (part for part in self.under(ranges) if part[1].size > (not is_known))
-        if not (is_known or is_free) or not all(view.is_absent(part, trace) for view, part in parts):
+        if not (is_known or is_free) or not all(view.is_absent(part, ctx) for view, part in parts):
             return False
-        if not is_known and not self.spec.is_fill(next(self.graph.evaluate([(root, box)], trace))):
+        if not is_known and not self.spec.is_fill(next(self.graph.evaluate([(root, box)], ctx))):
             return False
-        self._note(box, trace)
+        self._note(box, ctx)
         return True
 
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
@@ -159,10 +159,10 @@ class Computed(FunctionVolume):
                 half = len(range(indices.start, edge, indices.step))
             pending += [with_item(piece, axis, part) for part in (indices[half:], indices[:half])]
 
-    def _note(self, box: Box, trace: IOContext) -> None:
-        if trace.takes_checksums:
+    def _note(self, box: Box, ctx: IOContext) -> None:
+        if ctx.takes_checksums:
             versions = self.versions([" ".join(map(str, (*box.start, *box.stop)))])
-            trace.saw(self.identity, versions, versions)
+            ctx.saw(self.identity, versions, versions)
 
 
 def node_of_view(view: View) -> Node:

@@ -188,28 +188,28 @@ class Sink:
 
 def _run(members: Sequence[tuple[Write, Box, TaskIO]], tile: Index) -> None:
     first, _, io = members[0]
-    graph, trace = first.graph, io.ctx
+    graph, ctx = first.graph, io.ctx
     if len(members) > 1:
-        graph, trace = Graph([root for each, _, _ in members for root in each.roots]), io.ctx.shared()
+        graph, ctx = Graph([root for each, _, _ in members for root in each.roots]), io.ctx.shared()
         files = {name: version for _, _, each in members for name, version in each.ctx.files().items()}
-        trace.files = lambda: files
+        ctx.files = lambda: files
     elif (source := _copied(first)) and io.ctx.spare >= 2 * members[0][1].size * source.dtype.itemsize:
-        trace.relay = source.relay_to(first.main)  # Encoded chunks are passed on, since there is room to hold them.
+        ctx.relay = source.relay_to(first.main)  # Encoded chunks are passed on, since there is room to hold them.
     sinks = [(each.sink(box, own), each.in_domain(box)) for each, box, own in members]
     block = functools.reduce(Box.hull, (box for _, box in sinks))
     try:
         for part in Grid(block, tile, (first.leader or first)._pass.tile_anchor):
             parts = [(sink, box.intersect(part)) for sink, box in sinks if box.overlaps(part)]
-            values = graph.evaluate([each for sink, own in parts for each in sink.operation.wanted(own)], trace)
+            values = graph.evaluate([each for sink, own in parts for each in sink.operation.wanted(own)], ctx)
             for sink, own in parts:
                 sink.add(own, values)
         for sink, _ in sinks:
             sink.close()
     finally:
-        if trace is not io.ctx:
-            io.ctx.counts.update(trace.counts)
+        if ctx is not io.ctx:
+            io.ctx.counts.update(ctx.counts)
             for each, _, its_io in members:
-                its_io.ctx.take(trace, each.volumes)
+                its_io.ctx.take(ctx, each.volumes)
 
 
 class _Pass:

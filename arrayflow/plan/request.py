@@ -58,7 +58,15 @@ Destination = Location | Array
 
 
 class Options(SpecOptions, total=False):
-    """The keywords of every builder. Those of `af.create` apply to a target that is a URL."""
+    """The keywords of every builder. Those of `af.create` apply to a target that is a URL.
+
+    Example:
+        >>> from typing import Unpack
+        >>> from arrayflow.extend import Destination, Options, Source
+        >>> def to_bytes(source: Source, target: Destination, **options: Unpack[Options]) -> af.Plan:
+        ...     return af.plan.copy(af.lazy(source).clip(0, 255).astype("uint8"), target, **options)
+        >>> report = to_bytes(np.array([-1, 300]), "bytes.zarr", chunks=1).run()
+    """
 
     series: int | None
     concat_dim: str | None
@@ -98,9 +106,9 @@ class Request:
     def __enter__(self) -> Request:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, ConfigError) and not isinstance(error, PlanError):
-            raise PlanError(*error.args).with_traceback(trace) from error.__cause__
+            raise PlanError(*error.args).with_traceback(traceback) from error.__cause__
 
     @property
     def rounding(self) -> bool:

@@ -16,7 +16,13 @@ from arrayflow.api.plan import Plan
 
 
 class Role(enum.Enum):
-    """What a piece of text stands for."""
+    """What a piece of text in a job file or on the command line stands for. It usually follows from the type.
+
+    Example:
+        >>> from typing import Annotated
+        >>> from arrayflow.extend import Role, Source
+        >>> Template = Annotated[Source, Role.TEMPLATE]  # an array of which only the metadata is used
+    """
 
     ARRAY = "array"
     """An array to read: a path, another step, or a part of either."""
@@ -28,14 +34,32 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class WrittenAs:
-    """In `Annotated`, the type for job files and the command line, where that is narrower or wider than Python's."""
+    """In `Annotated`, the type for job files and the command line, where that is narrower or wider than Python's.
+
+    Args:
+        annotation: The type that may be written there.
+
+    Example:
+        >>> from typing import Annotated
+        >>> from arrayflow.extend import WrittenAs
+        >>> Weights = Annotated[np.ndarray, WrittenAs(list[float])]
+    """
 
     annotation: Any
 
 
 @dataclass(frozen=True)
 class CommandDefault:
-    """In `Annotated`, the value that the command line supplies for a keyword that Python and job files require."""
+    """In `Annotated`, the value that the command line supplies for a keyword that Python and job files require.
+
+    Args:
+        value: The keyword's value when its flag is left out.
+
+    Example:
+        >>> from typing import Annotated
+        >>> from arrayflow.extend import CommandDefault
+        >>> Factor = Annotated[int, CommandDefault(2)]
+    """
 
     value: Any
 
