@@ -34,7 +34,6 @@ from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
 from arrayflow.runtime.run_schedule import Run
 from arrayflow.runtime.snapshots import snapshot
-from arrayflow.runtime.table import TableTarget
 from arrayflow.runtime.task_runner import Settings
 from arrayflow.runtime.termination import stopping_on_sigterm
 from arrayflow.runtime.workload import Workload
@@ -71,8 +70,8 @@ class Plan(Summarised):
         step = only_step(self)
         if isinstance(step, Bundle):
             return integrations.load("xarray").lazy_dataset(step.output)
-        if isinstance(step.targets[0], TableTarget):
-            return step.targets[0].read()
+        if step.table:
+            return step.table.read()
         return Array(step.output)
 
     @property
@@ -247,7 +246,7 @@ class Plan(Summarised):
         found: list[Any] = []
         for workload in self._ordered:
             operation = workload.operation
-            targets = [] if operation.is_intermediate else [each.volume.identity for each in operation.targets]
+            targets = [] if operation.is_intermediate else [each.identity for each in operation.outputs]
             held = [tuple(each.provider.current().callables) for each in operation.functions if each.fingerprints]
             found.append((operation.fingerprint, targets, workload.region, held))
         return found
@@ -333,8 +332,9 @@ def result_view(plan: Plan, role: str) -> View:
     step = only_step(plan)
     if isinstance(step, Bundle):
         raise ConfigError(f"{role} is one array, not a dataset; give a variable's path or Array")
-    if isinstance(target := step.targets[0], TableTarget):
+    if step.table:
         raise ConfigError(f"{role} is an array, but this plan writes a table")
+    target = step.targets[0]
     # NetCDF's default fill value is noted beside a stored array, and has no place in an expression.
     is_fusable = step.is_intermediate and step.region == step.main.box and target.default_fill is None
     if is_fusable and (node := step.fused()):

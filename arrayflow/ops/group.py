@@ -14,7 +14,8 @@ from arrayflow.formats.documents import Document
 from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, read_node
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.target import Target, refuse
+from arrayflow.runtime.output import refuse
+from arrayflow.runtime.target import Target
 from arrayflow.runtime.upgrading import is_from_first_release
 from arrayflow.stores import Store
 from arrayflow.stores.concurrency import each_result

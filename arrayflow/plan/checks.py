@@ -10,18 +10,20 @@ from arrayflow.errors import ConfigError, warn
 from arrayflow.geometry.sizes import format_bytes
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import overlap
+from arrayflow.runtime.output import Output
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Store
 
 _MANY_OBJECTS, _TINY_BYTES = 100_000, 16 * 1024
 
 
-def check_overlap(sources: Sequence[View], target: Target) -> None:
+def check_overlap(sources: Sequence[View], target: Output) -> None:
     """Refuse a target whose tasks would damage a source."""
     for source, box in (part for view in sources for part in view.reach(view.box)):
         # Creating a target may clear its folder, so then it must not share one with a source at all.
-        inside = target.documents is not None and source.volume.lies_in(target.folder)
-        if inside or overlap((source, box), (target.view, target.view.box)):
+        is_created = not isinstance(target, Target) or target.documents is not None
+        inside = is_created and source.volume.lies_in(target.folder)
+        if inside or overlap((source, box), (target, target.box)):
             raise ConfigError(
                 f"the target {target.folder.url} overlaps the source {source.volume.url}, so tasks would "
                 "overwrite what others read; write to a different target"

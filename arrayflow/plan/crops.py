@@ -56,5 +56,5 @@ def crops(
         margins = whole_numbers("margin", per_axis("margin", margin, dims, [0] * len(dims), per), 0)
         if any(margins[axis] for axis in per):
             raise ConfigError("an axis of per= has no margin; leave it out of margin=")
-        out = samples_target(request, target, view.spec)
+        out = samples_target(request, target, view.box)
         return measuring_plan(request, Crops, (view, *others), view.frame, out, margin=margins)

@@ -6,13 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
-import numpy as np
-
 from arrayflow.api.plan import Plan
 from arrayflow.errors import ConfigError
 from arrayflow.expr.calling import Call, checked_resources, listed_files
-from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Frame
+from arrayflow.geometry import Box
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.identity.encoding import Named, digest
 from arrayflow.ops.tables.map_rows import MapRows
@@ -46,7 +43,7 @@ def map_rows(
         if table._draft.is_changed:
             raise ConfigError(f"{table.url} has changes that workers would not see; commit them first")
         names, commit, rows = table._named(columns), table._draft.base, max(len(table), 1)
-        out = samples_target(request, target, Spec.plain("samples", (rows,), np.dtype("u1"), (1,), Frame.plain(1)))
+        out = samples_target(request, target, Box.of((rows,)))
         if out.store.holds(table._history.objects.store) or table._history.objects.store.holds(out.store):
             raise ConfigError(f"the target {out.store.url} overlaps the source; write to a different target")
         out.check()
@@ -67,15 +64,15 @@ def map_rows(
         operation = MapRows(
             **request.common(),
             sources=(),
-            targets=(out,),
-            region=out.view.box,
+            table=out,
+            region=out.box,
             parameters=Named(table=table.url, columns=described, kwargs=call, depends_on=[file.url for file in stores]),
             tiling={"block": whole_numbers("block", [options.get("block") or usual], 1)},
             scratch_use="kept",
             files=stores,
             resources=checked_resources(resources),
             call=call,
-            table=Table(table._history, commit, None, writable=False, strict=True),
+            source=Table(table._history, commit, None, writable=False, strict=True),
             inherited=inherited,
         )
         return Plan((operation,))

@@ -19,9 +19,10 @@ from arrayflow.geometry.axes import cell_shape, find_region
 from arrayflow.identity.encoding import Named
 from arrayflow.ops.tables.columns import Columns
 from arrayflow.ops.tables.measure import Measure
+from arrayflow.plan.checks import check_overlap
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Options, Request, Source
-from arrayflow.runtime.table import TableTarget, TableVolume
+from arrayflow.runtime.table import ParquetTarget, TableTarget
 from arrayflow.stores import Location
 
 _COORDINATES = ("dims", "voxel_size", "units", "translation")
@@ -66,8 +67,7 @@ def measure(labels: Source, target: Location, *, intensity: Source | None = None
         given = {name: options.get(name) for name in _COORDINATES[1:] if options.get(name) is not None}
         frame = derive_spec(view.spec, {**given, "format": "zarr3"}).frame if given else view.frame
         require_conditions(store, "a table", "write it to another store")
-        described = View.of(TableVolume(store, view.spec))
-        out = TableTarget(described, view.box.start, {}, overwrite=bool(options.get("overwrite")))
+        out = ParquetTarget(store, view.box, bool(options.get("overwrite")))
         return measuring_plan(request, Measure, inputs, frame, out)
 
 
@@ -101,7 +101,7 @@ def measuring_plan(
         **request.common(),
         **own,
         sources=(*inputs, mask.view) if mask else inputs,
-        targets=(out,),
+        table=out,
         region=region,
         parameters=Named(
             coordinates=frame,
@@ -124,6 +124,7 @@ def measuring_plan(
             any(each.meaning for each in inputs[1:]),
         ),
     )
-    request.check(operation.sources, [out])
+    check_overlap(operation.sources, out)
+    out.check()
     operation.tile(None if block is None else cell_shape("block", block, frame.dims, view.box.shape, view.chunks.cell))
     return Plan((operation,))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from arrayflow.errors import ConfigError
-from arrayflow.formats.spec import Spec
+from arrayflow.geometry import Box
 from arrayflow.ops.tables.samples import SamplesTarget
 from arrayflow.plan.request import Request
 from arrayflow.samples import Table
@@ -20,10 +20,10 @@ def check_options(request: Request, allowed: Iterable[str]) -> None:
         raise ConfigError(f"{name}= is not for a plan that writes a table of samples; leave it out")
 
 
-def samples_target(request: Request, target: Any, described: Spec) -> SamplesTarget:
+def samples_target(request: Request, target: Any, domain: Box) -> SamplesTarget:
     if not isinstance(target, Table | str | os.PathLike):
         raise ConfigError(f"the target is a path, a URL or an empty Table, not {type(target).__name__}")
     if isinstance(target, Table) and (target._branch != MAIN or target._draft.is_changed):
         raise ConfigError(f"a plan writes to the branch {MAIN}, as it is committed; give a table that is at that")
     store = target._history.objects.store if isinstance(target, Table) else request.store(target)
-    return SamplesTarget.of(store, described, bool(request.options.get("overwrite")))
+    return SamplesTarget.of(store, domain, bool(request.options.get("overwrite")))

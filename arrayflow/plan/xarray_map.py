@@ -23,7 +23,7 @@ from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.identity.encoding import Named
 from arrayflow.ops.blocks import keep_or_choose
 from arrayflow.ops.xarray_map.blocks import Blocks, as_result
-from arrayflow.ops.xarray_map.operation import LabelledMap, Output
+from arrayflow.ops.xarray_map.operation import ResultVariable, XarrayMap
 from arrayflow.plan.datasets.builder import DatasetPlanBuilder
 from arrayflow.plan.datasets.members import by_dimension
 from arrayflow.plan.request import Options, Request
@@ -74,7 +74,7 @@ def map_blocks(
                 cells = dict(zip(variable.dims, targets[0].view.objects.cell, strict=True))
                 builder.options |= {"chunks": {**(builder.options.get("chunks") or {}), **cells}, "shards": None}
         dims = next(iter(outputs.values())).dims
-        operation = LabelledMap(
+        operation = XarrayMap(
             **request.common(),
             sources=tuple(blocks.views.values()),
             targets=tuple(targets),
@@ -83,7 +83,7 @@ def map_blocks(
             resources=checked_resources(resources),
             call=call,
             blocks=blocks,
-            outputs=outputs,
+            variables=outputs,
             cut=_cut_dims(stored, outputs, dataset),
         )
         operation.parameters = Named(
@@ -102,7 +102,7 @@ def _each(keyword: str, value: Any, source: Dataset) -> dict[str, Any]:
 
 def _result(
     stored: Dataset, source: Any, result: Any, encoding: Mapping[str, Mapping[str, Any]]
-) -> tuple[Dataset, dict[str, Output]]:
+) -> tuple[Dataset, dict[str, ResultVariable]]:
     """The dataset to write, and those of its variables that the function makes, with the largest first."""
     xr = require("xarray", "xarray", "Mapping a function over a dataset")
     for name in encoding:
@@ -130,14 +130,14 @@ def _result(
         blank.encoding["preferred_chunks"] = chunks and {dim: chunks.get(dim, shapes[dim]) for dim in variable.dims}
         links = {key: value for key, value in listed.variables[name].attrs.items() if key == "coordinates"}
         variables[name] = Variable(View.of(ForeignVolume(name, blank, dtype)), {**links, **variable.attrs, **attrs})
-        outputs[name] = Output(variables[name].dims, own)
+        outputs[name] = ResultVariable(variables[name].dims, own)
     if not outputs:
         raise ConfigError("the function's result has no data variable; return the new values")
     largest = sorted(outputs, key=lambda name: (-len(outputs[name].dims), -variables[name].view.box.size))
     return replace(listed, variables=variables), {name: outputs[name] for name in largest}
 
 
-def _cut_dims(source: Dataset, outputs: Mapping[str, Output], result: Dataset) -> tuple[str, ...]:
+def _cut_dims(source: Dataset, outputs: Mapping[str, ResultVariable], result: Dataset) -> tuple[str, ...]:
     """Those that blocks may divide. A variable may have been reduced over any that it lacks, unless it never had it."""
     cut = [dim for dim in next(iter(outputs.values())).dims if dim in source.sizes]
     for name in set(outputs) - result.coordinates:

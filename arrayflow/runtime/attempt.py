@@ -20,7 +20,7 @@ from arrayflow.runtime import claims, receipts, renewal, scratch
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.operation import Arrays, Part, Task
 from arrayflow.runtime.receipts import Receipt
-from arrayflow.runtime.table import TableVolume
+from arrayflow.runtime.table import ParquetTarget
 from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 from arrayflow.stores import ABSENT, Version
 
@@ -42,8 +42,8 @@ class Attempt:
         """The order matters: a commit is conditional on a version from before the epoch check and the reads."""
         workload, ctx = self._workload, self.ctx
         if not workload.operation.in_place:
-            for view, box in task.writes:
-                self._pin(view.volume.identity, view.volume.versions(view.keys(box)), earlier)
+            for output, keys in workload.operation.written(task):
+                self._pin(output.identity, output.versions(keys), earlier)
             self._pin(SCRATCH, workload.scratch.versions(task.saves), earlier)
         claims.check(workload.home, self._claim)
         ctx.needs_latest = True
@@ -74,7 +74,7 @@ class Attempt:
 
         view.update(box, change_and_begin, self._claim.token, self.ctx)
 
-    def publish(self, table: TableVolume, parts: Iterable[bytes], blank: bytes) -> None:
+    def publish(self, table: ParquetTarget, parts: Iterable[bytes], blank: bytes) -> None:
         pins = self.ctx.pinned[table.identity]
         contents = ((table.key(number), data) for number, data in enumerate(parts))
         written: set[str] = set()

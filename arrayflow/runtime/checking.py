@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache, partial
 
 from arrayflow.array.access_log import Stamp
-from arrayflow.array.attributes import writable
 from arrayflow.array.io_context import IOContext
 from arrayflow.errors import PlanError
 from arrayflow.identity.encoding import checksum
@@ -19,7 +18,6 @@ from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.renewal import Comparison
 from arrayflow.runtime.reports import Status, Verification, step_status, total_status
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks
-from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.tally import Tally
 from arrayflow.runtime.task_runner import Settings, first_current
 from arrayflow.runtime.workload import Workload
@@ -85,12 +83,12 @@ class Verify(Schedule[Verification]):
             tally.add(Tally(problems=problems))
 
         def check_metadata(index: int, state: Tally, tally: Tally, stop: Stop) -> None:
-            for target in workload.operation.targets:
+            for target in workload.operation.outputs:
                 if lost := target.lost_metadata():
                     tally.counts["problems"] += 1
                     tally.problems.append(f"missing: {lost}")
 
-        stages = [stage for stage in workload.stages if stage.count and stage.task(0).writes]
+        stages = [stage for stage in workload.stages if stage.count and stage.task(0).written_boxes]
         label = f"{workload.operation.label} verify"
         return [
             Phase(f"{label} metadata", 1, check_metadata, has_tasks=False),
@@ -111,7 +109,7 @@ def state_of(workload: Workload, found: list[tuple[Task, Receipt]], claim: Claim
 def _name(workload: Workload) -> str:
     """Its name in the job file, or else its target."""
     whole = workload.operation.whole_step
-    return whole.step or (whole.store if isinstance(whole, Bundle) else workload.operation.targets[0].folder).url
+    return whole.step or (whole.store if isinstance(whole, Bundle) else workload.operation.outputs[0].folder).url
 
 
 def application(workload: Workload) -> tuple[Claim | None, str]:
@@ -137,19 +135,19 @@ def _problems(workload: Workload, stage: Stage, task: Task, claim: Claim | None,
     if outcomes := [_compare(workload, stage, task, *each) for each in found if is_current(*each)]:
         return min(outcomes, key=len)
     verdict = "stale" if found else "missing"
-    return [f"{verdict}: {view.volume.url}/{key}" for view, box in task.writes for key in view.keys(box)]
+    return [f"{verdict}: {each.url}/{key}" for each, keys in workload.operation.written(task) for key in keys]
 
 
 def _compare(workload: Workload, stage: Stage, task: Task, owner: Task, receipt: Receipt) -> list[str]:
     """Read the task's objects, and compare them with the receipt that `owner` left."""
     problems: list[str] = []
     outputs = {name: dict(table) for name, table in receipt.outputs.items()}
-    for view, box in task.writes:
-        volume = view.volume if isinstance(view.volume, TableVolume) else writable(view.volume)
-        stamps = outputs.get(workload.names[volume.identity], {})
-        keys = {*view.keys(box), *stamps} if isinstance(volume, TableVolume) else view.keys(box)
+    for output, keys in workload.operation.written(task):
+        stamps = outputs.get(workload.names[output.identity], {})
+        if output is workload.operation.table:
+            keys = {*keys, *stamps}  # Only the receipt knows the names of some of a table's objects.
 
-        def compare(key: str, store: Store = volume.objects, stamps: dict[str, Stamp] = stamps) -> None:
+        def compare(key: str, store: Store = output.objects, stamps: dict[str, Stamp] = stamps) -> None:
             entry, stamp = store.get(key), stamps.get(key, Stamp("unknown"))
             if stamp.checksum is None and entry.version == stamp.version:
                 return
@@ -160,8 +158,8 @@ def _compare(workload: Workload, stage: Stage, task: Task, owner: Task, receipt:
                 # The damage left the version as it was, so only the receipt can tell the next run of it.
                 stamps[key] = stamp._replace(version="damaged")
 
-        fitting = workload.operation.budget // max(volume.spec.object_bytes, 1)
-        for_each(compare, keys, min(volume.store.read_concurrency, fitting))
+        fitting = workload.operation.budget // max(output.object_bytes, 1)
+        for_each(compare, keys, min(output.store.read_concurrency, fitting))
     if outputs != receipt.outputs:
         receipts.save(workload, stage, owner, replace(receipt, outputs=outputs))
     return problems

@@ -57,7 +57,7 @@ class Claim:
 
 def claim(operation: Operation, region: Box, run: str, again: bool, recognise: Callable[[list[Claim]], str]) -> Claim:
     """Take the next epoch of the operation's target. `recognise` gives the fingerprint to claim it under."""
-    store, box = operation.targets[0].store, operation.claimed(region)
+    store, box = operation.outputs[0].store, operation.claimed(region)
 
     def add(document: Document) -> None:
         claims = _claims(document, store)
@@ -149,7 +149,7 @@ def read_claims(store: Store) -> list[Claim]:
 
 def stored_tiling(operation: Operation) -> dict[str, Index] | None:
     """The block shapes that this operation last used on its target."""
-    target = operation.targets[0]
+    target = operation.outputs[0]
     for old in reversed([] if target.obstacle() else read_claims(target.store)):
         is_kin = old.fingerprint == operation.fingerprint or old.portable == operation.portable
         if is_kin and old.tiling_key == operation.tiling_key:

@@ -53,7 +53,7 @@ def clean(url: Location, *, marker_days: float = 7, storage_options: Mapping[str
 
 
 def clean_workloads(workloads: list[Workload], marker_days: float) -> Cleaning:
-    targets = [each.store for workload in workloads for each in workload.operation.targets if each.obstacle() is None]
+    targets = [each.store for workload in workloads for each in workload.operation.outputs if each.obstacle() is None]
     # An intermediate array with a `scratch=` of its own lies outside the area of the step that reads it.
     areas = [
         *(workload.scratch_area for workload in workloads),

@@ -54,7 +54,7 @@ def load(store: Store, fingerprint: str) -> Document:
 
 def save(operation: Operation, fingerprint: str, application: Document | None) -> None:
     """Describe the plan of that fingerprint. `application` is how a plan that works in place is recognised."""
-    store, key = operation.targets[0].store, f"{_FOLDER}/{fingerprint}.json"
+    store, key = operation.outputs[0].store, f"{_FOLDER}/{fingerprint}.json"
     store = store if application else store.child("", durable=False)  # Losing it then costs only the reasons.
 
     def describe(document: Document) -> None:

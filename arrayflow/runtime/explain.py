@@ -52,12 +52,14 @@ def facts(step: list[Workload]) -> list[tuple[str, str]]:
     found = list(dict.fromkeys(found))
     found[_MOST_SOURCES:] = [("from", f"{len(found) - _MOST_SOURCES:,} more")] * (len(found) > _MOST_SOURCES)
     found += [("fused", text) for text in filter(None, (summary(view) for view in operation.sources))]
+    if table := operation.table:
+        found.append(("to", f"{table.url}: {table.description}"))
     found += [("to", f"{_name(target.volume)}: {target.description}") for target in operation.targets]
-    if isinstance(volume := operation.targets[0].volume, Intermediate):
+    if operation.targets and isinstance(volume := operation.main.volume, Intermediate):
         found.append(("barrier", f"because {volume.reason}"))
     if leader := operation.leader:
         found.append(("shares", f"one read with {_name(leader.targets[0].volume)}, where it is counted"))
-    return found + [("region", str(job.region))] * (job.region != operation.main.box)
+    return found + [("region", str(job.region))] * (job.region != operation.outputs[0].box)
 
 
 def _name(volume: Volume) -> str:

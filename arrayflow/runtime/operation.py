@@ -21,7 +21,8 @@ from arrayflow.expr.node import Node
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.identity.encoding import Aliases, digest
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.table import TableVolume
+from arrayflow.runtime.output import Output
+from arrayflow.runtime.table import ParquetTarget, TableTarget
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Store
 
@@ -39,7 +40,7 @@ class TaskIO(Protocol):
     def update(self, view: View, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]]) -> None:
         """Change each stored object's part of `box` exactly once."""
 
-    def publish(self, table: TableVolume, parts: Iterable[bytes], blank: bytes) -> None:
+    def publish(self, table: ParquetTarget, parts: Iterable[bytes], blank: bytes) -> None:
         """Make these the table's parts. A store that cannot delete safely gets `blank` in place of one too many."""
 
     def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
@@ -74,6 +75,12 @@ class Task:
     """Set for hash-sharded precomputed targets, where one shard holds chunks from all over the volume."""
     others: tuple[Task, ...] = ()
     """The tasks of other operations that run together with this one."""
+    tabulates: Box | None = None
+    """Set if it writes to the operation's table: the part of the table's domain that its rows come from."""
+
+    @property
+    def written_boxes(self) -> list[Box]:
+        return [box for _, box in self.writes] if self.tabulates is None else [self.tabulates]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +118,8 @@ class Stage:
 class Operation(Producer):
     name: str
     sources: tuple[View, ...]  # the mask too
-    targets: tuple[Target, ...]  # the first holds the receipts
+    targets: tuple[Target, ...] = ()  # the arrays that it writes
+    table: TableTarget | None = None  # or else the table
     region: Box
     budget: int
 
@@ -184,11 +192,16 @@ class Operation(Producer):
     @property
     def is_intermediate(self) -> bool:
         """Whether it writes only to scratch, for later steps."""
-        return self.targets[0].volume.is_intermediate
+        return any(target.volume.is_intermediate for target in self.targets)
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        """All that it writes. The first holds the receipts, and regions refer to its box."""
+        return (self.table,) if self.table else self.targets
 
     @property
     def main(self) -> View:
-        """The output that regions refer to, in the operation's coordinates."""
+        """The first array that it writes, in the operation's coordinates."""
         return self.targets[0].view
 
     @property
@@ -249,15 +262,15 @@ class Operation(Producer):
         """The folders that `overwrite=True` lets `prepare` delete."""
         if self.bundle:
             return [self.bundle.store] if self.bundle.overwrite and self is self.bundle.operations[0] else []
-        return [target.folder for target in self.targets if target.overwrite]
+        return [each.folder for each in self.outputs if each.overwrite]
 
     def claimed(self, region: Box) -> Box:
         """The stored indices of the first target that writing `region` may change."""
-        return self.targets[0].view.stored_box(region)
+        return self.outputs[0].stored_box(region)
 
     def prepare(self) -> None:
-        for target in self.targets:
-            target.prepare()
+        for each in self.outputs:
+            each.prepare()
 
     def finish(self) -> None:
         """Called when every task is done."""
@@ -295,8 +308,8 @@ class Operation(Producer):
         """What stands for each source and target in the fingerprint."""
         # The target's own URL is left out, so that moving it does not make an in-place plan a new one.
         own = {target.volume.identity for target in self.targets}
-        views = [*self.sources, *(target.view for target in self.targets)]
-        return [(*view.volume.meaning(own), view.placement) for view in views]
+        sources = [(*view.volume.meaning(own), view.placement) for view in self.sources]
+        return [*sources, *(each.meaning() for each in self.outputs)]
 
     @cached_property
     def positions(self) -> dict[str, str]:
@@ -308,7 +321,7 @@ class Operation(Producer):
             for i, view in enumerate(views):
                 found |= {volume.identity: f"{role}{i}-join{n}" for n, volume in enumerate(view.joins)}
         found |= {view.volume.identity: f"source{i}" for i, view in enumerate(self.sources)}
-        return found | {target.volume.identity: f"target{i}" for i, target in enumerate(self.targets)}
+        return found | {each.identity: f"target{i}" for i, each in enumerate(self.outputs)}
 
     @cached_property
     def volumes(self) -> dict[str, Volume]:
@@ -318,9 +331,21 @@ class Operation(Producer):
         return {volume.identity: volume for volume in (*found, *(target.volume for target in self.targets))}
 
     @cached_property
+    def versioned(self) -> Mapping[str, Volume | Output]:
+        """All that its receipts can name, by identity: `volumes`, and its table."""
+        return {**self.volumes, **{each.identity: each for each in self.outputs}}
+
+    def written(self, task: Task) -> list[tuple[Output, Iterable[str]]]:
+        """The keys of the objects that one of its tasks may write, for each output."""
+        if self.table:
+            return [] if task.tabulates is None else [(self.table, self.table.keys())]
+        by_identity = {each.identity: each for each in self.targets}
+        return [(by_identity[view.volume.identity], view.keys(box)) for view, box in task.writes]
+
+    @cached_property
     def aliases(self) -> dict[str, str]:
         """What to hash in place of each string that depends on where something is stored."""
-        found = {identity: self.positions[identity] for identity, volume in self.volumes.items() if volume.store}
+        found = {identity: self.positions[identity] for identity, each in self.versioned.items() if each.store}
         found |= {url: f"file{i}" for i, url in enumerate(self.urls)}
         return found | {each.hash: each.portable for one in self.functions for each in (one.code, one.keywords)}
 

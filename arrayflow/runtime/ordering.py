@@ -8,7 +8,9 @@ from arrayflow.array.attributes import writable
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.geometry import Box
-from arrayflow.runtime.operation import Operation, Part, producer_of
+from arrayflow.runtime.operation import Operation, producer_of
+from arrayflow.runtime.output import Output
+from arrayflow.runtime.target import Target
 from arrayflow.runtime.workload import Workload
 
 MOST_STEPS = 200
@@ -26,11 +28,11 @@ def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
                     visit(producer)
             for member in members:
                 if ordered.setdefault(_identity(member), member) is not member:
-                    raise PlanError(f"two steps write to {member.main.volume.url}; give them different targets")
+                    raise PlanError(f"two steps write to {member.outputs[0].url}; give them different targets")
 
     for root in roots:
         visit(root)
-    written = [(target.view, target.view.box) for each in ordered.values() for target in each.targets]
+    written = [(output, output.box) for each in ordered.values() for output in each.outputs]
     followers = [each for leader in ordered.values() for each in leader.followers if not _clashes(each, written)]
     if (
         count := len({each.group or each.whole_step for each in ordered.values() if not each.is_intermediate})
@@ -52,7 +54,7 @@ def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
                 key = _identity(producer)
                 need = producer.main.map.from_stored(view.stored_box(box))
                 before = wanted.get(key, need)
-                wanted[key] = None if before is None or region == operation.main.box else before.hull(need)
+                wanted[key] = None if before is None or region == operation.outputs[0].box else before.hull(need)
     workloads.reverse()
     _check_interference(workloads)
     _check_whole_objects(workloads)
@@ -60,24 +62,28 @@ def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
     return workloads
 
 
-def overlap(first: Part, second: Part) -> bool:
-    """Whether two parts of arrays share elements, or one array's folder holds the other."""
-    (a, box_a), (b, box_b) = first, second
-    if a.volume.url == b.volume.url and a.volume.encoding == b.volume.encoding:
-        return a.stored_box(box_a).overlaps(b.stored_box(box_b))
-    one, other = a.volume.store, b.volume.store
+def overlap(first: tuple[View | Output, Box], second: tuple[View | Output, Box]) -> bool:
+    """Whether two parts of one array share elements, or else the folder of one array or table holds the other."""
+    a, b = (each.view if isinstance(each, Target) else each for each, _ in (first, second))
+    if isinstance(a, View) and isinstance(b, View) and _stored_as(a) == _stored_as(b):
+        return a.stored_box(first[1]).overlaps(b.stored_box(second[1]))
+    one, other = (each.volume.store if isinstance(each, View) else each.store for each in (a, b))
     return one is not None and other is not None and (one.holds(other) or other.holds(one))
 
 
-def _clashes(follower: Operation, written: list[Part]) -> bool:
-    views = [*follower.bases, *(target.view for target in follower.targets)]
-    return any(overlap((view, view.box), part) for view in views for part in written)
+def _stored_as(view: View) -> tuple[str, str]:
+    return view.volume.url, view.volume.encoding
+
+
+def _clashes(follower: Operation, written: list[tuple[Output, Box]]) -> bool:
+    used: list[View | Output] = [*follower.bases, *follower.outputs]
+    return any(overlap((each, each.box), part) for each in used for part in written)
 
 
 def _identity(operation: Operation) -> object:
     """Equal for two operations that do the same thing, which then runs once."""
     read = tuple(view.volume.identity for view in operation.bases if view.volume.is_intermediate)
-    return operation.fingerprint, operation.targets[0].volume.identity, operation.region, read
+    return operation.fingerprint, operation.outputs[0].identity, operation.region, read
 
 
 def _producers(operation: Operation) -> list[Operation]:
@@ -85,9 +91,9 @@ def _producers(operation: Operation) -> list[Operation]:
     return list(filter(None, map(producer_of, bases)))
 
 
-def _written(workload: Workload) -> Iterable[Part]:
-    main = workload.operation.main
-    return [(t.view, workload.region if t.view is main else t.view.box) for t in workload.operation.targets]
+def _written(workload: Workload) -> Iterable[tuple[Output, Box]]:
+    first, *others = workload.operation.outputs
+    return [(first, workload.region), *((each, each.box) for each in others)]
 
 
 def _check_interference(workloads: list[Workload]) -> None:
@@ -97,7 +103,7 @@ def _check_interference(workloads: list[Workload]) -> None:
         for other, part in written:
             if other.operation.whole_step is workload.operation.whole_step:
                 continue
-            url = part[0].volume.url
+            url = part[0].url
             if any(overlap(mine, part) for mine in _written(workload)):
                 raise PlanError(
                     f"{workload.operation.label} and {other.operation.label} both write to {url}, so each would undo "
@@ -129,7 +135,7 @@ def _check_folders(operations: list[Operation]) -> None:
                 *user.files,
                 *(
                     target.folder
-                    for target in user.targets
+                    for target in user.outputs
                     if user.whole_step not in (owner.whole_step, *owner.followers)
                 ),
             ]

@@ -53,14 +53,12 @@ def _in_passes(jobs: list[Workload]) -> list[Workload]:
     levels: dict[str, int] = {}
     for job in jobs:
         below = (levels.get(view.volume.identity, -1) for view in job.operation.bases)
-        levels[job.operation.main.volume.identity] = 1 + max(below, default=-1)
-    pending = sorted(
-        jobs, key=lambda job: 2**30 if job.operation.bundle else levels[job.operation.main.volume.identity]
-    )
+        levels[job.operation.outputs[0].identity] = 1 + max(below, default=-1)
+    pending = sorted(jobs, key=lambda job: 2**30 if job.operation.bundle else levels[job.operation.outputs[0].identity])
     found: list[Workload] = []
     while pending:
-        first, level = pending[0].operation, levels[pending[0].operation.main.volume.identity]
-        peers = [job.operation for job in pending[1:] if levels[job.operation.main.volume.identity] == level]
+        first, level = pending[0].operation, levels[pending[0].operation.outputs[0].identity]
+        peers = [job.operation for job in pending[1:] if levels[job.operation.outputs[0].identity] == level]
         joined = [first, *(first.join(peers) if first.is_intermediate or first.group else ())]
         found += [replace(job, turn=len(found)) for job in pending if job.operation in joined]
         pending = [job for job in pending if job.operation not in joined]

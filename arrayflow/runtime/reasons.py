@@ -76,16 +76,16 @@ class Reasons:
             elif identity == SCRATCH:
                 yield "the result of an earlier stage changed"
             else:
-                volume = workload.operation.volumes.get(identity or "")
+                volume = workload.operation.versioned.get(identity or "")
                 yield f"the input {volume.url} changed" if volume else "an input was replaced"
         for name in receipt.changed_outputs(workload, need_scratch=False):
-            volume = workload.operation.volumes.get(workload.identities.get(name, ""))
+            volume = workload.operation.versioned.get(workload.identities.get(name, ""))
             yield f"the output {volume.url} was changed or removed" if volume else "its scratch was changed"
 
     def _elsewhere(self) -> str:
         operation = self._workload.operation
-        own = {target.volume.identity for target in operation.targets}
-        urls = [each.url for identity, each in operation.volumes.items() if each.store and identity not in own]
+        own = {each.identity for each in operation.outputs}
+        urls = [each.url for identity, each in operation.versioned.items() if each.store and identity not in own]
         named = ", ".join([*urls, *operation.urls][:_MOST_NAMED])
         return f"it was made from an input at another path than {named}; a run compares their checksums first"
 

@@ -73,7 +73,7 @@ class Receipt:
 def signature(workload: Workload, task: Task, claim: Claim | None, fingerprint: str | None = None) -> str:
     """An in-place plan goes on under the fingerprint of its claim, which may be from before an upgrade."""
     fingerprint = fingerprint or (claim.fingerprint if claim else workload.operation.fingerprint)
-    return digest(fingerprint, task.box, task.detail, [box for _, box in task.writes], claim.nonce if claim else None)
+    return digest(fingerprint, task.box, task.detail, task.written_boxes, claim.nonce if claim else None)
 
 
 def portable_signature(workload: Workload, task: Task) -> str:

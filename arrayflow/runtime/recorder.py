@@ -184,7 +184,7 @@ def _described(step: Step) -> RecordedStep:
     if isinstance(whole, Bundle):
         sources, target = [whole.source], whole.store
     else:
-        sources, target = [each.url for each in step.sources], whole.targets[0].folder
+        sources, target = [each.url for each in step.sources], whole.outputs[0].folder
     named = [public_url(url) for url in list(dict.fromkeys(sources))[:_MOST_SOURCES]]
     return RecordedStep(whole.label, named, target.url, sum(phase.count for phase in step.phases if phase.has_tasks))
 

@@ -136,7 +136,7 @@ class Comparison:
         doubtful = [key for key in recorded if present[key] != recorded[key]]
         if any(present[key] == ABSENT or stamps[key].checksum is None for key in doubtful):
             raise _DiffersError
-        target = next((each.volume for each in workload.operation.targets if each.volume.identity == identity), None)
+        target = next((each for each in workload.operation.outputs if each.identity == identity), None)
         store, renewed = target.objects if target else workload.scratch, dict(stamps)
 
         def compare(key: str) -> None:
@@ -150,7 +150,7 @@ class Comparison:
                 raise _DiffersError
             renewed[key] = stamps[key]._replace(version=entry.version)
 
-        size = target.spec.object_bytes if target else workload.operation.budget
+        size = target.object_bytes if target else workload.operation.budget
         for_each(compare, doubtful, self.ctx.concurrency(store.read_concurrency, len(doubtful), size))
         return renewed
 

@@ -20,7 +20,6 @@ from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.failures import Failure, Place
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.records import Region, RunRecord
-from arrayflow.runtime.table import TableVolume
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
 from arrayflow.runtime.task_runner import Settings
 from arrayflow.runtime.workload import Workload
@@ -184,14 +183,15 @@ def failed(failure: Failure) -> Tally:
 
 def _region(workload: Workload, stage: Stage, task: Task) -> Region | None:
     """What to give the builder as `region=` to run the task alone, where the task is about a block of the target."""
-    operation, main = workload.operation, workload.operation.main
+    operation = workload.operation
+    if operation.table or operation.is_intermediate:
+        return None
+    main = operation.main
     boxes = [box for view, box in task.writes if view is main]
     if operation.function and not stage.is_light:
         boxes.append(task.box)
     # Of the plans for datasets, only the one that calls a function is sure to take a region.
-    if not boxes or isinstance(main.volume, TableVolume) or (operation.bundle and not operation.function):
-        return None
-    if operation.is_intermediate:
+    if not boxes or (operation.bundle and not operation.function):
         return None
     region = operation.isolating(boxes[0]).within(main.box)[:-1]
     return dict(zip(map(str, main.frame.dims), region, strict=True)) if operation.bundle else region

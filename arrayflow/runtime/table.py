@@ -1,59 +1,87 @@
-"""A table as a plan's target: a folder of Parquet files, with the plan's records beside them."""
+"""Tables that operations write."""
 
 from __future__ import annotations
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
-
-from numpy.typing import NDArray
 
 from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import erase, is_file
-from arrayflow.array.io_context import IOContext
-from arrayflow.array.volume import Volume
-from arrayflow.errors import ConfigError
 from arrayflow.formats.documents import read_document
 from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.parquet import read_table
-from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Ranges
-from arrayflow.runtime.target import Target
+from arrayflow.geometry import Box
+from arrayflow.runtime.output import Output
 from arrayflow.stores import Store, Version
 
 _PART = re.compile(r"part-\d+\.parquet")
+_FILE_BYTES = 2**25
 
 
-class TableVolume(Volume):
-    """It stands in the place of the array that it describes. Any element of that may bear on any of its files."""
+@dataclass(frozen=True, slots=True, eq=False)
+class TableTarget(Output):
+    location: Store
+    domain: Box
+    """The elements or the rows that it is made from. Any of them may bear on any of its files."""
+    overwrite: bool = False
 
-    store: Store
+    @abstractmethod
+    def keys(self) -> Iterable[str]:
+        """The objects that a task may replace."""
 
-    def __init__(self, store: Store, described: Spec) -> None:
-        self.store, self.objects, self.url, self.identity = store, store, store.url, store.identity
-        self.spec = replace(described, format="parquet", shards=None, hashing=None)
+    @abstractmethod
+    def read(self) -> Any: ...
+
+    @property
+    def store(self) -> Store:
+        return self.location
+
+    @property
+    def url(self) -> str:
+        return self.store.url
+
+    @property
+    def identity(self) -> str:
+        return self.store.identity
+
+    @property
+    def box(self) -> Box:
+        return self.domain
+
+    @property
+    def placement(self) -> tuple[object, ...]:
+        """Stored receipts are named by this form, which is that of a whole array of the domain's shape."""
+        ndim = self.domain.ndim
+        return self.domain.start, tuple(range(ndim)), (0,) * ndim, (1,) * ndim, ()
+
+    @property
+    def object_bytes(self) -> int:
+        return _FILE_BYTES
+
+    def meaning(self) -> tuple[object, ...]:
+        return True, "", self.placement
+
+    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
+        return self.store.versions(keys)
+
+    def stored_box(self, region: Box) -> Box:
+        return region.shift(-first for first in self.domain.start)
+
+
+class ParquetTarget(TableTarget):
+    """A folder of Parquet files, with the plan's records beside them."""
+
+    __slots__ = ()
 
     @staticmethod
     def key(number: int) -> str:
         return f"part-{number:06}.parquet"
 
-    def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
-        raise ConfigError(f"{self.url} is a table, not an array; read it with pyarrow or pandas")
-
-    def keys(self, ranges: Ranges) -> Iterable[str]:
+    def keys(self) -> Iterable[str]:
         return sorted({self.key(0), *filter(_PART.fullmatch, self.store.names())})
-
-    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
-        return self.store.versions(keys)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class TableTarget(Target):
-    @property
-    def volume(self) -> TableVolume:  # type: ignore[override]
-        assert isinstance(self.view.volume, TableVolume)
-        return self.view.volume
 
     @property
     def description(self) -> str:
@@ -61,9 +89,6 @@ class TableTarget(Target):
 
     def read(self) -> Any:
         return read_table(self.store)
-
-    def lost_metadata(self) -> str | None:
-        return None
 
     def obstacle(self) -> str | None:
         names = set(self.store.names()) - {PRIVATE}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,23 +16,24 @@ from arrayflow.array.creating import create_groups, erase, is_file, put_document
 from arrayflow.array.levels import level_paths
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
-from arrayflow.errors import CorruptDataError, ExistsError, TargetExistsError
+from arrayflow.errors import CorruptDataError, ExistsError
 from arrayflow.formats.documents import Document, dump_document
 from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.formats.nodes import METADATA_KEYS, new_array, read_node, redescribe, stored_node
 from arrayflow.formats.precomputed.new_metadata import add_scale, drop_scale
 from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Index
+from arrayflow.geometry import Box, Index
 from arrayflow.geometry.sizes import format_shape
 from arrayflow.identity.encoding import digest
-from arrayflow.stores import Store
+from arrayflow.runtime.output import Output, refuse
+from arrayflow.stores import Store, Version
 
 COORDINATES = frozenset({"dims", "voxel_size", "units", "translation", "kind"})
 """The facts about an array that its chunks do not depend on."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Target:
+class Target(Output):
     view: View  # in the operation's coordinates
     origin: Index  # of the view, in the array's own coordinates
     documents: dict[str, bytes] | None = None  # the metadata to create; None for an array that the user opened
@@ -56,8 +58,44 @@ class Target:
 
     @property
     def folder(self) -> Store:
-        """What the user named, and `overwrite` deletes."""
         return self.group or self.store
+
+    @property
+    def objects(self) -> Store:
+        return self.volume.objects
+
+    @property
+    def url(self) -> str:
+        return self.volume.url
+
+    @property
+    def identity(self) -> str:
+        return self.volume.identity
+
+    @property
+    def box(self) -> Box:
+        return self.view.box
+
+    @property
+    def placement(self) -> tuple[object, ...]:
+        return self.view.placement
+
+    @property
+    def is_whole(self) -> bool:
+        return self.view.map == self.view.map.identity(self.volume.spec.box).move_to(self.box.start)
+
+    @property
+    def object_bytes(self) -> int:
+        return self.volume.spec.object_bytes
+
+    def meaning(self) -> tuple[object, ...]:
+        return *self.volume.meaning({self.identity}), self.placement
+
+    def versions(self, keys: Iterable[str]) -> dict[str, Version]:
+        return self.volume.versions(keys)
+
+    def stored_box(self, region: Box) -> Box:
+        return self.view.stored_box(region)
 
     @property
     def description(self) -> str:
@@ -68,13 +106,11 @@ class Target:
         return f"{format_shape(view.box.shape)} {view.dtype}, {counts}"
 
     def lost_metadata(self) -> str | None:
-        """Its place, if a plan has created the array and that is gone."""
         key = self.volume.layout.metadata_key
         is_lost = not self.volume.home.head(key).version and self.store.head(MARK).version
         return self.volume.home.locate(key) if is_lost else None
 
     def obstacle(self) -> str | None:
-        """What is in the target's place, if it is neither free nor an output that this one continues."""
         if self.group and (taken := self._group_obstacle(self.group)):
             return taken
         # The listing comes first: a run that is creating the array writes the mark before anything else.
@@ -115,10 +151,6 @@ class Target:
         if len(found.shape) != len(wanted.shape) or any(map(differs, found.shape, wanted.shape)):
             return {"shape": f"shape {found.shape}, not {wanted.shape}"}
         return changes
-
-    def check(self) -> bool:
-        """Refuse a place that is taken, or with `overwrite` say that it has to be cleared."""
-        return refuse(self.folder, self.obstacle(), self.overwrite)
 
     def prepare(self) -> None:
         """Create the array, or grow the one that is there. Any number of runs may do this at once."""
@@ -200,11 +232,3 @@ def new_target(spec: Spec, store: Store) -> Target:
     layout, documents = new_array(spec, {}, store.url)
     encoded = {key: dump_document(document) for key, document in documents.items()}
     return Target(View.of(StoredVolume(store, layout, writable=True)), spec.origin, encoded)
-
-
-def refuse(store: Store, obstacle: str | None, overwrite: bool) -> bool:
-    if obstacle and not overwrite:
-        raise TargetExistsError(
-            f"the target {store.url} holds {obstacle}; choose another target, or pass overwrite=True to delete it"
-        )
-    return obstacle is not None

@@ -35,7 +35,7 @@ def is_from_first_release(home: Store) -> bool:
 
 def look(operation: Operation) -> None:
     """Set `operation.is_unaffected`."""
-    views, home = operation.interpreted, operation.targets[0].store
+    views, home = operation.interpreted, operation.outputs[0].store
     if views and not operation.is_unaffected:
         with suppress(ArrayflowError):  # The run says what is wrong.
             is_noted = (read_document(home, KEY) or {}).get("unaffected") == _name(operation)
@@ -45,7 +45,7 @@ def look(operation: Operation) -> None:
 def note(operation: Operation) -> None:
     if operation.is_unaffected:
         fields = {"version": 1, "unaffected": _name(operation)}
-        edit_document(operation.targets[0].store, KEY, lambda document: document.update(fields))
+        edit_document(operation.outputs[0].store, KEY, lambda document: document.update(fields))
 
 
 def _name(operation: Operation) -> str:

@@ -40,16 +40,15 @@ class Workload:
 
     @property
     def home(self) -> Store:
-        return self.operation.targets[0].store
+        return self.operation.outputs[0].store
 
     @cached_property
     def receipts(self) -> Store:
         """Not synced: a receipt is written after the data that it vouches for, and a lost one costs a rerun."""
-        view = self.operation.targets[0].view
-        whole = view.map == view.map.identity(view.volume.spec.box).move_to(view.box.start)
+        output = self.operation.outputs[0]
         # Two views of one array can have tasks with the same box.
         return self.home.child(
-            f"{PRIVATE}/receipts" + ("" if whole else f"/{digest(view.placement)[:16]}"), durable=False
+            f"{PRIVATE}/receipts" + ("" if output.is_whole else f"/{digest(output.placement)[:16]}"), durable=False
         )
 
     @cached_property
@@ -60,14 +59,16 @@ class Workload:
     def area_in(self, scratch: Store | None) -> Store:
         """Its `scratch_area` with that `scratch=`."""
         operation = self.operation
-        view = operation.targets[0].view
-        part = None if operation.region == view.box else operation.region
-        by_url = digest(self.home.url, view.placement, part)[:16]
+        output = operation.outputs[0]
+        part = None if operation.region == output.box else operation.region
+        by_url = digest(self.home.url, output.placement, part)[:16]
         if scratch:
             return scratch.child(by_url)
         # Inside the target, the name lacks the URL so that it survives a move. The first release had it there too.
         root = self.home.child(f"{PRIVATE}/scratch")
-        return root.child(by_url if operation.scratch_use and root.names(by_url) else digest(view.placement, part)[:16])
+        return root.child(
+            by_url if operation.scratch_use and root.names(by_url) else digest(output.placement, part)[:16]
+        )
 
     @cached_property
     def scratch(self) -> Store:
@@ -101,7 +102,7 @@ class Workload:
         """The present ones."""
         if identity == FILES:
             return self.file_versions()
-        holder = self.scratch if identity == SCRATCH else self.operation.volumes.get(identity)
+        holder = self.scratch if identity == SCRATCH else self.operation.versioned.get(identity)
         return holder.versions(keys) if holder else {}
 
     @cached_property

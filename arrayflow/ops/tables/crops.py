@@ -28,10 +28,11 @@ _BATCH_ROWS = 4096
 class Crops(Measure):
     """It measures the objects, and then each of as many tasks as there are blocks cuts out an equal share of them."""
 
+    table: SamplesTarget
     margin: Index
 
     def needs(self, region: Box) -> list[Part]:
-        return super().needs(region.grow(self.margin).intersect(self.main.box))
+        return super().needs(region.grow(self.margin).intersect(self.table.box))
 
     def finish(self) -> None:
         """Nothing lists its folders."""
@@ -41,9 +42,9 @@ class Crops(Measure):
         blocks, size = self._tree[0], sum(self.region.size * view.dtype.itemsize for view in self.inputs)
 
         def publish(io: TaskIO) -> None:
-            self._target.publish((scratch_name("samples", 0, box) for box in blocks), "crops", io)
+            self.table.publish((scratch_name("samples", 0, box) for box in blocks), "crops", io)
 
-        commit = Task(self.region, publish, writes=((self.main, self.region),), detail=(self._detail, blocks))
+        commit = Task(self.region, publish, tabulates=self.region, detail=(self._detail, blocks))
         return [
             *measuring,
             replace(last, name=f"merge-{len(measuring)}"),
@@ -59,11 +60,6 @@ class Crops(Measure):
     def _writes_rows(self) -> bool:
         return False
 
-    @property
-    def _target(self) -> SamplesTarget:
-        assert isinstance(self.targets[0], SamplesTarget)
-        return self.targets[0]
-
     def _cropping(self, blocks: Grid, index: int) -> Task:
         box, name = blocks[index], scratch_name("samples", 0, blocks[index])
 
@@ -74,9 +70,9 @@ class Crops(Measure):
                 scratch_name("rows", len(self._tree) - 1, self.region), self._page, index, blocks.count, io
             )
             objects = (each for page in rows for each in self.columns.objects(page))
-            self._target.write(self._samples(objects, io), self._field, name, io)
+            self.table.write(self._samples(objects, io), self._field, name, io)
 
-        return Task(box, run, writes=((self.main, box),), saves=(name,), detail=(self._detail, blocks))
+        return Task(box, run, tabulates=box, saves=(name,), detail=(self._detail, blocks))
 
     def _samples(self, objects: Iterator[tuple[int, Box]], io: TaskIO) -> Iterator[tuple[str, Mapping[str, Any]]]:
         each = 4 * sum(view.dtype.itemsize + view.cast_bytes + 1 for view in self.inputs)
@@ -84,7 +80,7 @@ class Crops(Measure):
         batch: list[tuple[int, Box]] = []
         held = 0
         for label, own in objects:
-            box = own.grow(self.margin).intersect(self.main.box)
+            box = own.grow(self.margin).intersect(self.table.box)
             if box.size > most:
                 raise ConfigError(
                     f"the crop {box} of label {label} needs memory='{format_bytes(box.size * each)}'; "

@@ -19,39 +19,35 @@ from arrayflow.samples.schema import DATA, Field, flattened
 
 @dataclass(eq=False, kw_only=True)
 class MapRows(UserFunctionOp):
-    table: Table
+    table: SamplesTarget
+    source: Table
     inherited: dict[str, Field]  # of the columns that are read
 
     @property
     def urls(self) -> list[str]:
-        return [self.table.url, *super().urls]
+        return [self.source.url, *super().urls]
 
     def needs(self, region: Box) -> list[Part]:
         return []
 
     def stages(self, region: Box) -> list[Stage]:
-        blocks, out = Grid.over(Box.of((len(self.table),)), self.tiling["block"]), self._target
-        size = sum(self.table._draft.base._columns[name].size for name in self.inherited)
+        blocks, out = Grid.over(Box.of((len(self.source),)), self.tiling["block"]), self.table
+        size = sum(self.source._draft.base._columns[name].size for name in self.inherited)
 
         def publish(io: TaskIO) -> None:
-            out.publish((scratch_name("samples", 0, box) for box in blocks), f"map of {self.table.version}", io)
+            out.publish((scratch_name("samples", 0, box) for box in blocks), f"map of {self.source.version}", io)
 
-        last = Task(self.region, publish, writes=((self.main, self.region),), detail=(SCRATCH_FORMAT, blocks))
+        last = Task(self.region, publish, tabulates=self.region, detail=(SCRATCH_FORMAT, blocks))
         return [
             Stage("rows", blocks.count, lambda n: self._task(blocks[n]), Cost(blocks.cell, None, size, size)),
             Stage("commit", 1, lambda _: last, Cost(self.region.shape, None, requests=blocks.count), is_light=True),
         ]
 
-    @property
-    def _target(self) -> SamplesTarget:
-        assert isinstance(self.targets[0], SamplesTarget)
-        return self.targets[0]
-
     def _task(self, box: Box) -> Task:
-        name, draft, (start,), (stop,) = scratch_name("samples", 0, box), self.table._draft, box.start, box.stop
+        name, draft, (start,), (stop,) = scratch_name("samples", 0, box), self.source._draft, box.start, box.stop
 
         def results(io: TaskIO) -> Iterator[tuple[str, Mapping[str, Any]]]:
-            rows = self.table.stream(
+            rows = self.source.stream(
                 columns=list(self.inherited), order=np.arange(start, stop), buffer=self.budget // 2
             )
             for number, row in enumerate(rows, start):
@@ -60,7 +56,7 @@ class MapRows(UserFunctionOp):
                     yield f"the result of row {number}", flattened(each)
 
         def run(io: TaskIO) -> None:
-            self._target.write(results(io), self._field, name, io)
+            self.table.write(results(io), self._field, name, io)
 
         # Chunks never change, so where the rows lie stands for what they hold.
         places = [
@@ -72,12 +68,12 @@ class MapRows(UserFunctionOp):
             )
             for column in self.inherited
         ]
-        return Task(box, run, writes=((self.main, box),), saves=(name,), detail=(SCRATCH_FORMAT, places))
+        return Task(box, run, tabulates=box, saves=(name,), detail=(SCRATCH_FORMAT, places))
 
     def _field(self, name: str, value: Any) -> Field:
         if name not in self.inherited:
             return Field("text" if isinstance(value, str) else "generic")
-        source = self.table._draft.fields[name]
+        source = self.source._draft.fields[name]
         is_same = isinstance(value, np.ndarray) and value.ndim == source.ndim  # as for a crop of a volume
         dtype = source.dtype if source.base in ("class_label", "bbox") else None
         return replace(source, dtype=dtype, ndim=source.ndim if is_same else None)

@@ -20,7 +20,7 @@ from arrayflow.ops.labelling.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.ops.labelling.tree import Shaping
 from arrayflow.ops.tables.columns import Columns
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
-from arrayflow.runtime.table import TableVolume
+from arrayflow.runtime.table import ParquetTarget, TableTarget
 
 if TYPE_CHECKING:
     from arrayflow.kernels.objects import Rows
@@ -32,6 +32,7 @@ _FEWEST_ROWS, _MOST_ROWS = 16, 2**15  # of a page
 
 @dataclass(eq=False, kw_only=True)
 class Measure(Operation):
+    table: TableTarget
     inputs: tuple[View, ...]
     mask: Mask | None
     columns: Columns
@@ -44,10 +45,10 @@ class Measure(Operation):
         return [*((view, region) for view in self.inputs), *([self.mask.needs(region)] if self.mask else [])]
 
     def claimed(self, region: Box) -> Box:
-        return super().claimed(self.main.box)
+        return super().claimed(self.table.box)
 
     def finish(self) -> None:
-        self.targets[0].store.sweep()  # Readers would take what a killed writer left for a part.
+        self.table.store.sweep()  # Readers would take what a killed writer left for a part.
 
     def stages(self, region: Box) -> list[Stage]:
         sizing, block = self._sizing(), self.tiling["block"]
@@ -127,12 +128,12 @@ class Measure(Operation):
                 io.figures["objects"] = io.figures.get("objects", 0) + len(page.integers)
                 return self.columns.encode(page)
 
-            assert isinstance(self.main.volume, TableVolume)
+            assert isinstance(self.table, ParquetTarget)
             files = map(encoded, pages.paged(rows, self._none, _PASS_PAGES * self._page))
-            return io.publish(self.main.volume, files, self.columns.encode(self._none))
+            return io.publish(self.table, files, self.columns.encode(self._none))
 
         if is_top:
-            return Task(box, run, writes=((self.main, box),), detail=(self._detail, tree))
+            return Task(box, run, tabulates=box, detail=(self._detail, tree))
         return Task(box, run, saves=(name,), detail=(self._detail, tree))
 
     @property

@@ -17,15 +17,13 @@ import numpy as np
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import edit_document
 from arrayflow.array.creating import erase, is_file
-from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, ConflictError, ExistsError, NotFoundError
 from arrayflow.formats.documents import read_document
 from arrayflow.formats.layout import MARK, PRIVATE
-from arrayflow.formats.spec import Spec
-from arrayflow.geometry import Ranges
+from arrayflow.geometry import Box
 from arrayflow.identity.encoding import checksum, digest
 from arrayflow.runtime.operation import TaskIO
-from arrayflow.runtime.table import TableTarget, TableVolume
+from arrayflow.runtime.table import TableTarget
 from arrayflow.samples import Table
 from arrayflow.samples.draft import Draft
 from arrayflow.samples.history import MAIN, MARKER, Commit, History, Stored
@@ -37,21 +35,15 @@ from arrayflow.stores import Store, retry
 SIZES = (4_000_000, 8_000_000)
 
 
-class _Volume(TableVolume):
-    def keys(self, ranges: Ranges) -> Iterable[str]:
-        """A task's chunks have new names, so only its receipt knows them."""
-        return [MARKER]
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class SamplesTarget(TableTarget):
     schema: Mapping[str, Field] = field(default_factory=dict)  # of an empty table that the user made for the plan
     sizes: tuple[int, int] = SIZES
 
     @classmethod
-    def of(cls, store: Store, described: Spec, overwrite: bool) -> SamplesTarget:
+    def of(cls, store: Store, domain: Box, overwrite: bool) -> SamplesTarget:
         (history := History(Objects(store))).check_writable()
-        own = cls(View.of(_Volume(store, described)), described.origin, {}, overwrite=overwrite)
+        own = cls(store, domain, overwrite)
         with suppress(NotFoundError):
             if own.obstacle() is None:
                 line = reversed(list(history.ancestors(history.head(MAIN)[0])))
@@ -60,6 +52,10 @@ class SamplesTarget(TableTarget):
                     own, schema={name: each.field for name, each in first._columns.items()}, sizes=first._sizes
                 )
         return own
+
+    def keys(self) -> Iterable[str]:
+        """A task's chunks have new names, so only its receipt knows them."""
+        return [MARKER]
 
     @property
     def description(self) -> str:
@@ -166,5 +162,5 @@ class SamplesTarget(TableTarget):
     def _objects(self, io: TaskIO) -> Objects:
         """Whose writes go into the receipt, which also vouches for the table's being there."""
         marker = self.store.get(MARKER)
-        io.ctx.wrote(self.volume.identity, {MARKER: Stamp(marker.version, checksum(marker.data))})
+        io.ctx.wrote(self.identity, {MARKER: Stamp(marker.version, checksum(marker.data))})
         return Objects(self.store, ctx=io.ctx)

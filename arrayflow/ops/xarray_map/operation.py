@@ -21,7 +21,7 @@ from arrayflow.runtime.target import Target
 _ENCODING_BYTES = 28
 
 
-class Output(NamedTuple):
+class ResultVariable(NamedTuple):
     dims: tuple[str, ...]
     encoding: Mapping[str, Any]
 
@@ -31,9 +31,9 @@ class Output(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class LabelledMap(UserFunctionOp):
+class XarrayMap(UserFunctionOp):
     blocks: Blocks
-    outputs: dict[str, Output]  # in the order of the targets
+    variables: dict[str, ResultVariable]  # in the order of the targets
     cut: tuple[str, ...]  # the dimensions that blocks divide
 
     def needs(self, region: Box) -> list[Part]:
@@ -64,7 +64,7 @@ class LabelledMap(UserFunctionOp):
             read = sum(self.blocks.padded(view.frame.dims, window).size * view.dtype.itemsize for view in self.sources)
             made = [
                 (self._box(dims, target, window).grow(self.blocks.margins(dims)).size, target.view.dtype.itemsize)
-                for (dims, _), target in zip(self.outputs.values(), self.targets, strict=True)
+                for (dims, _), target in zip(self.variables.values(), self.targets, strict=True)
             ]
             overhead = max(target.volume.write_overhead for target in self.targets) + largest.volume.read_overhead
             return (
@@ -78,7 +78,7 @@ class LabelledMap(UserFunctionOp):
         # A result that lacks a dimension is the same all along it, and the first block there writes it.
         writes = {
             name: (target, self._box(output.dims, target, window))
-            for (name, output), target in zip(self.outputs.items(), self.targets, strict=True)
+            for (name, output), target in zip(self.variables.items(), self.targets, strict=True)
             if all(dim in output.dims or window[dim].start <= first[dim].start for dim in window)
         }
 
@@ -93,7 +93,7 @@ class LabelledMap(UserFunctionOp):
         return Task(box, run, parts, detail=[part for _, part in self.blocks.needs(window)])
 
     def _values(self, result: Any, name: str, target: Target, part: Box) -> Any:
-        (dims, encoding), url = self.outputs[name], target.volume.url
+        (dims, encoding), url = self.variables[name], target.volume.url
         padded = part.grow(self.blocks.margins(dims))
         if name not in result.variables or dict(result[name].sizes) != dict(zip(dims, padded.shape, strict=True)):
             raise ConfigError(f"the function did not return {name} on {dims}; it must return the same for every block")
@@ -105,7 +105,7 @@ class LabelledMap(UserFunctionOp):
 
     @property
     def _dims(self) -> tuple[str, ...]:
-        return next(iter(self.outputs.values())).dims
+        return next(iter(self.variables.values())).dims
 
     def _window(self, box: Box) -> Window:
         spans = zip(self._dims, box.start, box.stop, strict=True)

@@ -11,7 +11,6 @@ from arrayflow.api.plan import Plan, only_step
 from arrayflow.errors import ConfigError, suggest
 from arrayflow.geometry.axes import find_axes, is_whole
 from arrayflow.runtime.bundle import Bundle
-from arrayflow.runtime.table import TableTarget
 
 STEP_PREFIX = "step:"
 KEYS = {
@@ -88,7 +87,7 @@ def _index(value: Any, where: str) -> Any:
 
 def _output(name: str, plan: Plan) -> Any:
     step = only_step(plan)
-    if isinstance(step, Bundle) or any(isinstance(target, TableTarget) for target in step.targets):
+    if isinstance(step, Bundle) or step.table:
         raise ConfigError(f"select takes a part of one array, but the step {name!r} writes a dataset or a table")
     return plan.output
 
