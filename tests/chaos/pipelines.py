@@ -8,9 +8,10 @@ import scipy.ndimage as ndi
 import arrayflow as af
 from arrayflow import samples
 
-NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "crops", "objects")
+NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "crops", "objects", "expression")
 OUTPUTS = {"chain": ["smooth", "slices", "half"], "pyramid": ["image/0", "image/1", "image/2"], "segment": ["labels"]}
 OUTPUTS["formats"] = ["blocks.n5", "hashed", "scales", "scales/2_2_2"]
+OUTPUTS["expression"] = ["scaled", "projection", "spots"]
 OUTPUTS["objects"] = ["blended", "basins", "grown"]
 
 
@@ -54,6 +55,12 @@ class Pipeline:
         if self.name == "crops":
             labels = af.plan.segment(source, at("labels"), threshold=130, block=16, **common)
             return af.plan.crops(labels, at("crops"), image=source, margin=1, block=(8, 8, 16), **common)
+        if self.name == "expression":
+            raw = af.lazy(af.open(source, **common))
+            low, high = np.percentile(raw, [5, 95])
+            scaled = (raw.map_blocks(ndi.maximum_filter, halo=1, kwargs={"size": 3}) - low) / (high - low)
+            stored = af.plan.store({at("scaled"): scaled, at("projection"): (scaled - raw.mean(0)).max(0)}, **common)
+            return af.plan.together(stored, af.plan.segment(raw > high, at("spots"), block=16, **common))
         if self.name == "in-place":
             return af.plan.map_blocks(_plus_one, source, source, block=8, **common)
         smooth = af.plan.map_blocks(
