@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arrayflow.api.operands import as_node, operand
+from arrayflow.api.operands import Expression, as_node, operand
 from arrayflow.errors import PlanError, UnsupportedFunctionError
 from arrayflow.expr import padding
 from arrayflow.expr.broadcasting import Full, aligned, broadcast_spec, broadcast_to
@@ -69,6 +69,8 @@ def axis_of(node: Node, axis: Any, added: int = 0) -> int:
 
 def axes_of(node: Node, axis: Any) -> Index:
     """In order. None stands for all."""
+    if isinstance(axis, Expression):
+        raise PlanError("an axis is a number or a name, not an array; to compare two arrays, use maximum or minimum")
     return tuple(range(node.ndim)) if axis is None else tuple(sorted(find_axes("axis", axis, node.spec.frame.dims)))
 
 

@@ -161,9 +161,17 @@ class Lazy(NDArrayOperatorsMixin, Expression):
         return self.size * self.dtype.itemsize
 
     @property
-    def chunks(self) -> Index:
-        """Those that a target gets unless you give others."""
+    def chunksize(self) -> Index:
+        """The chunk shape that a target gets unless you give another."""
         return self._node.spec.chunks
+
+    @property
+    def chunks(self) -> tuple[Index, ...]:
+        """The length of each chunk along each axis, as Dask and xarray list them."""
+        return tuple(
+            (size,) * (length // size) + (length % size,) * bool(length % size or not length)
+            for length, size in zip(self.shape, self.chunksize, strict=True)
+        )
 
     @property
     def fill_value(self) -> Any:

@@ -69,7 +69,9 @@ def parsed(text: str, inputs: Mapping[str, Lazy]) -> Lazy:
     try:
         tree = ast.parse(f"({text}\n)", mode="eval")  # In brackets, it may have several lines.
     except (SyntaxError, ValueError) as error:
-        raise PlanError(f"the expression is not valid: {getattr(error, 'msg', error)}") from None
+        cause = str(getattr(error, "msg", error))
+        cause = "its brackets do not match" if "parenthesis" in cause or "never closed" in cause else cause
+        raise PlanError(f"the expression is not valid: {cause}") from None
     except (RecursionError, MemoryError):
         raise PlanError(f"an expression is nested at most {MOST_DEPTH} deep; split it into several steps") from None
     if not isinstance(found := _Evaluator(inputs).value(tree.body, 0), Lazy):

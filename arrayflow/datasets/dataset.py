@@ -156,6 +156,8 @@ class Dataset:
         return dim.lower() in ("t", "time") or (dim in self.variables and self.variables[dim].is_time)
 
     def find_dim(self, keyword: str, dim: object) -> str:
+        if dim is None:
+            raise ConfigError(f"{keyword} has an axis with no name, but {self.url} is a dataset; give it named axes")
         if not isinstance(dim, str) or dim not in self.sizes:
             raise ConfigError(
                 f"{keyword} names the dimension {dim!r}, which {self.url} lacks; {suggest(dim, self.sizes)}"

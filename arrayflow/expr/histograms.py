@@ -10,7 +10,7 @@ import numpy as np
 
 from arrayflow.array.view import View
 from arrayflow.array.volume import HeldVolume
-from arrayflow.errors import PlanError
+from arrayflow.errors import ConfigError, PlanError
 from arrayflow.expr.broadcasting import with_axes
 from arrayflow.expr.elementwise import apply, astype
 from arrayflow.expr.node import Node, Read, Values
@@ -101,6 +101,11 @@ def _ends(node: Node, skips_nan: bool) -> list[Node]:
 
 
 def _edges(bins: int, dtype: np.dtype[Any], low: Values, high: Values) -> Values:
+    if not np.isfinite([low.flat[0], high.flat[0]]).all():
+        raise ConfigError(
+            f"the values range from {low.flat[0]} to {high.flat[0]}, so there are no bins to count them in; "
+            "give histogram a range=, or replace NaN and infinity with np.nan_to_num"
+        )
     edges = np.histogram_bin_edges(np.empty(0, dtype), bins, (low.flat[0], high.flat[0]))
     return edges.reshape((1,) * (low.ndim - 1) + (-1,))
 

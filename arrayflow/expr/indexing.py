@@ -11,7 +11,7 @@ import numpy as np
 from arrayflow.array.gathering import selected_spec, selection_digest
 from arrayflow.expr.elementwise import Elementwise
 from arrayflow.expr.node import Need, Node, Read, Reader, Values, ordered, part_of
-from arrayflow.expr.slicing import sliced
+from arrayflow.expr.slicing import indexed_map, sliced
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.keys import split_key
 from arrayflow.geometry.selection import Line, Selection, Share
@@ -47,7 +47,7 @@ def _strided(root: Node, steps: tuple[slice, ...]) -> Node:
         if isinstance(node, Elementwise):
             done[node.key] = Elementwise(node.kernel, node.arguments([done[each.key] for each in node.inputs]))
         elif isinstance(node, Read):
-            done[node.key] = Read(node.view.remap(node.view.map.index(key)))
+            done[node.key] = Read(node.view.remap(indexed_map(node.view.map, key)))
         else:
             done[node.key] = sliced(node, key)
     return done[root.key]

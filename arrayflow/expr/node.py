@@ -27,6 +27,9 @@ Need = tuple[int, Box]
 """The number of an input, and a box of it."""
 
 _LEAST_CHUNK_BYTES = 2**15
+_SHARED = {"fill", "spec", "parameters", "place", "inputs", "key", "grid", "halo", "density", "height"}
+_SHARED |= {"is_costly", "is_held", "has_gaps"}
+"""The attributes that `Node.__init__` works out."""
 
 
 class Reader(Protocol):
@@ -81,7 +84,21 @@ class Planner(Protocol):
         """Whether blocks that fit the budget are large beside the halos that add up under a node."""
 
 
-class Node:
+class _Fingerprinting(type):
+    """Adds the code and the attributes of another package's node to its parameters, once `__init__` has set them."""
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        node = super().__call__(*arguments, **keywords)
+        if package_of(cls.__module__) != "arrayflow":
+            own = {
+                name: value for name, value in vars(node).items() if name not in _SHARED and not isinstance(value, Node)
+            }
+            node.parameters = fingerprint((cls, node.parameters, own))
+            node._link(node.inputs)
+        return node
+
+
+class Node(metaclass=_Fingerprinting):
     """One operation on arrays, which can compute any box of its result.
 
     A subclass defines `compute`, and `needs` unless each element depends only on the same element of each input.
@@ -89,7 +106,8 @@ class Node:
 
     Args:
         inputs: The nodes that it reads.
-        parameters: Everything else that decides its values. A change to it makes stored results stale.
+        parameters: Whatever decides its values besides the inputs and the attributes that `__init__` sets. A change to
+            any of those makes stored results stale.
         dtype: That of the result. By default, that of `spec`.
         shape: That of the result. By default, that of `spec`.
         spec: The chunks and coordinates of the result. By default, those of the first input.
@@ -149,10 +167,9 @@ class Node:
             declares_fill=True,
             is_revised=False,
         )
-        is_ours = package_of(type(self).__module__) == "arrayflow"
         self.name = self.name or type(self).__name__
         self.label = self.name if self.label is None else self.label
-        self.parameters = parameters if is_ours else fingerprint((type(self), parameters))
+        self.parameters = parameters if package_of(type(self).__module__) == "arrayflow" else fingerprint(parameters)
         # The view whose place on a map or in a scanner it has, if any.
         self.place: View | None = next((each.place for each in inputs if each.place and shape is None), None)
         self._link(inputs)

@@ -26,12 +26,14 @@ class Products(Reducer):
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype, self.state_dtype, self.working, self.is_positional = dtype, widened(dtype), 3 * dtype.itemsize, True
+        self.working *= 2 if dtype == np.float16 else 1
 
     def start(self, blocks: Sequence[Values], axes: Index, box: Box) -> Values:
         operands: list[Any] = []
+        dtype = np.float32 if self.dtype == np.float16 else self.dtype  # as in NumPy, or a part may overflow
         for block in blocks:
             operands += [
-                block.squeeze().astype(self.dtype, copy=False),
+                block.squeeze().astype(dtype, copy=False),
                 [a for a, n in enumerate(block.shape) if n != 1],
             ]
         kept = [axis for axis, n in enumerate(box.shape) if n != 1 and axis not in axes]

@@ -181,7 +181,8 @@ class Accumulate(Node):
         """With a `slab` length, a second input has the running totals at the slabs' ends."""
         self._axis, self._ufunc, self._slab = axis, ufunc, slab
         self.name, self.whole_axes = "cumsum" if ufunc is np.add else "cumprod", () if slab else (axis,)
-        fill = 0 if inputs[0].fill == 0 and not np.signbit(np.real(inputs[0].fill)) and not slab else None
+        is_zero = inputs[0].fill is not None and not any(inputs[0].spec.filled(()).tobytes())  # -0.0 is not
+        fill = 0 if is_zero and not slab else None
         super().__init__(inputs, (axis, slab), dtype=dtype, spec=replace(inputs[0].spec, kind="image"), fill=fill)
 
     def needs(self, box: Box) -> list[Need]:
@@ -197,7 +198,7 @@ class Accumulate(Node):
         totals = read(*others[0]) if others else values
         for own in Grid(part, with_item(part.shape, axis, slab), part.start):
             out, number = values[own.within(part)], own.start[axis] // slab
-            self._ufunc.accumulate(source[own.within(part)], axis, self.dtype, out)
+            self._ufunc.accumulate(source[own.within(part)], axis, self.dtype.type, out)
             if number:
                 self._ufunc(
                     out, totals[own.with_axis(axis, number - 1, number).within(others[0][1])], out, casting="unsafe"
@@ -213,14 +214,15 @@ class Accumulate(Node):
     def planned(self, planner: Planner) -> Node:
         axis, source = self._axis, self.inputs[0]
         totals = Reduce([source], (axis,), Fold(self._ufunc, self.dtype, source.dtype))
-        if self._slab or (planner.fits(self) and not planner.splits(totals)) or self.shape[axis] < 2:
+        if self._slab or (planner.fits(self) and not planner.splits(totals)) or self.shape[axis] <= 2:
             return self
         slab = planner.slab_of(totals)
         if slab[axis] >= self.shape[axis]:
             slab = with_item(slab, axis, -(-self.shape[axis] // 2))
         states = planner.keep_states(totals, f"the {self.label} is over more than one block", slab)
-        running = Accumulate([along(states, self.ndim, 0)], axis, self._ufunc, states.dtype)
-        starts = planner.keep(planner.plan(running), f"each block of the {self.label} starts from these totals")
+        running: Node = Accumulate([along(states, self.ndim, 0)], axis, self._ufunc, states.dtype)
+        running = running if planner.fits(running) else planner.plan(running)
+        starts = planner.keep(running, f"each block of the {self.label} starts from these totals")
         return Accumulate([source, starts], axis, self._ufunc, self.dtype, slab[axis])
 
     def _layout(self) -> tuple[Grid, Index]:

@@ -94,7 +94,14 @@ def remapped(node: Node, change: Callable[[IndexMap], IndexMap]) -> Node:
 
 def sliced(node: Node, key: tuple[Any, ...]) -> Node:
     """`node[key]`, for integers, slices, None and an ellipsis."""
-    return remapped(node, lambda map: map.index(key))
+    return remapped(node, lambda map: indexed_map(map, key))
+
+
+def indexed_map(map: IndexMap, key: tuple[Any, ...]) -> IndexMap:
+    """A flipped axis starts at 0. An Array's starts below it, which would shift the windows of a downsampling."""
+    new = map.index(key)
+    is_flipped = [old is not None and new.step[old] * map.step[old] < 0 for old in new.axes]
+    return new.move_to(tuple(0 if flips else at for flips, at in zip(is_flipped, new.box.start, strict=True)))
 
 
 def along(node: Node, axis: int, item: Any) -> Node:

@@ -33,5 +33,9 @@ def format_bytes(size: float) -> str:
     return f"{math.ceil(size * 10) / 10:g} {unit}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def format_shape(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape)) or "scalar"

@@ -46,7 +46,10 @@ def store(outputs: Mapping[Destination, Source], **options: Unpack[Options]) -> 
         kinds = {(node.shape, *{each.axes for each in ordered([node]) if isinstance(each, Reduce)}) for node in nodes}
         request.barriers.shares_reads = len(kinds) + (len(nodes) < len(outputs)) > 1
         request.name = "copy"  # So an output that was stored alone stays done.
-        operations = [copy_operation(request, request.source(source), target) for target, source in outputs.items()]
+        operations = []
+        for target, source in outputs.items():
+            request.lineage = ""
+            operations.append(copy_operation(request, request.source(source), target))
         group = uuid.uuid4().hex
         for operation in operations:
             operation.group = group if len(operations) > 1 else ""

@@ -1,8 +1,8 @@
 """When a plan may change the type, the shape or the coordinates of its own earlier output without `overwrite=True`.
 
 That is when the first release made the output from the same source and read it wrongly, when one more file has
-changed the type of a variable that lies in many, and when a TIFF's metadata has been corrected. A difference
-that the user's keywords ask for is always refused.
+changed the type of a variable that lies in many, when a TIFF's metadata has been corrected, and when an expression
+has been edited. A difference that the user's keywords ask for is always refused.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _STAGES = {
 }
 """How the first release began the names of the stages that read the source, for the builders that may start afresh."""
 
-_STORAGE = {"dtype", "fill_value", "chunks", "shards"}
+_STORAGE = {"dtype", "fill_value", "chunks", "shards", "origin"}
 
 
 def repaired(
@@ -60,6 +60,8 @@ def repaired(
                 return target
             if differing <= COORDINATES:
                 return replace(target, redescribes=True)
+            if options.get("region") is not None:  # Starting afresh would lose what lies outside it.
+                return target
             warn(f"the source now gives {target.store.url} another {min(differing & _STORAGE)}, so it is written again")
             return replace(target, overwrite=True, group=None)
         stages = [stage for home in homes for stage in _stages_that_read(home, sources)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import uuid
@@ -31,7 +32,7 @@ from arrayflow.datasets.many import is_file_list
 from arrayflow.errors import ConfigError, PlanError
 from arrayflow.expr.calling import checked_files
 from arrayflow.expr.mask import Mask
-from arrayflow.expr.node import Node
+from arrayflow.expr.volume import Computed
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.spec import Spec
 from arrayflow.formats.units import in_one_unit
@@ -41,6 +42,7 @@ from arrayflow.geometry.sizes import parse_bytes
 from arrayflow.identity.encoding import digest
 from arrayflow.ops.barriers import Barriers
 from arrayflow.plan.checks import check_overlap, warn_of_tiny_chunks, warn_unless_ome
+from arrayflow.plan.fills import spec_of_expression, with_default_fill
 from arrayflow.plan.repairing import repaired
 from arrayflow.plan.targets import existing_array, planned_array
 from arrayflow.plan.whole_axes import noting_whole_axes, with_stored_lengths
@@ -92,6 +94,7 @@ class Request:
         self.name, self.options, self.builder = builder.__name__, options, builder
         self.again: Callable[[], Plan] | None = None  # For a dataset: it calls the builder again.
         self.sources: list[View] = []  # all that it has opened
+        self._source: View | None = None  # the one that a new target takes after
         self.lineage = ""  # see `Target.lineage`
         self.own_keywords: dict[str, str] = {}  # the builder's own keywords, where they shape its target
         with self:
@@ -119,7 +122,8 @@ class Request:
         if is_labelled(value):
             raise ConfigError(f"the {role} of {self.name} is one array, not a dataset; give a variable's path or Array")
         if isinstance(value, Lazy):
-            return self._expression(node_of(value), role)
+            is_masked = role == "source" and self.options.get("mask") is not None
+            return self.barriers.view(node_of(value), spec=spec_of_expression(node_of(value), is_masked))
         if isinstance(value, Plan):
             value = Array(result_view(value, f"the {role} of {self.name}"))
         elif isinstance(value, np.ndarray):
@@ -134,19 +138,16 @@ class Request:
         self.sources.append(view_of(value))
         return view_of(value)
 
-    def _expression(self, node: Node, role: str) -> View:
-        # A new target's fill value is what the expression makes of fill, but nobody wants -100 outside a mask.
-        fill = node.spec.fill_value
-        if role == "source" and self.options.get("mask") is not None and node.dtype.kind in "iufcb" and fill == fill:
-            return self.barriers.view(node, spec=replace(node.spec, fill_value=node.dtype.type(0)))
-        return self.barriers.view(node)
-
     def source(self, value: Source, rename: bool = True) -> View:
         """The source's view. It takes the names in `dims=`, so that other keywords can use them."""
         view = self.view(value)
         if self.options.get("concat_dim") is not None:
             raise ConfigError(f"concat_dim= is for many NetCDF files, but {view.volume.url} is one array; leave it out")
-        if view.volume.spec.format == "tiff":  # Its no-data value and its place may be corrected.
+        self._source = view
+        if isinstance(view.volume, Computed):  # An edit of the expression may give it another dtype or fill value.
+            stored = (base.volume for base in view.bases if base.volume.store and not base.volume.is_intermediate)
+            self.descends_from("expression", next((volume.identity for volume in stored), None))
+        elif view.volume.spec.format == "tiff":  # Its no-data value and its place may be corrected.
             self.descends_from(view.volume.identity, view.placement)
         if self.options.get("series") is not None and not isinstance(value, str | os.PathLike):
             raise ConfigError("series= is for a source that is a path; give it to af.open instead")
@@ -184,6 +185,9 @@ class Request:
             if len(like.shape) != len(default_spec.shape):
                 raise ConfigError(f"like= has {len(like.shape)} axes, but the target has {len(default_spec.shape)}")
             default_spec = replace(like, shape=default_spec.shape)
+        elif self._source:
+            earlier = functools.partial(open, store.url, storage_options=self.options_for(store.url))
+            default_spec = with_default_fill(default_spec, self._source, self.name, self.options, earlier)
         return derive_spec(
             default_spec,
             with_place_format(store, with_stored_lengths(self.options, store, default_spec), default_spec.format),

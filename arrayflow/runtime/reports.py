@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import astuple, dataclass
 
 from arrayflow import markup
-from arrayflow.geometry.sizes import format_bytes
+from arrayflow.geometry.sizes import counted, format_bytes
 
 COUNTERS = ("tasks_run", "objects_written", "bytes_read", "bytes_written", "scratch_bytes", "conflicts", "retries")
 """The figures of a report that tasks count as they go."""
@@ -58,9 +58,9 @@ class Report:
 
     def __str__(self) -> str:
         lines = [
-            f"{self.tasks_run:,} tasks run and {self.tasks_skipped:,} skipped in {self.seconds:.1f} s; "
+            f"{counted(self.tasks_run, 'task')} run and {self.tasks_skipped:,} skipped in {self.seconds:.1f} s; "
             f"read {format_bytes(self.bytes_read)}, wrote {format_bytes(self.bytes_written)} "
-            f"in {self.objects_written:,} stored objects"
+            f"in {counted(self.objects_written, 'stored object')}"
         ]
         for step, figures in self.results.items():
             lines.append(f"{step}: {_spelled(figures)}")
@@ -70,7 +70,7 @@ class Report:
         facts = [
             ("tasks", f"{self.tasks_run:,} run, {self.tasks_skipped:,} skipped"),
             ("read", format_bytes(self.bytes_read)),
-            ("wrote", f"{format_bytes(self.bytes_written)} in {self.objects_written:,} stored objects"),
+            ("wrote", f"{format_bytes(self.bytes_written)} in {counted(self.objects_written, 'stored object')}"),
             *([("scratch", format_bytes(self.scratch_bytes))] if self.scratch_bytes else []),
             *((name, f"{count:,}") for name in ("conflicts", "retries") if (count := getattr(self, name))),
             *((step, _spelled(figures)) for step, figures in self.results.items()),

@@ -235,7 +235,7 @@ def scattered(index: int, count: int) -> int:
 
 def title(workload: Workload, stage: Stage) -> str:
     label = workload.operation.label
-    return label if len(workload.stages) == 1 else f"{label} {stage.name}"
+    return label if len(workload.stages) == 1 or stage.name == label else f"{label} {stage.name}"
 
 
 def task_error(count: int, failures: list[tuple[str, str]]) -> TaskError:

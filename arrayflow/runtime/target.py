@@ -23,7 +23,7 @@ from arrayflow.formats.nodes import METADATA_KEYS, new_array, read_node, redescr
 from arrayflow.formats.precomputed.new_metadata import add_scale, drop_scale
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Index
-from arrayflow.geometry.sizes import format_shape
+from arrayflow.geometry.sizes import counted, format_shape
 from arrayflow.identity.encoding import digest
 from arrayflow.runtime.output import Output, refuse
 from arrayflow.stores import Store, Version
@@ -100,9 +100,9 @@ class Target(Output):
     @property
     def description(self) -> str:
         view = self.view
-        counts = f"{view.chunks.count:,} chunks of {format_shape(view.chunks.cell)}"
+        counts = f"{counted(view.chunks.count, 'chunk')} of {format_shape(view.chunks.cell)}"
         if view.volume.spec.shards:
-            counts += f" in {view.objects.count:,} shards of {format_shape(view.objects.cell)}"
+            counts += f" in {counted(view.objects.count, 'shard')} of {format_shape(view.objects.cell)}"
         return f"{format_shape(view.box.shape)} {view.dtype}, {counts}"
 
     def lost_metadata(self) -> str | None:

@@ -92,3 +92,16 @@ def test_a_node_that_breaks_its_word_is_an_error(compute, message):
     node = type("Own", (Node,), {"compute": compute, "__module__": __name__})([node_of(stored(counting(8), 2))])
     with pytest.raises(af.ConfigError, match=message):
         Lazy(node)[2:4].read()
+
+
+def test_nodes_that_differ_only_in_an_attribute_are_not_taken_for_one():
+    class Scaled(Node):
+        def __init__(self, source, factor):
+            super().__init__([source])
+            self.source, self.factor = source, factor
+
+        def compute(self, box, read):
+            return read(0, box) * self.factor
+
+    x = node_of(np.arange(4))
+    assert (Lazy(Scaled(x, 2)) + Lazy(Scaled(x, 3))).read().tolist() == [0, 5, 10, 15]

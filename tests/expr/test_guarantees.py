@@ -4,6 +4,7 @@ import pickle
 import re
 import shutil
 import tracemalloc
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -388,3 +389,68 @@ def test_statistics_lie_inside_a_target_in_a_bucket(place, raw):
     plan.run()
     np.testing.assert_array_equal(plan.output, normalised(raw.read()))
     assert plan.run().tasks_run == 0
+
+
+@pytest.mark.parametrize("builder", [af.plan.copy, af.plan.pyramid])
+def test_an_edited_expression_replaces_its_own_output(raw, builder):
+    x, values = af.lazy(raw), raw.read()
+    builder(x - 100.0, "out.zarr").run()
+    for edited in (lambda a: a - 110.0, lambda a: a // 2, lambda a: a[::-1] // 2):
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("always")
+            builder(edited(x), "out.zarr").run()
+        np.testing.assert_array_equal(af.open("out.zarr").read(), edited(values), strict=True)
+    with pytest.warns(UserWarning, match="another dtype, so it is written again"):
+        builder(x / 2, "out.zarr")
+    with pytest.raises(af.ExistsError, match="dtype"):
+        builder(af.lazy(stored(values, 16, "other.zarr", dims="zyx", compression=None)) / 2, "out.zarr")
+
+
+def test_an_edited_expression_with_a_region_keeps_the_rest_of_its_output(raw):
+    x, expected = af.lazy(raw), raw.read() - 100.0
+    af.plan.copy(x - 100.0, "out.zarr").run()
+    af.plan.copy(x - 110.0, "out.zarr", region=np.s_[:16]).run()
+    expected[:16] -= 10
+    with pytest.raises(af.ExistsError, match="dtype"):
+        af.plan.copy(x // 2, "out.zarr", region=np.s_[:16])
+    np.testing.assert_array_equal(af.open("out.zarr").read(), expected)
+
+
+def test_what_a_mask_or_a_region_leaves_out_of_a_netcdf_variable_is_missing():
+    xr = pytest.importorskip("xarray")
+    packing = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 280, "_FillValue": -32768}
+    xr.Dataset({"t": (("y", "x"), np.full((4, 4), 290.0))}).to_netcdf("c.nc", encoding={"t": packing})
+    mask, celsius = np.eye(4, dtype=bool), af.lazy("c.nc/t") - 273
+    af.plan.copy("c.nc/t", "plain.zarr", mask=mask).run()
+    af.plan.pyramid("c.nc/t", "image.zarr", mask=mask, levels=2).run()
+    af.plan.copy(celsius, "masked.zarr", mask=mask).run()
+    af.plan.copy(celsius, "part.zarr", region=np.s_[:1]).run()
+    for name, value in {"plain.zarr": 290, "image.zarr": 290, "masked.zarr": 17}.items():
+        np.testing.assert_array_equal(af.lazy(name).read(), np.where(mask, value, np.nan))
+    np.testing.assert_array_equal(af.lazy("part.zarr")[:, 0].read(), [17, np.nan, np.nan, np.nan])
+
+
+def test_a_running_total_is_stored_beside_a_reduction(raw):
+    x, values = af.lazy(raw), raw.read()
+    af.plan.store({"running.zarr": x.cumsum(0), "total.zarr": x.sum()}).run()
+    np.testing.assert_array_equal(af.open("running.zarr").read(), values.cumsum(0))
+    assert af.open("total.zarr").read() == values.sum()
+
+
+def test_a_flipped_array_is_downsampled_as_numpy_would_and_follows_its_source():
+    source = stored(np.arange(12.0), 4, "line.zarr")
+    for step in (-1, -3):
+        halved = af.plan.downsample(af.lazy(source)[::step], factors=2).output
+        np.testing.assert_array_equal(halved.read(), np.arange(12.0)[::step].reshape(-1, 2).mean(1))
+    af.plan.copy(af.lazy(source)[::-1], "flipped.zarr").run()
+    af.open("line.zarr", "r+").resize((14,))
+    af.plan.copy(af.lazy("line.zarr")[::-1], "flipped.zarr").run()
+    np.testing.assert_array_equal(af.open("flipped.zarr").read(), af.open("line.zarr").read()[::-1])
+
+
+def test_parts_of_a_sum_do_not_overflow_where_numpy_does_not():
+    a, b = np.repeat([300, -300], 4).astype("f2"), np.full(8, 300, "f2")
+    af.plan.copy(np.einsum("i,i", af.lazy(stored(a, 4, "a.zarr")), b), "dot.zarr").run()
+    assert af.open("dot.zarr").read() == np.einsum("i,i", a, b) == 0
+    durations = np.arange(5).astype("m8[s]")
+    np.testing.assert_array_equal(af.lazy(durations).cumsum().read(), durations.cumsum(), strict=True)

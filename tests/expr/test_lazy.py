@@ -122,8 +122,10 @@ def test_coordinates_and_kind_are_kept():
     def facts(each):
         return each.dims, each.origin, each.voxel_size, each.units, each.translation
 
-    for key in (np.s_[1:, ::2, 3], np.s_[..., ::-1], np.s_[[0, 2]]):
+    for key in (np.s_[1:, ::2, 3], np.s_[[0, 2]]):
         assert facts((np.ones(8) + x)[key]) == facts(array[key])
+    flipped = x[..., ::-1]  # Its first element is the array's last, at 37 * 2 nanometres.
+    assert (flipped.origin, flipped.voxel_size, flipped.translation) == ((10, 20, 0), (4, 2, -2), (0, 0, 74))
     assert facts(x.max("y").T) == facts(array[:, 0].T)
     assert facts(np.pad(x, 2)[2:-2, 2:-2, 2:-2]) == facts(np.roll(x, 1, "x")) == facts(array)
     assert (x.reshape(4, 2, 3, 8).dims, np.stack([x, x], -1).dims) == (("z", None, None, "x"), ("z", "y", "x", None))
