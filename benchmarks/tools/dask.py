@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import multiprocessing.util
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -47,10 +46,8 @@ def pyramid(case: Case, prepared: Callable[[Any], Any] = lambda source: source) 
 
 def clean_up(case: Case, smoothed: Callable[[Any], Any] = lambda even: even) -> Work:
     def work() -> None:
-        blocks = tuple(map(int, os.environ.get("DB", "256,256,256").split(",")))
-        eight = cleaned(
-            da.from_zarr(case.source, chunks=blocks), da.from_zarr(case.source + FLAT, chunks=blocks[1:]), smoothed
-        )
+        raw, flat = da.from_zarr(case.source, chunks=BLOCK), da.from_zarr(case.source + FLAT, chunks=BLOCK)
+        eight = cleaned(raw, flat, smoothed)
         da.store(eight, created(case, "", eight), lock=False)
 
     return work

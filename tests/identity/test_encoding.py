@@ -16,7 +16,7 @@ from arrayflow.geometry.selection import Line
 from arrayflow.identity.arrays import array_checksum
 from arrayflow.identity.encoding import Named, checksum, digest, encode
 from arrayflow.identity.fingerprint import fingerprint
-from arrayflow.ops.xarray_map.operation import Output
+from arrayflow.ops.xarray_map.operation import ResultVariable
 from arrayflow.samples.schema import Field
 
 BOX = Box((0, -2), (4, 6))
@@ -33,7 +33,7 @@ DIGESTS = [
         "e57b325e4e8bd8652be233813c05c7ea",
     ),
     (Field("image", "uint8", 3, 0, ("cat",), ""), "e5b7083aeb0a748d8e352b1577ef115b"),
-    (Output(("t",), {"dtype": np.dtype("f4")}), "7ecbcc2670f1715be552c0b723ad7b27"),
+    (ResultVariable(("t",), {"dtype": np.dtype("f4")}), "7ecbcc2670f1715be552c0b723ad7b27"),
     (
         [np.True_, np.uint64(2**63), np.float16(1000), np.float32(1e6), np.float64(1e-5), np.float32("nan")],
         "62cacd348b86be216ab24a327c40a401",
