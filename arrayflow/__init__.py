@@ -21,6 +21,7 @@ from arrayflow.errors import (
 _HOMES = {
     "api.array": ("Array",),
     "api.creating": ("create",),
+    "api.datasets": ("open_dataset",),
     "api.joining": ("concatenate", "stack"),
     "api.lazy": ("Lazy", "lazy", "otsu"),
     "api.opening": ("open",),
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from arrayflow import plan
     from arrayflow.api.array import Array
     from arrayflow.api.creating import create
+    from arrayflow.api.datasets import open_dataset
     from arrayflow.api.joining import concatenate, stack
     from arrayflow.api.lazy import Lazy, lazy, otsu
     from arrayflow.api.opening import open
@@ -100,6 +102,7 @@ __all__ = [
     "create",
     "lazy",
     "open",
+    "open_dataset",
     "otsu",
     "plan",
     "preview",

@@ -136,6 +136,16 @@ def _result_type(*values: Any) -> np.dtype[Any]:
     return np.result_type(*(getattr(each, "dtype", each) if not isinstance(each, type) else each for each in values))
 
 
+@implements("can_cast")
+def _can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
+    return bool(np.can_cast(from_.dtype, to, casting))
+
+
+@implements("iscomplexobj")
+def _iscomplexobj(x: Any) -> bool:
+    return as_node(x).dtype.kind == "c"
+
+
 @implements("copy")
 def _copy(a: Any) -> Node:
     return as_node(a)
@@ -283,10 +293,12 @@ def _diff(a: Any, n: int = 1, axis: Any = -1, prepend: Any = None, append: Any =
 def _gradient(f: Any, *spacing: Any, axis: Any = None, edge_order: int = 1) -> Node | tuple[Node, ...]:
     node = as_node(f)
     axes = tuple(range(node.ndim)) if axis is None else find_axes("axis", axis, node.spec.frame.dims)
-    if any(np.ndim(step) for step in spacing) or len(spacing) not in (0, 1, len(axes)):
-        raise UnsupportedFunctionError("gradient on a Lazy takes even spacings: one number, or one for each axis")
+    if len(spacing) != len(axes) and (len(spacing) > 1 or any(map(np.ndim, spacing))):
+        raise PlanError("gradient takes one number as the spacing, or else a number or the coordinates for each axis")
     steps = spacing if len(spacing) == len(axes) else (spacing or (1.0,)) * len(axes)
-    found = tuple(padding.gradient(node, axis, step, edge_order) for axis, step in zip(axes, steps, strict=True))
+    found = tuple(
+        padding.gradient(node, axis, step, edge_order, as_node) for axis, step in zip(axes, steps, strict=True)
+    )
     return found[0] if len(found) == 1 else found
 
 

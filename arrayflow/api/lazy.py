@@ -15,14 +15,14 @@ from arrayflow.api import reading
 from arrayflow.api.array import Array
 from arrayflow.api.functions import call
 from arrayflow.api.opening import open
-from arrayflow.api.operands import Expression, as_node, is_operand
+from arrayflow.api.operands import Expression, as_node, is_dask_array, is_operand
 from arrayflow.api.plan import Plan
 from arrayflow.api.ufuncs import call_ufunc
 from arrayflow.array.specs import check_keywords, checked_dtype
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, UnsupportedFunctionError, as_plan_errors
 from arrayflow.expr import histograms
-from arrayflow.expr.broadcasting import aligned, broadcast_spec, broadcast_to
+from arrayflow.expr.broadcasting import aligned, broadcast_spec, broadcast_to, unsharded
 from arrayflow.expr.calling import Call, checked_files, checked_resources, listed_files
 from arrayflow.expr.elementwise import Elementwise, Kernel, astype
 from arrayflow.expr.indexing import indexed
@@ -31,6 +31,7 @@ from arrayflow.expr.node import Node, ordered
 from arrayflow.expr.slicing import Described, Persisted
 from arrayflow.geometry import Box, Dims, Index
 from arrayflow.geometry.axes import find_axes, is_sequence
+from arrayflow.geometry.chunking import chunk_lengths, chunk_shape
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
 from arrayflow.stores import Location, open_store
 
@@ -134,6 +135,7 @@ class Lazy(NDArrayOperatorsMixin, Expression):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+    __array_priority__ = 20  # above Dask's
 
     @property
     def shape(self) -> Index:
@@ -168,10 +170,7 @@ class Lazy(NDArrayOperatorsMixin, Expression):
     @property
     def chunks(self) -> tuple[Index, ...]:
         """The length of each chunk along each axis, as Dask and xarray list them."""
-        return tuple(
-            (size,) * (length // size) + (length % size,) * bool(length % size or not length)
-            for length, size in zip(self.shape, self.chunksize, strict=True)
-        )
+        return chunk_lengths(self.shape, self.chunksize)
 
     @property
     def fill_value(self) -> Any:
@@ -255,6 +254,28 @@ class Lazy(NDArrayOperatorsMixin, Expression):
         Nothing is computed now. Without it, `y / y.max()` computes `y` twice: for the maximum, and for the result.
         """
         return Lazy(Persisted(self._node, self._node.spec, self._node.place))
+
+    def rechunk(self, chunks: Any) -> Lazy:
+        """The same values, with other default chunks for a target. The planner still chooses its own blocks.
+
+        Args:
+            chunks: As for Dask: a length or -1 for all axes, one for each, or a dict by axis number.
+
+        Returns:
+            A Lazy.
+
+        Example:
+            >>> af.lazy(np.zeros((4, 6))).rechunk((-1, 4)).chunks
+            ((4,), (4, 2))
+        """
+        node, shape = self._node, chunk_shape(chunks, self.shape, self.chunksize)
+        is_same = chunk_lengths(self.shape, shape) == self.chunks
+        return Lazy(node if is_same else Described(node, unsharded(node.spec, chunks=shape), node.place))
+
+    def conj(self) -> Lazy:
+        """The complex conjugate. Other values stay as they are."""
+        found: Lazy = np.conjugate(self) if self.dtype.kind == "c" else Lazy(self._node)  # type: ignore[assignment]
+        return found
 
     def item(self) -> Any:
         """The value of a Lazy that has one element, as a Python number."""
@@ -406,7 +427,7 @@ class Lazy(NDArrayOperatorsMixin, Expression):
             return out[0]
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        if not all(issubclass(each, Lazy | np.ndarray) for each in types):
+        if not all(issubclass(each, Lazy | np.ndarray) or is_dask_array(each) for each in types):
             return NotImplemented
         module = function.__module__.removeprefix("numpy").removeprefix(".lib.stride_tricks")
         return _called(f"{module}.{function.__name__}".lstrip("."), arguments, keywords)
@@ -451,6 +472,12 @@ class Lazy(NDArrayOperatorsMixin, Expression):
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickled, (ordered([self._node]),)  # With the inputs first, so that pickle does not recurse.
+
+    def __deepcopy__(self, memo: object) -> Lazy:
+        return Lazy(self._node)
+
+    def __dask_tokenize__(self) -> str:
+        return self._node.key
 
     def _captured(self) -> View:
         return reading.direct_view(self._node)

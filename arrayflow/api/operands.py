@@ -14,10 +14,15 @@ from arrayflow.array.specs import derive_spec
 from arrayflow.array.transactions import is_bound
 from arrayflow.array.view import Capturable, View
 from arrayflow.array.volume import HeldVolume
-from arrayflow.errors import PlanError
+from arrayflow.datasets.foreign import ForeignVolume
+from arrayflow.errors import PlanError, require
+from arrayflow.expr.broadcasting import broadcast_to
 from arrayflow.expr.decoding import decoded
-from arrayflow.expr.node import Node
+from arrayflow.expr.node import Node, Read, compact
 from arrayflow.expr.volume import node_of_view
+from arrayflow.geometry import Frame, Index
+from arrayflow.identity import pickling
+from arrayflow.identity.encoding import checksum
 
 
 class Expression(Capturable):
@@ -30,7 +35,22 @@ class Expression(Capturable):
 
 
 def is_operand(value: object) -> bool:
-    return is_scalar(value) or isinstance(value, Expression | Array | Plan | np.ndarray | list | tuple | range)
+    is_array = isinstance(value, Expression | Array | Plan | np.ndarray | list | tuple | range)
+    return is_array or is_scalar(value) or is_dask_array(type(value))
+
+
+def is_dask_array(kind: type) -> bool:
+    return hasattr(kind, "__dask_graph__") and hasattr(kind, "__array_function__")
+
+
+def foreign_node(data: Any, chunks: Index | None = None) -> Node:
+    """The node of a Dask array, or of an array of one of xarray's other backends."""
+    xr = require("xarray", "xarray", "A Dask array in an expression")
+    variable = xr.Variable([f"dim_{axis}" for axis in range(data.ndim)], data)
+    variable.encoding["preferred_chunks"] = dict(zip(variable.dims, chunks or (), strict=False))
+    name = data.name if is_dask_array(type(data)) else checksum(pickling.dumps(data))
+    view = View.of(ForeignVolume(name, variable))
+    return Read(replace(view, frame=Frame.plain(data.ndim)))
 
 
 def is_scalar(value: object) -> bool:
@@ -51,6 +71,10 @@ def as_node(value: Any, decode: bool = True) -> Node:
         view = view_of(value) if isinstance(value, Array) else result_view(value, "an input of an expression")
         if is_bound(view):
             raise PlanError(f"an expression cannot read {view.volume.url} through a transaction; commit that first")
+    elif is_dask_array(type(value)):
+        return foreign_node(value)
+    elif type(value) is np.ndarray and compact(value).shape != value.shape:
+        return broadcast_to(as_node(compact(value)), value.shape)
     elif is_operand(value) and not any(isinstance(each, Expression) for each in _items(value)):
         volume = HeldVolume(np.asanyarray(value))
         if volume.spec.dtype.hasobject:

@@ -60,7 +60,9 @@ def functions() -> dict[str, Callable[..., Any]]:
         "astype": Lazy.astype,
         "sliding_window_view": np.lib.stride_tricks.sliding_window_view,
     }
-    return {name: each for name, each in found.items() if name not in ("result_type", "copy")} | own
+    return {
+        name: each for name, each in found.items() if name not in ("result_type", "copy", "can_cast", "iscomplexobj")
+    } | own
 
 
 def parsed(text: str, inputs: Mapping[str, Lazy]) -> Lazy:

@@ -15,6 +15,7 @@ from arrayflow.api.array import Array
 from arrayflow.array.view import View
 from arrayflow.errors import ArrayflowError, ConfigError, PlanError, suggest
 from arrayflow.expr.volume import Computed
+from arrayflow.formats.nodes import read_node
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.identity.objects import Summarised
 from arrayflow.runtime import history, upgrading
@@ -69,7 +70,8 @@ class Plan(Summarised):
         """
         step = only_step(self)
         if isinstance(step, Bundle):
-            return integrations.load("xarray").lazy_dataset(step.output)
+            output = step.output if read_node(step.store) else step.output.before_the_run()
+            return integrations.load("xarray").lazy_dataset(output)
         if step.table:
             return step.table.read()
         return Array(step.output)
@@ -345,7 +347,7 @@ def result_view(plan: Plan, role: str) -> View:
 def without_stored_steps(plan: Plan) -> Plan:
     """The plan, changed so that it only reads what its earlier steps store, and does not run them."""
     plan._ordered = [
-        workload for workload in plan._ordered if workload.operation.is_intermediate or workload is plan._ordered[-1]
+        each for each in plan._ordered if each.operation.is_intermediate or each.operation in plan._operations
     ]
     return plan
 

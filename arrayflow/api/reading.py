@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,27 +12,42 @@ from arrayflow.array.io_context import users_read
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.expr.functions import function_volumes
-from arrayflow.expr.node import Node, Values
+from arrayflow.expr.node import Node, Values, part_of
+from arrayflow.geometry import Box
 from arrayflow.ops.barriers import Barriers
-from arrayflow.runtime.target import new_target
+from arrayflow.ops.delivering import Delivery, delivering
 from arrayflow.stores import open_store
 
 BUDGET = 512 * 2**20
 
 
 def read(node: Node, budget: int) -> Values:
-    """An expression that has barriers runs as a plan, in a temporary folder."""
-    barriers = Barriers(budget, is_lasting=False)
-    view = barriers.view(node, {})
-    if _is_direct(view) or not view.box.size:
+    return read_all([node], budget)[0]
+
+
+def read_all(nodes: Sequence[Node], budget: int) -> list[Values]:
+    """The values of each node. Several of them share their reads."""
+    if len(nodes) == 1 and _is_direct(view := Barriers(budget, is_lasting=False).view(nodes[0], {})):
         with users_read() as ctx:
-            return view.read(view.box, ctx)
-    with tempfile.TemporaryDirectory(prefix="arrayflow-") as folder:
-        store = open_store(os.path.join(folder, "result"), durable=False)
-        operation = barriers.writing(barriers.plan(node), "read", lambda spec: new_target(spec, store))
-        without_stored_steps(Plan((operation,))).run()
-        with users_read() as ctx:
-            return np.asarray(operation.main.read(operation.main.box, ctx))
+            return [view.read(view.box, ctx)]
+    results = [np.empty(node.shape, node.dtype) for node in nodes]
+    deliver([Delivery(node, _filling(out)) for node, out in zip(nodes, results, strict=True)], budget)
+    return results
+
+
+def deliver(deliveries: Sequence[Delivery], budget: int) -> None:
+    """Run them as a plan, whose barriers lie in a temporary folder."""
+    if deliveries := [each for each in deliveries if each.node.box.size]:
+        with tempfile.TemporaryDirectory(prefix="arrayflow-") as folder:
+            operations = delivering(deliveries, Barriers(budget, is_lasting=False), open_store(folder, durable=False))
+            without_stored_steps(Plan(tuple(operations))).run()
+
+
+def _filling(out: Values) -> Callable[[Box, Values], None]:
+    def put(box: Box, values: Values) -> None:
+        part_of(out, map(slice, box.start, box.stop))[...] = values
+
+    return put
 
 
 def direct_view(node: Node) -> View:

@@ -13,7 +13,7 @@ from arrayflow.api.functions import FUNCTIONS, axes_of, axis_of, implements
 from arrayflow.api.operands import Expression, as_node
 from arrayflow.errors import PlanError, UnsupportedFunctionError
 from arrayflow.expr import histograms
-from arrayflow.expr.broadcasting import broadcast_to
+from arrayflow.expr.broadcasting import Full, broadcast_to
 from arrayflow.expr.elementwise import apply, astype, where
 from arrayflow.expr.node import Node, count
 from arrayflow.expr.padding import differences
@@ -21,6 +21,7 @@ from arrayflow.expr.quantiles import METHODS, Quantile, Quantiles
 from arrayflow.expr.reducers import Extreme, Fold, Moments, Reducer
 from arrayflow.expr.reducing import Accumulate, Reduce
 from arrayflow.expr.reshaping import reshaped
+from arrayflow.expr.rolling import rolled_up
 from arrayflow.expr.slicing import along, sliced, transposed, without
 from arrayflow.geometry import Index
 
@@ -41,6 +42,9 @@ def _checked(name: str, node: Node, axes: Index, kinds: str, needs_values: bool 
 
 
 def _reduced(node: Node, axes: Index, reducer: Reducer, keepdims: bool) -> Node:
+    is_plain = (reducer.picks or not reducer.skips_nan) and not keepdims
+    if isinstance(reducer, Fold) and is_plain and (rolling := rolled_up(node, axes, reducer.ufunc, reducer.dtype)):
+        return rolling
     made = Reduce([node], axes, reducer)
     return made if keepdims else without(made, axes)
 
@@ -48,9 +52,19 @@ def _reduced(node: Node, axes: Index, reducer: Reducer, keepdims: bool) -> Node:
 def _total(name: str, ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
     axes = axes_of(node := as_node(a), axis)
     _checked(name, node, axes, "biufcm")
+    if name == "sum" and (bare := _unmasked(node)):
+        name, node = "nansum", bare
     direct = getattr(np, name) if dtype is None else functools.partial(getattr(np, name), dtype=dtype)
     skipped = int(ufunc.identity) if name.startswith("nan") else None
     return _reduced(node, axes, Fold(ufunc, _dtype(direct, node), node.dtype, name, direct, skipped), keepdims)
+
+
+def _unmasked(node: Node) -> Node | None:
+    """`x`, if the node is `where(isnan(x), zeros_like(x), x)`, which is how xarray leaves NaN out of a sum."""
+    match node.name, node.inputs:
+        case "where", (Node(name="isnan", inputs=(tested,)), Full(fill=0), kept) if tested.key == kept.key:
+            return kept if (kept.shape, kept.dtype) == (node.shape, node.dtype) else None
+    return None
 
 
 def _pick(name: str, ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:

@@ -152,6 +152,15 @@ class Dataset:
         kept = {name: variable for name, variable in self.variables.items() if name in wanted}
         return replace(self, variables=kept, coordinates=self.coordinates.intersection(kept), groups=())
 
+    def before_the_run(self) -> Dataset:
+        """For a plan's output: with the coordinates, times and text that the plan will write, taken from its source."""
+        labels = {
+            name: replace(each, view=replace(each.twin, frame=each.view.frame))
+            for name, each in self.variables.items()
+            if each.twin and (name in self.coordinates or each.is_time or each.is_text)
+        }
+        return replace(self, variables={**self.variables, **labels})
+
     def is_time(self, dim: str) -> bool:
         return dim.lower() in ("t", "time") or (dim in self.variables and self.variables[dim].is_time)
 

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.io_context import IOContext
+from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
 from arrayflow.errors import PlanError
 from arrayflow.formats.spec import Spec
@@ -101,6 +102,17 @@ class ForeignVolume(Volume):
         except Exception as error:
             raise PlanError(f"{self.url} cannot be sent to workers ({error}); open it by its path or URL") from error
         return {**vars(self), "_variable": pickled, "_known": {}}
+
+
+def foreign_view(name: str, variable: Any, dtype: np.dtype[Any] | None = None) -> View:
+    """If the variable is from the output of a plan, the view names that plan's operation, which then runs first."""
+    layer = variable._data
+    while not hasattr(layer, "view") and hasattr(layer, "array"):
+        layer = layer.array
+    producer = layer.view.producer if isinstance(getattr(layer, "view", None), View) else None
+    return replace(
+        View.of(ForeignVolume(name, variable, dtype)), producer=getattr(producer, "bundle", None) and producer
+    )
 
 
 def _chunks(variable: Any) -> Index | None:

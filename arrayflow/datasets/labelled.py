@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.coding import Coding, plain, recoded
-from arrayflow.array.view import View
+from arrayflow.array.view import Capturable, View
 from arrayflow.datasets.dataset import MOST_HELD, Dataset, Variable
-from arrayflow.datasets.foreign import ForeignVolume
+from arrayflow.datasets.foreign import foreign_view
 from arrayflow.datasets.links import LINKS
 from arrayflow.datasets.times import as_counts, encode_times, holds_times
 from arrayflow.errors import ConfigError, require
 from arrayflow.formats.conventions import FILL, PACKING
 
 UNNAMED = "data"
+
+LazyView = Callable[[str, Any, Coding], View]
+"""Gets the name of a variable whose data is a Lazy, the variable and a coding, and gives the view of its numbers."""
 
 
 def is_labelled(value: object) -> bool:
@@ -32,7 +35,16 @@ def as_xarray_dataset(value: Any) -> Any:
     return value if hasattr(value, "data_vars") else value.to_dataset(name=value.name or UNNAMED)
 
 
-def from_xarray(value: Any) -> Dataset:
+def holds_lazies(value: Any) -> bool:
+    """Whether the data of a DataArray, or of any variable of a Dataset, is a Lazy."""
+    return any(map(is_lazy, value.variables.values() if hasattr(value, "data_vars") else [value.variable]))
+
+
+def is_lazy(variable: Any) -> bool:
+    return variable.chunks is not None and isinstance(variable.data, Capturable)
+
+
+def from_xarray(value: Any, lazy_view: LazyView) -> Dataset:
     """Coordinates on one axis, and small variables of times or text, are read now. The rest stay lazy."""
     source = as_xarray_dataset(value)
     for name in (*source.variables, *source.dims):
@@ -43,7 +55,7 @@ def from_xarray(value: Any) -> Dataset:
     for name, variable in source.variables.items():
         is_small = variable.dtype.kind not in "biufc" or (name in source.coords and variable.ndim <= 1)
         is_held = (is_small and variable.size <= MOST_HELD) or variable.dtype.hasobject
-        found = held(name, variable) if is_held else _lazy(name, variable)
+        found = held(name, variable) if is_held else _lazy(name, variable, lazy_view)
         own = [other for other in others if name not in source.coords and set(source[other].dims) <= set(variable.dims)]
         links = {key: variable.encoding[key] for key in LINKS if key in variable.encoding and key != "coordinates"}
         variables[name] = replace(
@@ -101,12 +113,18 @@ def for_xarray(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(object) if values.dtype.kind == "T" else values
 
 
-def _lazy(name: str, variable: Any) -> Variable:
+def _lazy(name: str, variable: Any, lazy_view: LazyView) -> Variable:
     if variable.dtype.kind in "mM":
-        view = View.of(ForeignVolume(name, variable, np.dtype(np.int64)))
+        counts = np.dtype(np.int64)
+        if is_lazy(variable):
+            view = lazy_view(name, variable.astype(counts), plain(counts))
+        else:
+            view = foreign_view(name, variable, counts)
         return Variable(view, {**variable.attrs, **as_counts(variable.dtype)})
-    view = View.of(ForeignVolume(name, variable))
     # One that was opened with no decoding is stored as it is.
     encoding = {FILL: None} if set(PACKING) & set(variable.attrs) else variable.encoding
-    coding, attrs = packing(name, view.dtype, encoding)
+    coding, attrs = packing(name, variable.dtype.newbyteorder("="), encoding)
+    if is_lazy(variable):
+        return Variable(lazy_view(name, variable, coding), {**variable.attrs, **attrs})
+    view = foreign_view(name, variable)
     return Variable(recoded(view, plain(view.dtype), coding, name), {**variable.attrs, **attrs})

@@ -21,7 +21,7 @@ from arrayflow.expr.node import Node, Reader, Values, compact
 from arrayflow.geometry import Box, Index
 from arrayflow.identity.encoding import encode
 
-PIECE = 2**17
+PIECE = 2**18
 """Elements. Smaller pieces would spend more time passing the GIL around than they save in the cache."""
 
 

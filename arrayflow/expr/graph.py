@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from arrayflow.geometry.estimates import Costs
 from arrayflow.identity.encoding import digest
 
 Wanted = Sequence[tuple[Node, Box]]
+_Purpose = Literal["listing", "estimate", "evaluation"]
 
 _MOST_NESTED = 48  # Evaluation recurses, so nodes this far apart are computed ahead.
 _NEIGHBOURS = 8
@@ -30,6 +32,7 @@ class _Block:
     node: Node
     box: Box
     uses: int = 0
+    streams: bool = False  # whether each of its reads is an evaluation of its own
     inputs: list[_Block] = field(default_factory=list)
     values: Values | None = None
 
@@ -41,6 +44,7 @@ class Graph:
         self.nodes = fused(ordered(roots), roots)
         self.leaves = [node for node in self.nodes if isinstance(node, Read)]
         self.memo: dict[object, Any] = {}
+        self._numbers = {node.key: number for number, node in enumerate(self.nodes)}
         self._ahead, depths = set[str](), dict[str, int]()
         for node in self.nodes:
             depths[node.key] = (1 + max((depths[each.key] for each in node.inputs), default=0)) % _MOST_NESTED
@@ -51,7 +55,7 @@ class Graph:
         self, wanted: Wanted, ctx: IOContext, out: Values | None = None, given: dict[str, Values] | None = None
     ) -> Iterator[Values]:
         """The values of each box, worked out when it is taken. `given` has, by key, those of leaves not to read."""
-        evaluation = _Evaluation(self._blocks(wanted), ctx, self.memo, given or {})
+        evaluation = _Evaluation(self, self._blocks(wanted, "evaluation"), ctx, given or {})
         for blocks in reversed([blocks for key, blocks in evaluation.blocks.items() if key in self._ahead]):
             for block in blocks:
                 evaluation.hold(block)
@@ -61,7 +65,7 @@ class Graph:
     def peak(self, wanted: Wanted, free: Container[str] = ()) -> int:
         """The most bytes that `evaluate` holds, besides what one read of a store takes. Nodes in `free` take none."""
         live = peak = 0
-        for blocks in reversed(self._blocks(wanted, is_estimate=True).values()):
+        for blocks in reversed(self._blocks(wanted, "estimate").values()):
             for block in blocks:
                 if block.node.key not in free:
                     peak = max(peak, live + block.node.memory(block.box))
@@ -77,8 +81,8 @@ class Graph:
 
     def reads(self, wanted: Wanted) -> list[Part]:
         """The boxes of views that it reads, in their own coordinates."""
-        blocks = self._blocks(wanted)
-        return [(leaf.view, b.box.shift(leaf.view.box.start)) for leaf in self.leaves for b in blocks.get(leaf.key, ())]
+        blocks = (block for blocks in reversed(self._blocks(wanted).values()) for block in blocks)
+        return [(b.node.view, b.box.shift(b.node.view.box.start)) for b in blocks if isinstance(b.node, Read)]
 
     def reach(self, wanted: Wanted) -> list[Part]:
         """`reads`, with an empty box of each leaf too, so that a plan knows of all the steps before it."""
@@ -96,22 +100,32 @@ class Graph:
         return found
 
     def geometry(self, wanted: Wanted) -> str:
-        """A hash of the boxes that each node computes. It changes where a change of shape can change the values."""
-        blocks = self._blocks(wanted)
-        return digest([[block.box for block in blocks.get(node.key, ())] for node in self.nodes])
+        """A hash of the boxes that each node computes. It changes where a new shape or index changes the values."""
+        blocks = (block for blocks in self._blocks(wanted).values() for block in blocks)
+        return digest([(self._numbers[each.node.key], each.box, each.node.detail(each.box)) for each in blocks])
 
-    def _blocks(self, wanted: Wanted, is_estimate: bool = False) -> dict[str, list[_Block]]:
-        """What to compute of each node, by its key, with readers before their inputs."""
+    def _blocks(self, wanted: Wanted, purpose: _Purpose = "listing") -> dict[str, list[_Block]]:
+        """What to compute of each node, by its key, with readers before their inputs. It visits no other node."""
         asked: dict[str, list[tuple[Box, _Block | None]]] = {}
+        pending: list[int] = []
+
+        def ask(node: Node, box: Box, reader: _Block | None) -> None:
+            if box.size:
+                if node.key not in asked:
+                    heapq.heappush(pending, -self._numbers[node.key])
+                asked.setdefault(node.key, []).append((box, reader))
+
         for node, box in wanted:
-            asked.setdefault(node.key, []).append((box, None))
+            ask(node, box, None)
         found = {}
-        for node in reversed(self.nodes):
-            if requests := [each for each in asked.pop(node.key, ()) if each[0].size]:
-                found[node.key] = _merged(node, requests)
-                for block in found[node.key]:
-                    for number, part in (node.costliest_needs if is_estimate else node.needs)(block.box):
-                        asked.setdefault(node.inputs[number].key, []).append((part, block))
+        while pending:
+            node = self.nodes[-heapq.heappop(pending)]
+            found[node.key] = _merged(node, asked.pop(node.key))
+            for block in found[node.key]:
+                needs = (node.costliest_needs if purpose == "estimate" else node.needs)(block.box)
+                block.streams = node.streams and len(needs) > 1 and purpose == "evaluation"
+                for number, part in () if block.streams else needs:
+                    ask(node.inputs[number], part, block)
         return found
 
 
@@ -131,10 +145,8 @@ def _merged(node: Node, requests: list[tuple[Box, _Block | None]]) -> list[_Bloc
 
 
 class _Evaluation:
-    def __init__(
-        self, blocks: dict[str, list[_Block]], ctx: IOContext, memo: dict[object, Any], given: dict[str, Values]
-    ) -> None:
-        self.blocks, self.ctx, self.memo, self._given = blocks, ctx, memo, given
+    def __init__(self, graph: Graph, blocks: dict[str, list[_Block]], ctx: IOContext, given: dict[str, Values]) -> None:
+        self.graph, self.blocks, self.ctx, self.memo, self._given = graph, blocks, ctx, graph.memo, given
 
     def values(self, node: Node, box: Box, out: Values | None = None, among: Sequence[_Block] = ()) -> Values:
         if not box.size:
@@ -177,7 +189,10 @@ class _Reader:
         self.ctx, self.memo, self._evaluation, self._block = evaluation.ctx, evaluation.memo, evaluation, block
 
     def __call__(self, number: int, box: Box, out: Values | None = None) -> Values:
-        return self._evaluation.values(self._block.node.inputs[number], box, out, self._block.inputs)
+        node = self._block.node.inputs[number]
+        if self._block.streams:
+            return next(self._evaluation.graph.evaluate([(node, box)], self.ctx, out))
+        return self._evaluation.values(node, box, out, self._block.inputs)
 
 
 def placings(shape: Index, bounds: Box) -> list[Box]:

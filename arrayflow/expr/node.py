@@ -17,6 +17,7 @@ from arrayflow.array.volume import HeldVolume
 from arrayflow.expr.functions import UserFunction, functions_of
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Grid, Index
+from arrayflow.identity.arrays import array_checksum
 from arrayflow.identity.encoding import digest
 from arrayflow.identity.fingerprint import fingerprint
 from arrayflow.identity.packages import package_of
@@ -58,6 +59,8 @@ class Planner(Protocol):
     """How `Node.planned` asks for a barrier: a result that is stored in scratch before anything reads it."""
 
     budget: int
+    is_lasting: bool
+    """False if the results will not be kept, so that there is no rerun to make cheap."""
 
     def plan(self, node: Node) -> Node:
         """The same values, from a graph that has its barriers."""
@@ -67,6 +70,12 @@ class Planner(Protocol):
 
     def keep(self, node: Node, reason: str, chunks: Index | None = None) -> Node:
         """A node that reads the values of this one from scratch. `explain()` shows the reason."""
+
+    def keep_rows(self, node: Node, axes: Index, reason: str, copies: int) -> Node | None:
+        """Like `keep`, in chunks from which a task can read those axes whole, and hold that many copies.
+
+        It gives None if even one such row is too large.
+        """
 
     def keep_states(self, reduction: Any, reason: str, slab: Index | None = None) -> Node:
         """A node that reads, from scratch, the partial result of each slab of a `Reduce`."""
@@ -137,6 +146,10 @@ class Node(metaclass=_Fingerprinting):
     """False if `parameters` and the boxes in `needs` decide its values. Blocks then stay done as an input grows."""
     is_cheap: ClassVar[bool] = False
     """True if computing it again costs about as little as reading it from scratch would."""
+    streams: ClassVar[bool] = False
+    """True if `compute` is done with each box that it reads before it reads the next, so only one is in memory."""
+    content = ""
+    """A checksum of any values or indices that it holds and leaves out of `parameters`. See `detail`."""
 
     def __init__(
         self,
@@ -230,6 +243,17 @@ class Node(metaclass=_Fingerprinting):
         """
         return self.needs(box)
 
+    def detail(self, box: Box) -> object:
+        """Say which part of its `content` a box depends on. Blocks then stay done when other parts change or grow.
+
+        Args:
+            box: A box of the result.
+
+        Returns:
+            A small value that goes into the receipts of the tasks that compute this box.
+        """
+        return None
+
     def planned(self, planner: Planner) -> Node:
         """Ask for barriers: intermediate results that are stored in scratch. Most nodes need none.
 
@@ -289,6 +313,7 @@ class Node(metaclass=_Fingerprinting):
         self.key: str = digest(
             self.name,
             self.parameters,
+            self.content,
             self.shape,
             str(self.dtype),
             self.function and self.function.setup_key,
@@ -323,6 +348,9 @@ class Read(Node):
         self.view = view
         tokens = [function.setup_key for function in functions_of(view)]
         known_as = view.volume.identity, view.volume.encoding, view.placement, view.producer is None, tokens
+        self.content = (
+            view.volume.identity if isinstance(view.volume, HeldVolume) and view.dtype.kind in "biufc" else ""
+        )
         super().__init__((), known_as, spec=view.spec, fill=view.fill_value)
         self.is_held = isinstance(view.volume, HeldVolume)
         if view.volume.is_intermediate:  # Partial results can be tiny, but each chunk of them is still a request.
@@ -342,7 +370,10 @@ class Read(Node):
         return self.memory(box)
 
     def meaning(self) -> tuple[object, ...]:
-        return self.view.volume.meaning(), self.view.placement
+        return ("held", str(self.dtype)) if self.content else (self.view.volume.meaning(), self.view.placement)
+
+    def detail(self, box: Box) -> object:
+        return array_checksum(self.view.read(box.shift(self.view.box.start), IOContext())) if self.content else None
 
     def _layout(self) -> tuple[Grid, Index]:
         chunks = self.view.chunks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from arrayflow.errors import PlanError, UnsupportedFunctionError
 from arrayflow.expr.broadcasting import Full, broadcast_to
 from arrayflow.expr.elementwise import apply, astype
-from arrayflow.expr.node import Node, with_item
+from arrayflow.expr.node import Node, Values, with_item
 from arrayflow.expr.reshaping import concatenated
 from arrayflow.expr.slicing import Described, along
 
@@ -78,23 +79,41 @@ def differences(node: Node, axis: int) -> Node:
     return apply(ufunc, along(node, axis, slice(1, None)), along(node, axis, slice(-1)))
 
 
-def gradient(node: Node, axis: int, step: Any, edge_order: int) -> Node:
-    """For evenly spaced elements."""
+def gradient(node: Node, axis: int, spacing: Any, edge_order: int, held: Callable[[Values], Node]) -> Node:
+    """`spacing` is the distance between elements, or their coordinates. `held` makes the node of a NumPy array."""
     if edge_order not in (1, 2) or node.shape[axis] <= edge_order:
         raise PlanError(f"a gradient needs edge_order 1 or 2, and more elements than that, not {node.shape[axis]}")
+    if np.ndim(spacing) and np.shape(spacing) != (node.shape[axis],):
+        raise PlanError(f"an axis of length {node.shape[axis]} needs as many coordinates, not {np.shape(spacing)}")
     node = astype(node, np.dtype(float)) if node.dtype.kind in "iu" else node
+    steps: Any = [spacing] * 2
+    if np.ndim(spacing):
+        coordinates = np.asarray(spacing)
+        steps = np.diff(coordinates.astype(float) if coordinates.dtype.kind in "iu" else coordinates)
 
     def at(start: int, stop: int | None = None) -> Node:
         return along(node, axis, slice(start, stop))
 
-    def weighted(starts: tuple[int, ...], weights: tuple[float, ...]) -> Node:
-        a, b, c = (apply(np.multiply, w / step, at(n, n + 1 or None)) for n, w in zip(starts, weights, strict=True))
+    def weighted(parts: Sequence[Node], weights: Sequence[Any]) -> Node:
+        a, b, c = (apply(np.multiply, weight, part) for part, weight in zip(parts, weights, strict=True))
         return apply(np.add, apply(np.add, a, b), c)
 
-    inner = apply(np.true_divide, apply(np.subtract, at(2), at(0, -2)), 2.0 * step)
-    if edge_order == 1:
-        first = apply(np.true_divide, apply(np.subtract, at(1, 2), at(0, 1)), step)
-        last = apply(np.true_divide, apply(np.subtract, at(-1), at(-2, -1)), step)
+    # The arithmetic is NumPy's, step for step, so that the last bits are too.
+    starts, ends = [at(0, 1), at(1, 2), at(2, 3)], [at(-3, -2), at(-2, -1), at(-1)]
+    if np.all(np.equal(steps, step := steps[0])):
+        inner = apply(np.true_divide, apply(np.subtract, at(2), at(0, -2)), 2.0 * step)
+        opening, closing = (-1.5 / step, 2.0 / step, -0.5 / step), (0.5 / step, -2.0 / step, 1.5 / step)
     else:
-        first, last = weighted((0, 1, 2), (-1.5, 2.0, -0.5)), weighted((-3, -2, -1), (0.5, -2.0, 1.5))
+        p, q = (np.reshape(each, with_item((1,) * node.ndim, axis, -1)) for each in (steps[:-1], steps[1:]))
+        weights = -q / (p * (p + q)), (q - p) / (p * q), p / (q * (p + q))
+        inner = weighted([at(0, -2), at(1, -1), at(2)], list(map(held, weights)))
+        p, q = steps[:2]
+        opening = -(2.0 * p + q) / (p * (p + q)), (p + q) / (p * q), -p / (q * (p + q))
+        p, q = steps[-2:]
+        closing = q / (p * (p + q)), -(q + p) / (p * q), (2.0 * q + p) / (q * (p + q))
+    if edge_order == 1:
+        first = apply(np.true_divide, apply(np.subtract, starts[1], starts[0]), steps[0])
+        last = apply(np.true_divide, apply(np.subtract, ends[2], ends[1]), steps[-1])
+    else:
+        first, last = weighted(starts, opening), weighted(ends, closing)
     return concatenated([astype(each, node.dtype) for each in (first, inner, last)], axis, node)

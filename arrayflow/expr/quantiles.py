@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from arrayflow.expr.node import Node, Planner, Reader, Values, cell_shape, count, part_of, with_item, with_whole_axes
+from arrayflow.expr.node import Node, Planner, Reader, Values, cell_shape, count, part_of, with_item
 from arrayflow.expr.reducers import Reducer, from_sort_keys
 from arrayflow.expr.reducing import Along, Reduce
 from arrayflow.expr.slicing import along, sliced
@@ -40,6 +40,24 @@ class Quantiles:
         keywords = {} if self.q is None else {"method": self.method}
         found = np.asarray(getattr(np, self.name)(block, *given, axis=axes, keepdims=True, **keywords))
         return np.swapaxes(found, 0, -1)[0] if np.ndim(self.q) else found
+
+    def by_sorting(self, block: Values, axes: Index, dtype: np.dtype[Any]) -> Values:
+        """The same for floats, and much sooner: NumPy's nan functions take one row at a time."""
+        kept = tuple(1 if axis in axes else n for axis, n in enumerate(block.shape[:-1]))
+        rows = np.array(np.moveaxis(block, axes, range(-len(axes), 0)), order="C").reshape(math.prod(kept), -1)
+        rows.sort()
+        gaps = np.count_nonzero(np.isnan(rows), -1, keepdims=True)
+        counted = rows.shape[1] - gaps
+        ends = np.take_along_axis(rows, self.ranks(counted)[0], -1)
+        return self.of_ends(ends, counted, gaps, dtype).reshape(*kept, -1)
+
+    def of_ends(self, ends: Values, counted: Values, gaps: Values, dtype: np.dtype[Any]) -> Values:
+        """The quantiles, from the values at their `ranks`, the count of numbers and the count of NaN."""
+        low, high = np.split(ends, 2, -1)
+        with np.errstate(invalid="ignore"):
+            values = self.between(low, high, self.ranks(counted)[1], dtype)
+        is_unknown = (counted == 0) | ((gaps > 0) & (not self.name.startswith("nan")))
+        return np.where(is_unknown, np.nan, values) if ends.dtype.kind == "f" else values
 
     def ranks(self, counted: Values) -> tuple[Values, Values]:
         """For so many values, along a last axis: the ranks below and then above each quantile, and the way between."""
@@ -77,7 +95,9 @@ class Quantile(Along):
         ((_, part),) = self.needs(box)
         block, out = read(0, part), np.empty(box.shape, self.dtype)
         for rows in Grid.over(part, self._batch(part)):
-            found = self._call(block[rows.within(part)], self._reduced)[..., box.start[-1] : box.stop[-1]]
+            own, axes = block[rows.within(part)], self._reduced
+            found = self._call.by_sorting(own, axes, self.dtype) if own.dtype.kind == "f" else self._call(own, axes)
+            found = found[..., box.start[-1] : box.stop[-1]]
             kept = (slice(None) if axis in self._reduced else item for axis, item in enumerate(rows.within(part)[:-2]))
             part_of(out, kept)[...] = found
         return out
@@ -99,18 +119,11 @@ class Quantile(Along):
         is_one_cell = all(source.grid.cells.shape[axis] == 1 for axis in axes)
         if planner.fits(self) and (is_small or is_one_cell or row < _LONG_ROW or not planner.wants_blocks(rows)):
             return self
-        # The longest blocks of whole rows that fit. If they are much larger than the counts would be, store those.
-        cell = list(cell_shape(with_whole_axes(source.grid, axes)))
-        while math.prod(cell) * (3 * source.dtype.itemsize + 1) > planner.budget // 8:
-            if not (others := [axis for axis, n in enumerate(cell) if axis not in axes and n > 1]):
-                return planner.plan(self._by_digits(planner))
-            longest = max(others, key=cell.__getitem__)
-            cell[longest] = -(-cell[longest] // 2)
-        if row >= 16 * _LONG_ROW or self.box.size == self.shape[-1]:
-            return planner.plan(self._by_digits(planner))
-        reason = f"the {self.label} needs whole rows, so it is rechunked"
-        rechunked = planner.keep(along(source, source.ndim - 1, 0), reason, tuple(cell[:-1]))
-        return self.with_inputs([sliced(rechunked, (..., None))])
+        if row < 16 * _LONG_ROW and self.box.size > self.shape[-1]:
+            reason = f"the {self.label} needs whole rows, so it is rechunked"
+            if rechunked := planner.keep_rows(along(source, source.ndim - 1, 0), axes, reason, 4):
+                return self.with_inputs([sliced(rechunked, (..., None))])
+        return planner.plan(self._by_digits(planner))
 
     def _by_digits(self, planner: Planner) -> Node:
         source = along(self.inputs[0], self.ndim - 1, 0)
@@ -180,9 +193,5 @@ def _narrowed(call: Quantiles, bits: int, counts: Values, search: Values | None 
 
 
 def _found(call: Quantiles, source: np.dtype[Any], dtype: np.dtype[Any], search: Values) -> Values:
-    low, high = np.split(from_sort_keys(search[..., : search.shape[-1] // 2 - 1], source), 2, -1)
-    counted, gaps = search[..., -2:-1].astype(np.int64), search[..., -1:]
-    with np.errstate(invalid="ignore"):
-        values = call.between(low, high, call.ranks(counted)[1], dtype)
-    is_unknown = (counted == 0) | ((gaps > 0) & (not call.name.startswith("nan")))
-    return np.where(is_unknown, np.nan, values) if source.kind == "f" else values
+    ends = from_sort_keys(search[..., : search.shape[-1] // 2 - 1], source)
+    return call.of_ends(ends, search[..., -2:-1].astype(np.int64), search[..., -1:], dtype)

@@ -17,6 +17,8 @@ import numpy as np
 from arrayflow.expr.node import Values, count
 from arrayflow.geometry import Box, Index
 
+_WORTH_COMPILING = 2**16
+
 
 class Reducer(ABC):
     name: str
@@ -28,6 +30,8 @@ class Reducer(ABC):
     working = 0  # the bytes that it takes for each element of a block
     picks = False  # whether each result is one of the input's values
     is_positional = False  # whether a result depends on where its block lies
+    takes_states = False  # whether its input is another reducer's states, with their last axis
+    skips_nan = False
     direct: Callable[..., Any] | None = None
     """NumPy's own function, for a block that spans the reduced axes."""
 
@@ -43,7 +47,7 @@ class Reducer(ABC):
         return state[..., 0] if self.length is None else state
 
     def reduce(self, blocks: Sequence[Values], axes: Index, box: Box) -> Values:
-        if self.direct is None:
+        if self.direct is None or self.skips_nan:  # NumPy's nan functions are slow, and warn of empty slices.
             return self.finish(self.start(blocks, axes, box))
         return np.asarray(self.direct(blocks[0], axis=axes, keepdims=True))
 
@@ -77,7 +81,8 @@ class Fold(Reducer):
         direct: Callable[..., Any] | None = None,
         skipped: int | None = None,
     ) -> None:
-        self.name, self.dtype, self.direct, self._ufunc = name or ufunc.__name__, dtype, direct, ufunc
+        self.name, self.dtype, self.direct, self.ufunc = name or ufunc.__name__, dtype, direct, ufunc
+        self.skips_nan = name.startswith("nan") and source.kind in "fc"
         self.picks = ufunc.identity is None
         self.state_dtype = dtype if self.picks else widened(dtype)
         self._skipped = skipped if source.kind in "fc" else None
@@ -85,13 +90,15 @@ class Fold(Reducer):
 
     def start(self, blocks: Sequence[Values], axes: Index, box: Box) -> Values:
         (block,) = blocks
+        if self._skipped == 0 and self.state_dtype == "f8" and (state := _compiled_sums(block, axes)) is not None:
+            return state[..., 1:]
         if self._skipped is not None:
             block = np.where(np.isnan(block), self._skipped, block)
         dtype = self.state_dtype if self.state_dtype.kind in "biufc" else None
-        return np.asarray(self._ufunc.reduce(block, axes, dtype, keepdims=True))[..., None]
+        return np.asarray(self.ufunc.reduce(block, axes, dtype, keepdims=True))[..., None]
 
     def combine(self, first: Values, second: Values) -> Values:
-        return np.asarray(self._ufunc(first, second, out=first))
+        return np.asarray(self.ufunc(first, second, out=first))
 
 
 class Moments(Reducer):
@@ -101,13 +108,15 @@ class Moments(Reducer):
         self, name: str, dtype: np.dtype[Any], source: np.dtype[Any], direct: Callable[..., Any], ddof: float = 0
     ) -> None:
         self.name, self.dtype, self.direct, self.parameters = name, dtype, direct, ddof
-        self._ddof, self._skips = ddof, name.startswith("nan") and source.kind in "fc"
+        self._ddof, self.skips_nan = ddof, name.startswith("nan") and source.kind in "fc"
         self.state_dtype, self.state_length = np.promote_types(source, np.float64), 2 if "mean" in name else 3
-        self.working = (source.itemsize + 2) * self._skips + 2 * self.state_dtype.itemsize * (self.state_length - 2)
+        self.working = (source.itemsize + 2) * self.skips_nan + 2 * self.state_dtype.itemsize * (self.state_length - 2)
 
     def start(self, blocks: Sequence[Values], axes: Index, box: Box) -> Values:
         (block,), present, counted = blocks, None, count(blocks[0].shape, axes)
-        if self._skips:
+        if self.skips_nan and self.state_length == 2 and (state := _compiled_sums(block, axes)) is not None:
+            return state
+        if self.skips_nan:
             present = ~np.isnan(block)
             block, counted = np.where(present, block, 0), present.sum(axes, keepdims=True)
         total = np.asarray(block.sum(axes, self.state_dtype, keepdims=True))
@@ -133,7 +142,7 @@ class Moments(Reducer):
             if self.state_length == 2:
                 return np.asarray(state[..., 1] / counted)
             variance = state[..., 2].real / np.maximum(counted - self._ddof, 0)
-        variance = np.where(counted > self._ddof, variance, np.nan) if self._skips else variance
+        variance = np.where(counted > self._ddof, variance, np.nan) if self.skips_nan else variance
         return np.asarray(np.sqrt(variance) if "std" in self.name else variance)
 
 
@@ -180,8 +189,26 @@ class Extreme(Reducer):
         return np.asarray(state[..., 1] >> 1)
 
 
+class States(Reducer):
+    """Gives the states of another reducer as they are, for a `Merge` to finish."""
+
+    def __init__(self, inner: Reducer) -> None:
+        self._inner, self.name, self.parameters = inner, inner.name, ("states", inner.parameters, str(inner.dtype))
+        self.dtype = self.state_dtype = inner.state_dtype
+        self.length = self.state_length = inner.state_length
+        self.working, self.takes_states = inner.working, inner.takes_states
+
+    def start(self, blocks: Sequence[Values], axes: Index, box: Box) -> Values:
+        return self._inner.start(blocks, axes, box)
+
+    def combine(self, first: Values, second: Values) -> Values:
+        return self._inner.combine(first, second)
+
+
 class Merge(Reducer):
     """Combines the states of another reducer, which lie along the reduced axes."""
+
+    takes_states = True
 
     def __init__(self, inner: Reducer) -> None:
         self._inner: Reducer = inner._inner if isinstance(inner, Merge) else inner
@@ -206,6 +233,17 @@ class Merge(Reducer):
 
     def finish(self, state: Values) -> Values:
         return self._inner.finish(state)
+
+
+def _compiled_sums(block: Values, axes: Index) -> Values | None:
+    """The count and the sum of what is not NaN, along a last axis. It is None where Numba is not worth loading."""
+    if block.dtype not in ("f4", "f8") or block.size < _WORTH_COMPILING or not axes:
+        return None
+    from arrayflow.kernels.moments import counts_and_sums
+
+    state = np.empty((2, *(1 if axis in axes else n for axis, n in enumerate(block.shape))))
+    counts_and_sums(block, axes, state)
+    return np.moveaxis(state, 0, -1)
 
 
 def sort_keys(values: Values) -> Values:

@@ -101,6 +101,7 @@ class Reshape(Node):
     """In C order. Within each group of axes that it splits or merges, a block reads one run of elements."""
 
     name = "reshape"
+    depends_on_shape = False
     is_cheap = True
 
     def __init__(self, node: Node, shape: Index) -> None:
@@ -111,7 +112,11 @@ class Reshape(Node):
         while math.prod(chunks) > 4 * math.prod(node.spec.chunks):
             longest = max((axis for axis in range(len(shape)) if axis not in self._kept), key=chunks.__getitem__)
             chunks = with_item(chunks, longest, -(-chunks[longest] // 2))
-        super().__init__([node], spec=unsharded(spec, shape=shape, chunks=chunks), fill=node.fill)
+        # The first axis of a group may grow without moving any element.
+        inner = [
+            (len(a), len(b), node.shape[a.start + 1 : a.stop], shape[b.start + 1 : b.stop]) for a, b in self._groups
+        ]
+        super().__init__([node], inner, spec=unsharded(spec, shape=shape, chunks=chunks), fill=node.fill)
         self.place = None
 
     def needs(self, box: Box) -> list[Need]:
@@ -199,18 +204,18 @@ class Windows(Node):
     def __init__(self, node: Node, axis: int, size: int) -> None:
         if not 0 <= size <= node.shape[axis]:
             raise PlanError(f"a window of {size} does not fit an axis of length {node.shape[axis]}; shorten it")
-        self._axis, self.whole_axes = axis, (node.ndim,)
+        self.axis, self.whole_axes = axis, (node.ndim,)
         self.own_halo = tuple(size // 2 * (each == axis) for each in range(node.ndim + 1))
         shape = (*node.shape[:axis], node.shape[axis] - size + 1, *node.shape[axis + 1 :], size)
         spec = unsharded(node.spec.take((*range(node.ndim), None)), shape=shape, chunks=(*node.spec.chunks, size or 1))
         super().__init__([node], axis, spec=spec, fill=node.fill)
 
     def needs(self, box: Box) -> list[Need]:
-        start, stop = box.start[self._axis] + box.start[-1], box.stop[self._axis] + box.stop[-1] - 1
-        return [(0, box.take(range(box.ndim - 1)).with_axis(self._axis, start, stop))]
+        start, stop = box.start[self.axis] + box.start[-1], box.stop[self.axis] + box.stop[-1] - 1
+        return [(0, box.take(range(box.ndim - 1)).with_axis(self.axis, start, stop))]
 
     def compute(self, box: Box, read: Reader) -> Values:
-        return np.lib.stride_tricks.sliding_window_view(read(*self.needs(box)[0]), box.shape[-1], self._axis)
+        return np.lib.stride_tricks.sliding_window_view(read(*self.needs(box)[0]), box.shape[-1], self.axis)
 
     def memory(self, box: Box) -> int:
         return 0

@@ -15,7 +15,7 @@ from arrayflow.array.specs import derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.expr.graph import Graph
-from arrayflow.expr.node import Node, Read, cell_shape, count, ordered, with_item
+from arrayflow.expr.node import Node, Read, cell_shape, count, ordered, with_item, with_whole_axes
 from arrayflow.expr.reducing import Reduce, extended
 from arrayflow.expr.volume import Computed, attributes_of, best_block, peak_of
 from arrayflow.formats.spec import Spec
@@ -31,6 +31,7 @@ from arrayflow.runtime.target import Target
 _FEW_BLOCKS = 8
 _FREE_SCRATCH = 2**24  # Partial results may take this much, or else a sixteenth of what they are made from.
 _MOST_HALO_WORK = 2
+_PIECE_BYTES = 2**17
 _MOST_CELLS = 1024  # Each is a request and an entry in a receipt, however small it is.
 
 
@@ -43,11 +44,15 @@ class Barriers:
     """
 
     def __init__(self, budget: int, is_lasting: bool = True) -> None:
-        self.budget, self._is_lasting = budget, is_lasting
-        self.shares_reads = False
-        """Set it to split all reductions, since only split ones can share a read with results of other shapes."""
+        self.budget, self.is_lasting = budget, is_lasting
+        self._shares_reads = False
         self._planned: dict[str, Node] = {}
         self._kept: dict[str, Node] = {}
+
+    def share_reads(self, nodes: Sequence[Node], has_others: bool = False) -> None:
+        """Prepare for these results to be stored together. Only split reductions can share a read across shapes."""
+        kinds = {(node.shape, *{each.axes for each in ordered([node]) if isinstance(each, Reduce)}) for node in nodes}
+        self._shares_reads = len(kinds) + has_others > 1
 
     def view(self, node: Node, attributes: Mapping[str, Any] | None = None, spec: Spec | None = None) -> View:
         """The expression as a source for any operation."""
@@ -68,7 +73,7 @@ class Barriers:
         return peak_of(node, graph, shape or node.grid.cell) + graph.read_overhead <= self.budget // 2
 
     def wants_blocks(self, count: int) -> bool:
-        return self._is_lasting and count < _FEW_BLOCKS
+        return self.is_lasting and count < _FEW_BLOCKS
 
     def bears_halo(self, node: Node) -> bool:
         if node.halo == node.own_halo:
@@ -91,7 +96,7 @@ class Barriers:
             return True
         slab = self.slab_of(reduction)
         is_cheap = self._is_cheap(reduction, slab)
-        if self.shares_reads and is_cheap and reduction.inputs[0].ndim == len(slab):
+        if self._shares_reads and is_cheap and reduction.inputs[0].ndim == len(slab):
             return True
         is_large = math.prod(cell_shape(reduction.grid)) * reduction.density > 2 * BLOCK_BYTES
         is_large = is_large or count(domain.cells.shape, axes) > _MOST_CELLS
@@ -141,11 +146,26 @@ class Barriers:
         read = Read(named(operation, reason))
         return read if chunks else self._kept.setdefault(node.key, read)
 
+    def keep_rows(self, node: Node, axes: Index, reason: str, copies: int) -> Node | None:
+        rows = list(cell_shape(with_whole_axes(node.grid, axes)))
+        while math.prod(rows) * copies * node.dtype.itemsize > self.budget // 8:
+            if not (others := [axis for axis, n in enumerate(rows) if axis not in axes and n > 1]):
+                return None
+            longest = max(others, key=rows.__getitem__)
+            rows[longest] = -(-rows[longest] // 2)
+        # If slabs of the source can be cut into pieces that are not tiny, storing those is the whole rechunk.
+        slab = cell_shape(node.grid)
+        for axis in axes:
+            while slab[axis] < rows[axis] and 2 * math.prod(slab) * node.density <= min(BLOCK_BYTES, self.budget // 8):
+                slab = with_item(slab, axis, 2 * slab[axis])
+        pieces = tuple(map(min, slab, rows))
+        return self.keep(node, reason, pieces if math.prod(pieces) * node.dtype.itemsize >= _PIECE_BYTES else (*rows,))
+
     def writing(
         self, node: Node, name: str, target: Callable[[Spec], Target], chunks: Index | None = None
     ) -> Operation:
         """The operation that stores a planned node in an array that nobody else sees."""
-        own = target(_private(node.spec, chunks or _chunks(node)))
+        own = target(_private(node.spec, chunks or chunks_for(node, self.budget)))
         with _naming(node):
             return copying(View.of(Computed(node, self.budget)), rounding=False, **self._fields(name, own))
 
@@ -199,13 +219,14 @@ def _main_operation(node: Node) -> str:
 
 def _private(like: Spec, chunks: Index) -> Spec:
     plain = Spec.plain("zarr3", like.shape, like.dtype, chunks, Frame.plain(len(like.shape)))
-    return derive_spec(replace(plain, fill_value=like.fill_value), {"compression": "zstd:1"})
+    compression = None if like.dtype.kind in "fc" else "zstd:1"  # Computed floats hardly shrink.
+    return derive_spec(replace(plain, fill_value=like.fill_value), {"compression": compression})
 
 
-def _chunks(node: Node) -> Index:
-    """Those to store a node in: its own cells, unless they are large."""
+def chunks_for(node: Node, budget: int) -> Index:
+    """The chunks to store a node in: its own cells, unless they are large."""
     chunks = [max(n, 1) for n in cell_shape(node.grid)]
-    while math.prod(chunks) * node.dtype.itemsize > BLOCK_BYTES // 2:
+    while math.prod(chunks) * node.dtype.itemsize > min(BLOCK_BYTES, budget // 4) // 2 and max(chunks, default=1) > 1:
         longest = chunks.index(max(chunks))
         chunks[longest] = -(-chunks[longest] // 2)
     return tuple(chunks)

@@ -27,7 +27,7 @@ from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, Task
 from arrayflow.runtime.receipts import box_key
 
 # Going through scratch reads the data twice and writes it once more.
-_MOST_REREADS = 3
+MOST_REREADS = 3
 # A task that would cut its block into more pieces than this, of under this size, gets a stage between.
 MOST_PIECES, _PIECE_BYTES = 256, 2**20
 
@@ -52,7 +52,7 @@ def copying(
         direct = min(direct, Write(**fields, node=unfused), key=lambda each: each.sizing().peak(sizing.unit.cell))
     direct.tile(block)
     is_plain = target.view.dtype.kind not in "OTV"
-    if block is None and is_plain and direct.sizing().rereads(direct.tiling["block"]) > _MOST_REREADS:
+    if block is None and is_plain and direct.sizing().rereads(direct.tiling["block"]) > MOST_REREADS:
         rechunk = Rechunk(**fields, node=unfused, tiling=direct.tiling, scratch_use="temporary")
         if (reading := rechunk.reading()).peak(reading.unit.cell) <= rechunk.budget:
             keep_or_choose(rechunk, reading, None, "read")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
 
 from arrayflow.api.plan import Plan
 from arrayflow.datasets.dataset import Dataset
@@ -20,6 +20,7 @@ def copy(
     target: Destination | None = None,
     *,
     variables: str | Sequence[str] | None = None,
+    encoding: Mapping[str, Mapping[str, Any]] | None = None,
     **options: Unpack[Options],
 ) -> Plan:
     """Store an array, an expression or a dataset, with its attributes, in the format and chunks that you give.
@@ -28,9 +29,11 @@ def copy(
     through scratch.
 
     Args:
-        source: A path, URL, Array, Lazy, plan or dataset.
+        source: A path, URL, Array, Lazy, plan or dataset, or the result of xarray code on `af.open_dataset`.
         target: Where to store it. Leave it out to make a step that only other steps read.
         variables: Those of a dataset to copy, with their coordinates. By default, all.
+        encoding: For a dataset, xarray's encoding of each variable: `dtype`, `scale_factor`, `add_offset`,
+            `_FillValue`, `units`, `calendar`, `chunks` and `shards`.
 
     Returns:
         A plan. Nothing is read or written until it runs.
@@ -43,7 +46,7 @@ def copy(
         array([ 0,  2,  4,  6,  8, 10])
     """
     with Request(copy, options, target, source) as request:
-        view = open_array_or_dataset(request, source, target, variables=variables)
+        view = open_array_or_dataset(request, source, target, variables=variables, encoding=encoding)
         if isinstance(view, Dataset):
-            return copy_dataset(request, view, target)
+            return copy_dataset(request, view, target, encoding or {})
         return request.plan(copy_operation(request, view, target))

@@ -14,8 +14,6 @@ from arrayflow.api.parsing import parsed
 from arrayflow.api.plan import Plan
 from arrayflow.errors import ConfigError, PlanError
 from arrayflow.expr.decoding import decoded
-from arrayflow.expr.node import ordered
-from arrayflow.expr.reducing import Reduce
 from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.checks import warn_of_tiny_chunks
 from arrayflow.plan.following import following
@@ -43,8 +41,7 @@ def store(outputs: Mapping[Destination, Source], **options: Unpack[Options]) -> 
         raise PlanError("store takes a dict from each target to its source, as in store({'mean.zarr': x.mean(0)})")
     with Request(store, options, next(iter(outputs)), *outputs, *outputs.values()) as request:
         nodes = [node_of(each) for each in outputs.values() if isinstance(each, Lazy)]
-        kinds = {(node.shape, *{each.axes for each in ordered([node]) if isinstance(each, Reduce)}) for node in nodes}
-        request.barriers.shares_reads = len(kinds) + (len(nodes) < len(outputs)) > 1
+        request.barriers.share_reads(nodes, has_others=len(nodes) < len(outputs))
         request.name = "copy"  # So an output that was stored alone stays done.
         operations = []
         for target, source in outputs.items():

@@ -48,7 +48,7 @@ from arrayflow.plan.targets import existing_array, planned_array
 from arrayflow.plan.whole_axes import noting_whole_axes, with_stored_lengths
 from arrayflow.runtime.intermediate import as_intermediate, nowhere
 from arrayflow.runtime.intermediate import named as named_intermediate
-from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.operation import Operation, producer_of
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Location, Store, open_store
 from arrayflow.stores.urls import shared_options
@@ -144,16 +144,19 @@ class Request:
         if self.options.get("concat_dim") is not None:
             raise ConfigError(f"concat_dim= is for many NetCDF files, but {view.volume.url} is one array; leave it out")
         self._source = view
-        if isinstance(view.volume, Computed):  # An edit of the expression may give it another dtype or fill value.
-            stored = (base.volume for base in view.bases if base.volume.store and not base.volume.is_intermediate)
-            self.descends_from("expression", next((volume.identity for volume in stored), None))
-        elif view.volume.spec.format == "tiff":  # Its no-data value and its place may be corrected.
+        self.note_expression(view)
+        if view.volume.spec.format == "tiff":  # Its no-data value and its place may be corrected.
             self.descends_from(view.volume.identity, view.placement)
         if self.options.get("series") is not None and not isinstance(value, str | os.PathLike):
             raise ConfigError("series= is for a source that is a path; give it to af.open instead")
         if rename and self.options.get("dims") is not None:
             return replace(view, frame=replace(view.frame, dims=checked_dims(self.options["dims"], view.box.ndim)))
         return view
+
+    def note_expression(self, source: View) -> None:
+        """If the source is an expression, let the target take the dtype and the fill value that an edit gives it."""
+        if isinstance(source.volume, Computed):
+            self.descends_from("expression", _first_stored(source))
 
     def descends_from(self, *source: object) -> None:
         """Note which source the target is made from, so that a rerun with these keywords may update its metadata."""
@@ -287,6 +290,17 @@ class Request:
             return UnstoredPlan((operation,))
         warn_of_tiny_chunks(operation)
         return Plan((operation,))
+
+
+def _first_stored(view: View) -> str | None:
+    """The identity of the first array that is read for the view, be it through barriers."""
+    for base in view.bases:
+        if not base.volume.is_intermediate:
+            if base.volume.store:
+                return base.volume.identity
+        elif (producer := producer_of(base)) and (found := _first_stored(producer.sources[0])):
+            return found
+    return None
 
 
 def named(view: View, dims: Dims) -> Dims:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
+from arrayflow import integrations
 from arrayflow.api.plan import Plan, only_step, renewed
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset
-from arrayflow.datasets.labelled import from_xarray, is_labelled
+from arrayflow.datasets.labelled import is_labelled
 from arrayflow.datasets.many import is_file_list, listed, open_files, open_group
 from arrayflow.errors import ConfigError, GroupError
+from arrayflow.plan.lazy_variables import dataset_of
 from arrayflow.plan.request import Labelled, Request
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.stores import Location, open_store
@@ -23,9 +26,11 @@ def open_array_or_dataset(
 ) -> View | Dataset:
     """Open a source as one array or as a dataset. `keywords` are the builder's own, and include `variables`."""
     concat_dim = request.options.get("concat_dim")
-    request.own_keywords = {name: str(value) for name, value in keywords.items() if name != "variables"}
+    request.own_keywords = {
+        name: str(value) for name, value in keywords.items() if name not in ("variables", "encoding")
+    }
     if is_labelled(source):
-        found = from_xarray(source)
+        found = dataset_of(request, source, keywords.get("encoding"))
     elif is_file_list(source):
         found = open_files(
             listed([open_store(each, options=request.options_for(each)) for each in source]),
@@ -42,8 +47,8 @@ def open_array_or_dataset(
             if not found.variables:
                 raise
         else:
-            if keywords["variables"] is not None:
-                raise ConfigError(f"variables= is for a dataset, but {view.volume.url} is one array; leave it out")
+            for name in (name for name in ("variables", "encoding") if keywords.get(name) is not None):
+                raise ConfigError(f"{name}= is for a dataset, but {view.volume.url} is one array; leave it out")
             return view
     if target is None and request.name != "pyramid":
         raise ConfigError(f"{request.name} needs a target for a dataset; give it one")
@@ -58,7 +63,11 @@ def open_array_or_dataset(
     request.sources += [variable.view for variable in found.variables.values()]
     if found.is_many:
         request.descends_from(found.url)
-    return found.select(keywords["variables"]).checked()
+    found = found.select(keywords["variables"]).checked()
+    if keywords.get("encoding") and not is_labelled(source):
+        decoded = integrations.load("xarray").lazy_dataset(found).chunk(chunked_array_type="arrayflow")
+        return replace(dataset_of(request, decoded, keywords["encoding"]), url=found.url, format=found.format)
+    return found
 
 
 def repeat_on_each_use(request: Request, source: object, target: object, keywords: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from arrayflow.api.plan import Plan
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset, Variable
 from arrayflow.datasets.foreign import ForeignVolume
-from arrayflow.datasets.labelled import as_xarray_dataset, encoded, from_xarray, packing
+from arrayflow.datasets.labelled import as_xarray_dataset, encoded, packing
 from arrayflow.datasets.opening import variable_of
 from arrayflow.datasets.times import as_counts, holds_times
 from arrayflow.errors import ConfigError, require, suggest
@@ -26,6 +26,7 @@ from arrayflow.ops.xarray_map.blocks import Blocks, as_result
 from arrayflow.ops.xarray_map.operation import ResultVariable, XarrayMap
 from arrayflow.plan.datasets.builder import DatasetPlanBuilder
 from arrayflow.plan.datasets.members import by_dimension
+from arrayflow.plan.lazy_variables import dataset_of
 from arrayflow.plan.request import Options, Request
 from arrayflow.stores import Location
 
@@ -54,13 +55,13 @@ def map_blocks(
                 raise ConfigError(f"{name}= is for af.plan.map_blocks; here the function does that, or encoding=")
         if not callable(fn):
             raise ConfigError("the first argument must be a function of a Dataset or DataArray")
-        stored = from_xarray(source)
+        stored = dataset_of(request, source)
         halos, modes = (_each(name, value, stored) for name, value in (("halo", halo), ("boundary", boundary)))
         whole_numbers("halo", halos.values(), 0)
         blocks = Blocks.of(source, halos, {dim: boundary_mode(mode) for dim, mode in modes.items()}, cval)
         result = blocks.probe(fn, kwargs or {}, setup) if template is None else as_result(template, blocks.name)
         call = Call.of(fn, 1, kwargs or {}, setup, version)
-        dataset, outputs = _result(stored, as_xarray_dataset(source), result, encoding or {})
+        dataset, outputs = _result(request, stored, as_xarray_dataset(source), result, encoding or {})
 
         builder = DatasetPlanBuilder(request, stored, target, tuple(result.dims))
         carried = {name: variable for name, variable in dataset.variables.items() if name not in outputs}
@@ -101,7 +102,7 @@ def _each(keyword: str, value: Any, source: Dataset) -> dict[str, Any]:
 
 
 def _result(
-    stored: Dataset, source: Any, result: Any, encoding: Mapping[str, Mapping[str, Any]]
+    request: Request, stored: Dataset, source: Any, result: Any, encoding: Mapping[str, Mapping[str, Any]]
 ) -> tuple[Dataset, dict[str, ResultVariable]]:
     """The dataset to write, and those of its variables that the function makes, with the largest first."""
     xr = require("xarray", "xarray", "Mapping a function over a dataset")
@@ -109,7 +110,7 @@ def _result(
         if name not in result.variables:
             raise ConfigError(f"encoding= names {name!r}, which the result lacks; {suggest(name, result.variables)}")
     shapes = {**result.sizes, **source.sizes}
-    listed = from_xarray(result.isel({dim: slice(1) for dim in result.dims if dim in source.dims}))
+    listed = dataset_of(request, result.isel({dim: slice(1) for dim in result.dims if dim in source.dims}))
     main = stored.main
     chunks = dict(zip(main.dims, main.view.chunks.cell, strict=True)) if main.view.volume.spec.keeps_chunks else {}
     variables, outputs = {}, {}

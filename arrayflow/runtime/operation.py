@@ -18,6 +18,7 @@ from arrayflow.array.volume import Volume
 from arrayflow.expr.calling import Call
 from arrayflow.expr.functions import UserFunction, function_volumes, functions_of
 from arrayflow.expr.node import Node
+from arrayflow.expr.volume import Computed
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.identity.encoding import Aliases, digest
 from arrayflow.runtime.bundle import Bundle
@@ -301,7 +302,15 @@ class Operation(Producer):
     def hashed(self, aliases: Aliases | None = None, *, version: str | None = None, is_whole: bool = False) -> str:
         """The fingerprint, with some strings or the version replaced. With `is_whole`, the region is left out."""
         version, region = self.version if version is None else version, self.in_place and not is_whole and self.region
-        return digest(self.name, self.parameters, version, self.arrays, region, aliases=aliases)
+        # A task that works in place is never done again, so what other plans leave to each task has to be hashed here.
+        contents = [self.contents] if self.in_place and self.contents else []
+        return digest(self.name, self.parameters, version, self.arrays, region, *contents, aliases=aliases)
+
+    @cached_property
+    def contents(self) -> list[str]:
+        """The checksums of the values and indices that its expressions hold. Each task notes only its own share."""
+        volumes = (volume for view in self.sources for volume in view.volumes if isinstance(volume, Computed))
+        return [node.content for volume in volumes for node in volume.nodes if node.content]
 
     @cached_property
     def arrays(self) -> list[tuple[object, ...]]:

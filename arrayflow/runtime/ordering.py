@@ -35,7 +35,7 @@ def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
     written = [(output, output.box) for each in ordered.values() for output in each.outputs]
     followers = [each for leader in ordered.values() for each in leader.followers if not _clashes(each, written)]
     if (
-        count := len({each.group or each.whole_step for each in ordered.values() if not each.is_intermediate})
+        count := len({each.bundle or each.group or each for each in ordered.values() if not each.is_intermediate})
     ) > MOST_STEPS:
         raise PlanError(f"a plan has at most {MOST_STEPS} steps, not {count}; run them in several plans")
 
@@ -83,7 +83,7 @@ def _clashes(follower: Operation, written: list[tuple[Output, Box]]) -> bool:
 def _identity(operation: Operation) -> object:
     """Equal for two operations that do the same thing, which then runs once."""
     read = tuple(view.volume.identity for view in operation.bases if view.volume.is_intermediate)
-    return operation.fingerprint, operation.outputs[0].identity, operation.region, read
+    return operation.fingerprint, operation.outputs[0].identity, operation.region, read, *operation.contents
 
 
 def _producers(operation: Operation) -> list[Operation]:

@@ -43,7 +43,7 @@ def _steps(jobs: list[Workload]) -> list[list[Workload]]:
     """The operations of one `store` come together where the last of them is. Nothing reads their outputs."""
     steps: dict[object, list[Workload]] = {}
     for job in jobs:
-        key = job.operation.group or job.operation.whole_step
+        key = job.operation.bundle or job.operation.group or job.operation
         steps[key] = [*steps.pop(key, []), job]
     return list(steps.values())
 
@@ -58,8 +58,10 @@ def _in_passes(jobs: list[Workload]) -> list[Workload]:
     found: list[Workload] = []
     while pending:
         first, level = pending[0].operation, levels[pending[0].operation.outputs[0].identity]
-        peers = [job.operation for job in pending[1:] if levels[job.operation.outputs[0].identity] == level]
-        joined = [first, *(first.join(peers) if first.is_intermediate or first.group else ())]
+        others = (job.operation for job in pending[1:]) if first.is_intermediate or first.group else ()
+        peers = [each for each in others if each.bundle is first.bundle and (each.group or not each.bundle)]
+        peers = [each for each in peers if each.bundle or levels[each.outputs[0].identity] == level]
+        joined = [first, *(first.join(peers) if peers or first.is_intermediate else ())]
         found += [replace(job, turn=len(found)) for job in pending if job.operation in joined]
         pending = [job for job in pending if job.operation not in joined]
     return found

@@ -63,15 +63,18 @@ class Run(Schedule[Report]):
         runs = [_JobRun(number, workload, self.settings, self.functions, homes) for number, workload in members]
         phases = {run: run.phases() for run in runs}
         if bundle := runs[-1].workload.operation.bundle:
+            for _, turn in itertools.groupby((run for run in runs if run.workload.operation.group), _turn):
+                if together := _together(joined := list(turn)):
+                    for run in joined:
+                        name, own = run.workload.operation.label, phases[run][1:-1]
+                        phases[run][1:-1] = [replace(together[0], name=name, turn=own[0].turn)] * (run is joined[0])
             first, *last = self._bundled(
                 bundle, [(run.workload, phases[run]) for run in runs if run.workload.operation.bundle]
             )
         else:
             first, last = _as_one([phases[run][0] for run in runs if not run.workload.operation.is_intermediate]), []
         found = [first]
-        for _, turn in itertools.groupby(
-            (run for run in runs if not run.workload.operation.bundle), lambda run: run.workload.turn
-        ):
+        for _, turn in itertools.groupby((run for run in runs if not run.workload.operation.bundle), _turn):
             joined = list(turn)
             opening = [phases[run][0] for run in joined if run.workload.operation.is_intermediate]
             found += [_as_one(opening)] if opening else []
@@ -120,6 +123,10 @@ class Run(Schedule[Report]):
             seconds=max(time.time() - min(tally.started, self.settings.started), 0.0),
             results=results,
         )
+
+
+def _turn(run: _JobRun) -> int:
+    return run.workload.turn
 
 
 def _as_one(phases: list[Phase]) -> Phase:

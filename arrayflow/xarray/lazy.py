@@ -23,10 +23,14 @@ MOST_COORDINATES = 2**24
 """A longer axis gets none, since xarray holds them in memory."""
 
 
-class _Lazy(BackendArray):  # type: ignore[misc]
-    def __init__(self, view: View) -> None:
-        self._array, self.shape = Array(view), view.box.shape
+class BackendView(BackendArray):  # type: ignore[misc]
+    def __init__(self, view: View, is_coordinate: bool = False) -> None:
+        self._array, self.shape, self.is_coordinate = Array(view), view.box.shape, is_coordinate
         self.dtype = for_xarray(np.empty(0, view.dtype)).dtype
+
+    @property
+    def view(self) -> View:
+        return view_of(self._array)
 
     def __getitem__(self, key: Any) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
@@ -47,7 +51,7 @@ def lazy_dataset(dataset: Dataset, drop_variables: str | Iterable[str] | None = 
     variables, physical, mappings = {}, dict[Any, Any](), dict[str, Any]()
     for name, variable in dataset.variables.items():
         if name not in dropped:
-            variables[name] = _variable(variable.view, {**variable.attrs})
+            variables[name] = _variable(variable.view, {**variable.attrs}, name in dataset.coordinates)
             physical |= _coordinates(variable.view, always=dataset.format == "array")
             mappings |= _grid_mapping(variable.attrs) if dataset.format == "array" else {}
     found = xr.decode_cf(xr.Dataset(variables, attrs=dataset.attrs), **decoding)
@@ -70,11 +74,11 @@ def _grid_mapping(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {"spatial_ref": xr.Variable((), 0, mapping)}
 
 
-def _variable(view: View, attrs: dict[str, Any]) -> Any:
+def _variable(view: View, attrs: dict[str, Any], is_coordinate: bool = False) -> Any:
     spec, encoding = view.volume.spec, dict[str, Any]()
     if spec.keeps_chunks or view.volume.store is None or hasattr(view.volume, "layout"):
         encoding["preferred_chunks"] = dict(zip(view.frame.dims, view.chunks.cell, strict=True))
-    return xr.Variable(view.frame.dims, indexing.LazilyIndexedArray(_Lazy(view)), attrs, encoding)
+    return xr.Variable(view.frame.dims, indexing.LazilyIndexedArray(BackendView(view, is_coordinate)), attrs, encoding)
 
 
 def _coordinates(view: View, always: bool) -> dict[Any, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from arrayflow.api.array import Array, view_of
 from arrayflow.api.opening import open
+from arrayflow.api.plan import Plan, only_step, renewed, result_view
 from arrayflow.array.inheriting import view_attributes
 from arrayflow.array.levels import level_paths, open_level
 from arrayflow.array.stored import StoredVolume
@@ -21,6 +22,7 @@ from arrayflow.formats.attributes import read_attributes
 from arrayflow.formats.files.series import FileSet
 from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import ZARR_FORMATS
+from arrayflow.runtime.bundle import Bundle
 from arrayflow.stores import Store, open_store
 
 _DEEPEST = 32
@@ -33,6 +35,10 @@ def open_node(
 ) -> Dataset:
     """`choice` has `level`, `series` and `concat_dim`."""
     concat_dim = choice.pop("concat_dim")
+    if isinstance(source, Plan):
+        if isinstance(step := only_step(renewed(source)), Bundle):
+            return step.output.before_the_run()
+        return _alone(result_view(source, "the source of open_dataset"))
     if is_file_list(source):
         files = listed([open_store(each, options=options) for each in source])
         return open_files(replace(files, path=(group or "").strip("/")), concat_dim, dropped=dropped).checked()

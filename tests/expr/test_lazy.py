@@ -59,6 +59,7 @@ CALLS = {
     "broadcast_arrays": lambda x: np.broadcast_arrays(x[0], x)[0],
     "diff": lambda x: np.diff(x**2, 2, 0, prepend=0),
     "gradient": lambda x: np.stack(np.gradient(x**2, 2, 3, 0.5)),
+    "gradient by coordinates": lambda x: np.gradient(x**2, np.arange(x.shape[1]) ** 2, axis=1, edge_order=2),
     "average": lambda x: np.average(x, 1, np.arange(4)),
     "cumprod": lambda x: np.cumprod(x % 3 + 1, 2),
     "prod": lambda x: np.nanprod(x % 3 + 1.0, 0),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,9 +19,11 @@ from arrayflow.datasets import links
 from arrayflow.datasets.dataset import Dataset, Variable, described
 from arrayflow.datasets.opening import variable_of
 from arrayflow.errors import ConfigError, warn
+from arrayflow.expr.volume import Computed
 from arrayflow.formats.conventions import FILL, FLAGS, are_categories
 from arrayflow.formats.documents import dump_document
 from arrayflow.formats.spec import ZARR_FORMATS
+from arrayflow.geometry.axes import per_axis
 from arrayflow.ops.group import Group
 from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.checks import warn_of_tiny_chunks, warn_unless_ome
@@ -53,6 +56,7 @@ class DatasetPlanBuilder:
                 f"the groups inside {source.url} are left out ({left}); give each a plan, with its name after the path"
             )
         warn_unless_ome(store, "the source is a dataset")
+        self.encoding: Mapping[str, Mapping[str, Any]] = {}  # of which only chunks and shards are still to be applied
         self._grid = self.group.grid = links.grid_variables(source.variables)
         self._attrs = {name: variable.attrs for name, variable in source.variables.items()}
 
@@ -103,6 +107,10 @@ class DatasetPlanBuilder:
             options |= {"dtype": None, "mask": None, "kind": None}
         elif options.get("dtype") is not None and is_data:
             variable = with_nan(variable.unpacked())
+        for key in ("chunks", "shards"):
+            if (own := self.encoding.get(name, {}).get(key)) is not None:
+                sizes = per_axis(f"the {key} of {name}", own, variable.dims, [None] * len(variable.dims))
+                options[key], is_data = dict(zip(variable.dims, sizes, strict=True)), True
         member = Member(self.request, options, self.group, f"{path}/{name}".lstrip("/"), variable, is_data)
         member.had_flags = are_categories(self._attrs.get(name, {}))
         member.is_grid = name in self._grid
@@ -120,9 +128,13 @@ class DatasetPlanBuilder:
         return bundle_plan(self.request, self.group)
 
 
-def copy_dataset(request: Request, source: Dataset, target: object) -> Plan:
+def copy_dataset(request: Request, source: Dataset, target: object, encoding: Mapping[str, Mapping[str, Any]]) -> Plan:
     builder = DatasetPlanBuilder(request, source, target)
-    return builder.plan(builder.write(source, {}))
+    builder.encoding = encoding
+    output, group = builder.write(source, {}), uuid.uuid4().hex
+    for operation in builder.group.operations:
+        operation.group = group if isinstance(operation.sources[0].volume, Computed) else ""
+    return builder.plan(output)
 
 
 def with_nan(variable: Variable) -> Variable:

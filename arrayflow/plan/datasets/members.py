@@ -17,6 +17,7 @@ from arrayflow.array.volume import HeldVolume
 from arrayflow.datasets.dataset import Dataset, Variable
 from arrayflow.errors import ConfigError
 from arrayflow.expr.mask import Mask
+from arrayflow.expr.volume import Computed
 from arrayflow.formats.conventions import FILL
 from arrayflow.formats.nodes import METADATA_KEYS
 from arrayflow.formats.spec import Spec
@@ -92,6 +93,7 @@ class Member(Request):
         self._given = {key: value for key, value in options.items() if is_data or key not in _FOR_DATA}
         self.options = self._narrowed(variable.dims)
         self.sources = [variable.view, *request.sources]
+        self.note_expression(variable.view)
 
     def target(self, value: Destination | None, default_spec: Spec, carry: Inheritance | None = None) -> Target:
         self.options = self._narrowed(default_spec.frame.dims)
@@ -125,7 +127,7 @@ class Member(Request):
         return Inheritance(self._variable.view).default_fill(dtype) if self._is_data else None
 
     def _is_revised(self) -> bool:
-        return bool(self.lineage) or self.had_flags
+        return (bool(self.lineage) and not isinstance(self._variable.view.volume, Computed)) or self.had_flags
 
     def check_target(self, target: Target) -> None:
         """The group checks all of its members."""

@@ -1,0 +1,82 @@
+"""The places where xarray has no extension point, and would load a Lazy or take it apart group by group.
+
+They are wrapped when the first Lazy enters xarray. Each wrapper leaves objects that hold no Lazy alone.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import xarray as xr
+from xarray.computation.rolling import DataArrayRolling
+from xarray.core import _aggregations, dataset, groupby, indexing
+from xarray.core.utils import Frozen
+from xarray.namedarray.parallelcompat import list_chunkmanagers
+
+from arrayflow.api.lazy import Lazy, node_of
+from arrayflow.datasets.labelled import holds_lazies, is_lazy
+from arrayflow.xarray.chunking import mapped
+from arrayflow.xarray.groups import reduced_by_group
+
+
+@functools.cache
+def install() -> None:
+    for module in (_aggregations, groupby):
+        _wrap(module, "contains_only_chunked_or_numpy", _suits_flox)
+    for kind in (groupby.DataArrayGroupByBase, groupby.DatasetGroupByBase):
+        _wrap(kind, "reduce", _reduce_groups)
+    _wrap(DataArrayRolling, "_array_reduce", _reduce_windows)
+    _wrap(indexing.NdArrayLikeIndexingAdapter, "_vindex_get", _look_up)
+    _wrap(dataset, "get_chunksizes", _chunk_sizes)
+    for manager in list_chunkmanagers().values():
+        _wrap(manager, "from_array", _from_array)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+
+def _suits_flox(original: Callable[..., bool], obj: Any) -> bool:
+    """flox knows only Dask and Cubed, and would load any other array."""
+    return not holds_lazies(obj) and original(obj)
+
+
+def _reduce_groups(original: Callable[..., Any], groups: Any, func: Any, dim: Any = None, **keywords: Any) -> Any:
+    found = reduced_by_group(groups, func, dim, **keywords) if holds_lazies(groups._obj) else None
+    return original(groups, func, dim, **keywords) if found is None else found
+
+
+def _reduce_windows(original: Callable[..., Any], rolling: Any, *arguments: Any, **keywords: Any) -> Any:
+    """bottleneck and numbagg would load it."""
+    if not holds_lazies(rolling.obj):
+        return original(rolling, *arguments, **keywords)
+    with xr.set_options(use_bottleneck=False, use_numbagg=False):
+        return original(rolling, *arguments, **keywords)
+
+
+def _look_up(original: Callable[..., Any], adapter: Any, indexer: Any) -> Any:
+    """`idxmax` indexes a coordinate by a Lazy, which xarray allows only for Dask."""
+    table, (index, *others) = adapter.array, indexer.tuple
+    if others or not (isinstance(table, Lazy) and isinstance(index, Lazy) and node_of(table).is_held):
+        return original(adapter, indexer)
+    return mapped(_taken, (index, table.read()), {}, table.dtype)
+
+
+def _taken(indices: Any, table: Any) -> Any:
+    return table[indices]
+
+
+def _chunk_sizes(original: Callable[..., Any], variables: Any) -> Any:
+    """xarray refuses variables whose chunks differ. Those of Lazies are only hints, so the first of them count."""
+    variables = list(variables)
+    hints = {dim: n for each in reversed(variables) if is_lazy(each) for dim, n in each.chunksizes.items()}
+    found = original(each for each in variables if not is_lazy(each))
+    return Frozen(hints | dict(found)) if hints else found
+
+
+def _from_array(original: Callable[..., Any], data: Any, chunks: Any, **keywords: Any) -> Any:
+    """`ds.chunk()` asks the default manager, which would put the Lazy inside a Dask array."""
+    return data.rechunk(chunks) if isinstance(data, Lazy) else original(data, chunks, **keywords)
