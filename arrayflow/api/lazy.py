@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,6 +33,7 @@ from arrayflow.geometry.axes import find_axes, is_sequence
 from arrayflow.geometry.chunking import chunk_lengths, chunk_shape
 from arrayflow.geometry.sizes import format_bytes, parse_bytes
 from arrayflow.stores import Location, open_store
+from arrayflow.stores.sources import is_stored
 
 MOST_IMPLICIT_BYTES = 2**30
 """`np.asarray` refuses a larger Lazy, since libraries call it without saying so."""
@@ -45,7 +45,8 @@ def lazy(source: Location | Array | Plan | Lazy | NDArray[Any], *, decode: bool 
     """Start an expression. Operators and NumPy's functions on the result build it up, and compute nothing.
 
     Args:
-        source: A path, URL, Array, plan or NumPy array. A plan that writes it runs before any plan that reads it.
+        source: A path, URL, Array, plan, NumPy array or zarr-python array. A plan that writes it runs before any plan
+            that reads it.
         decode: Whether packed numbers are unpacked and declared missing values become NaN, as in xarray. That turns
             such integers into floats, unless they are labels. With False, the stored numbers are used as they are.
         options: The keywords of `af.open`, for a path or URL, such as `level=` and `storage_options=`.
@@ -61,7 +62,7 @@ def lazy(source: Location | Array | Plan | Lazy | NDArray[Any], *, decode: bool 
         array([[0.33, 0.33],
                [1.  , 0.67]])
     """
-    if isinstance(source, str | os.PathLike):
+    if is_stored(source):
         source = open(source, **options)
     elif options:
         raise ConfigError(f"{min(options)}= is for a path or URL, but the source is a {type(source).__name__}")

@@ -24,11 +24,12 @@ from arrayflow.formats.files import OPENERS, Choice
 from arrayflow.formats.files.geotiff import unread_sidecar
 from arrayflow.formats.spec import WRITABLE_FORMATS
 from arrayflow.geometry.axes import is_whole
-from arrayflow.stores import Location, open_store
+from arrayflow.stores import Location
+from arrayflow.stores.sources import source_store
 
 
 def open(
-    url: Location,
+    url: Location | Any,
     mode: Literal["r", "r+"] = "r",
     *,
     format: str | None = None,
@@ -44,7 +45,7 @@ def open(
 
     Args:
         url: The path or URL of an array, a multiscale image, a file, or a folder or glob of slices. For an array inside
-            a group or an HDF5 file, add its name to the path.
+            a group or an HDF5 file, add its name to the path. It may also be a zarr-python array or store.
         mode: "r" to read, or "r+" to read and write.
         format: "zarr3", "zarr2", "n5", "precomputed", "tiff", "hdf5", "netcdf", "nifti", "png", "jpeg" or "npy". By
             default it is detected.
@@ -79,7 +80,7 @@ def open(
         if value not in choices:
             raise ConfigError(f"{name}={value!r} is not known to af.open; choose from {', '.join(choices)}")
     url, format = without_prefix(url, format)
-    store = open_store(url, durable=durable, options=storage_options)
+    store = source_store(url, durable=durable, options=storage_options)
     if mode == "r+":
         store.check_writable()
     for name, number in (("level", level), ("series", series)):

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from arrayflow.api.array import Array, view_of
+from arrayflow.api.opening import open
 from arrayflow.api.plan import Plan, result_view
 from arrayflow.array.specs import derive_spec
 from arrayflow.array.transactions import is_bound
 from arrayflow.array.view import Capturable, View
 from arrayflow.array.volume import HeldVolume
-from arrayflow.datasets.foreign import ForeignVolume
+from arrayflow.datasets.foreign import foreign_view
 from arrayflow.errors import PlanError, require
 from arrayflow.expr.broadcasting import broadcast_to
 from arrayflow.expr.decoding import decoded
@@ -23,6 +24,7 @@ from arrayflow.expr.volume import node_of_view
 from arrayflow.geometry import Frame, Index
 from arrayflow.identity import pickling
 from arrayflow.identity.encoding import checksum
+from arrayflow.stores.sources import is_stored
 
 
 class Expression(Capturable):
@@ -36,7 +38,11 @@ class Expression(Capturable):
 
 def is_operand(value: object) -> bool:
     is_array = isinstance(value, Expression | Array | Plan | np.ndarray | list | tuple | range)
-    return is_array or is_scalar(value) or is_dask_array(type(value))
+    return is_array or is_scalar(value) or is_dask_array(type(value)) or _is_zarr_array(value)
+
+
+def _is_zarr_array(value: object) -> bool:
+    return hasattr(value, "shape") and is_stored(value)
 
 
 def is_dask_array(kind: type) -> bool:
@@ -49,7 +55,7 @@ def foreign_node(data: Any, chunks: Index | None = None) -> Node:
     variable = xr.Variable([f"dim_{axis}" for axis in range(data.ndim)], data)
     variable.encoding["preferred_chunks"] = dict(zip(variable.dims, chunks or (), strict=False))
     name = data.name if is_dask_array(type(data)) else checksum(pickling.dumps(data))
-    view = View.of(ForeignVolume(name, variable))
+    view = foreign_view(name, variable)
     return Read(replace(view, frame=Frame.plain(data.ndim)))
 
 
@@ -67,6 +73,7 @@ def operand(value: Any) -> Any:
 def as_node(value: Any, decode: bool = True) -> Node:
     if isinstance(value, Expression | Node):
         return value if isinstance(value, Node) else value._node
+    value = open(value) if _is_zarr_array(value) else value
     if isinstance(value, Array | Plan):
         view = view_of(value) if isinstance(value, Array) else result_view(value, "an input of an expression")
         if is_bound(view):

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
-from arrayflow.errors import PlanError
+from arrayflow.datasets.dask_chunks import DaskChunks
+from arrayflow.errors import PlanError, warn
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Frame, Index, Ranges
 from arrayflow.identity import pickling
@@ -27,6 +28,7 @@ from arrayflow.stores import ABSENT, Store, Version
 from arrayflow.system import real_path
 
 _MOST_REMEMBERED = 100_000
+_MOST_REPEATS = 4
 
 
 class ForeignVolume(Volume):
@@ -92,16 +94,31 @@ class ForeignVolume(Volume):
     def _values(self, ranges: Ranges) -> NDArray[Any]:
         if isinstance(self._variable, bytes):
             self._variable = pickle.loads(self._variable)
+        if all(ranges) and self._dask:
+            return self._dask.read(ranges)
         part = self._variable[tuple(slice(r.start, r.stop, r.step) for r in ranges)]
-        # This is a task already, so a Dask array is computed on the spot.
-        return np.asarray((part.compute(scheduler="synchronous") if part.chunks is not None else part).values)
+        return np.asarray(part.to_numpy() if part.chunks is not None else part.values)
+
+    @cached_property
+    def _dask(self) -> DaskChunks | None:
+        data = self._variable.data if self._variable.chunks is not None else None
+        return DaskChunks(data) if hasattr(data, "__dask_graph__") else None
+
+    def warn_of_repeats(self) -> None:
+        if self._dask and (repeats := self._dask.repeats()) > _MOST_REPEATS:
+            warn(
+                f"each chunk of {self.url} needs much of its Dask graph, as after subtracting a mean or rechunking, so "
+                f"this plan would do that work up to {repeats:,.0f} times; open the data with af.open_dataset in "
+                "place of Dask, and run the same code on that"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         try:
             pickled = self._variable if isinstance(self._variable, bytes) else pickling.dumps(self._variable)
         except Exception as error:
             raise PlanError(f"{self.url} cannot be sent to workers ({error}); open it by its path or URL") from error
-        return {**vars(self), "_variable": pickled, "_known": {}}
+        kept = {name: value for name, value in vars(self).items() if name != "_dask"}
+        return {**kept, "_variable": pickled, "_known": {}}
 
 
 def foreign_view(name: str, variable: Any, dtype: np.dtype[Any] | None = None) -> View:
@@ -110,9 +127,8 @@ def foreign_view(name: str, variable: Any, dtype: np.dtype[Any] | None = None) -
     while not hasattr(layer, "view") and hasattr(layer, "array"):
         layer = layer.array
     producer = layer.view.producer if isinstance(getattr(layer, "view", None), View) else None
-    return replace(
-        View.of(ForeignVolume(name, variable, dtype)), producer=getattr(producer, "bundle", None) and producer
-    )
+    (volume := ForeignVolume(name, variable, dtype)).warn_of_repeats()
+    return replace(View.of(volume), producer=getattr(producer, "bundle", None) and producer)
 
 
 def _chunks(variable: Any) -> Index | None:

@@ -348,6 +348,8 @@ class Read(Node):
         self.view = view
         tokens = [function.setup_key for function in functions_of(view)]
         known_as = view.volume.identity, view.volume.encoding, view.placement, view.producer is None, tokens
+        if variants := [each.store.variant for each in view.volumes if each.store and each.store.variant]:
+            tokens += variants
         self.content = (
             view.volume.identity if isinstance(view.volume, HeldVolume) and view.dtype.kind in "biufc" else ""
         )

@@ -9,14 +9,16 @@ from typing import Any, Unpack
 
 from arrayflow.api.array import Array, view_of
 from arrayflow.api.opening import open
-from arrayflow.api.plan import Plan
+from arrayflow.api.plan import Plan, only_step
 from arrayflow.array.commit import require_conditions
 from arrayflow.array.inheriting import Inheritance
 from arrayflow.array.interpreting import coding_of
 from arrayflow.array.naming import lined_up
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
-from arrayflow.errors import ConfigError, warn
+from arrayflow.datasets.labelled import is_labelled
+from arrayflow.datasets.many import is_file_list, open_group
+from arrayflow.errors import ConfigError, GroupError, warn
 from arrayflow.expr.calling import Call, checked_resources, listed_files
 from arrayflow.expr.mapping import Blocking, MapBlocks
 from arrayflow.expr.node import Read
@@ -26,8 +28,10 @@ from arrayflow.geometry import Index
 from arrayflow.geometry.axes import Axes, PerAxis
 from arrayflow.identity.encoding import Named
 from arrayflow.ops.write import Write, is_same, stored_in
+from arrayflow.plan import xarray_map
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Destination, Options, Request, Source
+from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Location, Store
 
@@ -44,6 +48,7 @@ def map_blocks(
     trim: bool = True,
     new_axes: Mapping[str, int] | None = None,
     drop_axes: Axes | None = None,
+    encoding: Mapping[str, Mapping[str, Any]] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     setup: Callable[[], Any] | None = None,
     depends_on: Location | Sequence[Location] | None = None,
@@ -56,7 +61,8 @@ def map_blocks(
     Args:
         fn: Gets a block with its halo, one for each source, and returns the same shape. It must be deterministic, and
             look no further than its halo. If it has a parameter `box`, that gets the absolute Box of what it is given.
-        source: A path, URL, Array, Lazy or plan, or a list of several with one shape.
+        source: A path, URL, Array, Lazy or plan, or a list of several with one shape. If any is a dataset, `fn` gets
+            and returns xarray objects, as in `ds.arrayflow.map_blocks`.
         target: Where to store the result. With no halo it may be the source itself, which then changes exactly once.
             Leave it out to fuse this step into the next.
         halo: How many elements the function needs around a block: one number, one per axis, or a dict by axis name.
@@ -65,6 +71,7 @@ def map_blocks(
         trim: False if `fn` returns the block without its halo.
         new_axes: The names and sizes of axes that `fn` adds in front.
         drop_axes: The axes that `fn` gets whole and removes.
+        encoding: For datasets, xarray's encoding of each variable of the result.
         kwargs: More keywords for `fn`, as they are now: later changes to them do not reach the plan.
         setup: Called once in each worker process. Its result goes to `fn` as `state=`.
         depends_on: The files that `fn` or `setup` opens by path. A change to one makes the output stale.
@@ -86,12 +93,43 @@ def map_blocks(
     given: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     files = listed_files(depends_on)
     with Request(map_blocks, options, target, *given, *files) as request:
-        views = aligned([request.source(each, rename=not new_axes and drop_axes is None) for each in given])
+        found = [_array(request, each, rename=not new_axes and drop_axes is None) for each in given]
+        if None in found:
+            if not trim or new_axes or drop_axes is not None:
+                raise ConfigError("trim=, new_axes= and drop_axes= are for arrays; a function of datasets needs none")
+            passed: dict[str, Any] = {
+                "halo": halo,
+                "boundary": boundary,
+                "cval": cval,
+                "encoding": encoding,
+                "kwargs": kwargs,
+            }
+            passed |= {"setup": setup, "depends_on": depends_on, "resources": resources, "version": version}
+            return xarray_map.map_blocks(fn, given, target, **passed, **options)
+        if encoding is not None:
+            raise ConfigError("encoding= is for a function of datasets; for an array, give dtype=")
+        views = aligned([view for view in found if view])
         call = Call.of(fn, len(views), kwargs or {}, setup, version)
         if not isinstance(target, Array) and options.get("attrs") is None:
             _warn_of_missing(views[0], request.store(target) if isinstance(target, str | os.PathLike) else None)
         shaping = {"halo": halo, "boundary": boundary, "cval": cval, "new_axes": new_axes, "drop_axes": drop_axes}
         return mapping_plan(request, Write, call, views, target, files, resources, trim=trim, **shaping)
+
+
+def _array(request: Request, source: Any, rename: bool) -> View | None:
+    """The source's view, or None if it is a dataset."""
+    if (
+        is_labelled(source)
+        or is_file_list(source)
+        or (isinstance(source, Plan) and isinstance(only_step(source), Bundle))
+    ):
+        return None
+    try:
+        return request.source(source, rename)
+    except GroupError as group:
+        if not open_group(group, request.options.get("concat_dim")).variables:
+            raise
+    return None
 
 
 def mapping_plan(

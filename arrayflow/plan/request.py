@@ -51,6 +51,7 @@ from arrayflow.runtime.intermediate import named as named_intermediate
 from arrayflow.runtime.operation import Operation, producer_of
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Location, Store, open_store
+from arrayflow.stores.sources import is_stored
 from arrayflow.stores.urls import shared_options
 
 Source = Location | Array | Lazy | Plan | NDArray[Any]
@@ -128,7 +129,7 @@ class Request:
             value = Array(result_view(value, f"the {role} of {self.name}"))
         elif isinstance(value, np.ndarray):
             return View.of(HeldVolume(value))
-        elif isinstance(value, str | os.PathLike):
+        elif is_stored(value):
             series = self.options.get("series") if role == "source" else None
             value = open(value, series=series, storage_options=self.options_for(value))
         if not isinstance(value, Array):

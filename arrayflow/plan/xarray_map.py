@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,11 +10,12 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from arrayflow.api.datasets import open_dataset
 from arrayflow.api.plan import Plan
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset, Variable
-from arrayflow.datasets.foreign import ForeignVolume
-from arrayflow.datasets.labelled import as_xarray_dataset, encoded, packing
+from arrayflow.datasets.foreign import ForeignVolume, foreign_view
+from arrayflow.datasets.labelled import UNNAMED, encoded, is_labelled, is_lazy, packing
 from arrayflow.datasets.opening import variable_of
 from arrayflow.datasets.times import as_counts, holds_times
 from arrayflow.errors import ConfigError, require, suggest
@@ -22,19 +24,19 @@ from arrayflow.geometry.axes import PerAxis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.identity.encoding import Named
 from arrayflow.ops.blocks import keep_or_choose
-from arrayflow.ops.xarray_map.blocks import Blocks, as_result
+from arrayflow.ops.xarray_map.blocks import Blocks, as_result, joined
 from arrayflow.ops.xarray_map.operation import ResultVariable, XarrayMap
 from arrayflow.plan.datasets.builder import DatasetPlanBuilder
 from arrayflow.plan.datasets.members import by_dimension
-from arrayflow.plan.lazy_variables import dataset_of
+from arrayflow.plan.lazy_variables import dataset_of, lazy_view
 from arrayflow.plan.request import Options, Request
 from arrayflow.stores import Location
 
 
 def map_blocks(
     fn: Callable[..., Any],
-    source: Any,
-    target: Location,
+    sources: Sequence[Any],
+    target: Any,
     *,
     halo: PerAxis[int] = 0,
     boundary: PerAxis[str] = "reflect",
@@ -49,19 +51,24 @@ def map_blocks(
     **options: Unpack[Options],
 ) -> Plan:
     files = [depends_on] if isinstance(depends_on, str | os.PathLike) else list(depends_on or ())
-    with Request(map_blocks, options, target, *files) as request:
+    with Request(map_blocks, options, target, *sources, *files) as request:
         for name in ("mask", "per", "dtype"):
             if options.get(name) is not None:
                 raise ConfigError(f"{name}= is for af.plan.map_blocks; here the function does that, or encoding=")
         if not callable(fn):
             raise ConfigError("the first argument must be a function of a Dataset or DataArray")
+        if not isinstance(target, str | os.PathLike):
+            raise ConfigError("a function of datasets needs a path or URL as its target; give it after the sources")
+        given = [_opened(request, each) for each in sources]
+        source = joined(given)
         stored = dataset_of(request, source)
         halos, modes = (_each(name, value, stored) for name, value in (("halo", halo), ("boundary", boundary)))
         whole_numbers("halo", halos.values(), 0)
-        blocks = Blocks.of(source, halos, {dim: boundary_mode(mode) for dim, mode in modes.items()}, cval)
+        modes = {dim: boundary_mode(mode) for dim, mode in modes.items()}
+        blocks = Blocks.of(given, source, halos, modes, cval, functools.partial(_view, request))
         result = blocks.probe(fn, kwargs or {}, setup) if template is None else as_result(template, blocks.name)
-        call = Call.of(fn, 1, kwargs or {}, setup, version)
-        dataset, outputs = _result(request, stored, as_xarray_dataset(source), result, encoding or {})
+        call = Call.of(fn, len(given), kwargs or {}, setup, version)
+        dataset, outputs = _result(request, stored, source, result, encoding or {})
 
         builder = DatasetPlanBuilder(request, stored, target, tuple(result.dims))
         carried = {name: variable for name, variable in dataset.variables.items() if name not in outputs}
@@ -95,6 +102,18 @@ def map_blocks(
         for name, out in zip(outputs, targets, strict=True):
             found[name] = variable_of(replace(out.view, producer=operation), out.attributes, name)
         return builder.plan(builder.output(found))
+
+
+def _opened(request: Request, source: Any) -> Any:
+    if is_labelled(source):
+        return source
+    options = {"concat_dim": request.options.get("concat_dim"), "storage_options": request.options_for(source)}
+    found = open_dataset(source, **options)
+    return found[UNNAMED] if list(found.data_vars) == [UNNAMED] else found
+
+
+def _view(request: Request, name: str, variable: Any) -> View:
+    return lazy_view(request, name, variable) if is_lazy(variable) else foreign_view(name, variable)
 
 
 def _each(keyword: str, value: Any, source: Dataset) -> dict[str, Any]:

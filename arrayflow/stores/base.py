@@ -39,6 +39,9 @@ class Store(ABC):
     service: str = ""
     """The endpoint that the user gave in `storage_options`, or "" for the scheme's usual one."""
 
+    variant: str = ""
+    """Tells apart stores that are open at once with one `identity`, such as two with different `storage_options`."""
+
     durable: bool = True
 
     conditional: bool = True

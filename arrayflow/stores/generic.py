@@ -79,6 +79,7 @@ class GenericStore(RemoteStore):
         self._connection = _GenericConnection(
             url, options, _container("::".join(links[first + 1 :]), options, open_store)
         )
+        self.variant = xxhash.xxh3_64_hexdigest(repr(options).encode()) if options else ""
         self._head = "".join(f"{link}::" for link in links[:first])
         self._tail = "".join(f"::{public_url(link)}" for link in links[first + 1 :])
         shown = public_url(links[first]).partition("?")[0].rstrip("/")

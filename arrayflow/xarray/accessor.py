@@ -27,14 +27,16 @@ class Accessor:
     def __init__(self, source: Any) -> None:
         self._source = source
 
-    def map_blocks(self, fn: Callable[..., Any], target: Location, **keywords: Any) -> Plan:
+    def map_blocks(self, fn: Callable[..., Any], *others: Any, target: Location | None = None, **keywords: Any) -> Plan:
         """Apply a function to each block of this object, and store the results as a Zarr dataset.
 
         Args:
             fn: Gets an object like this one, in memory and with its halo, where coordinates go on past the edges. It
                 returns a Dataset or DataArray with the same coordinates. It gets the whole of any dimension that it
                 removes. To learn what it returns, it is called once on a small block of ones.
-            target: The path or URL of the Zarr group to write.
+            *others: More Datasets or DataArrays, or plans that write datasets. `fn` gets a block of each. Dimensions
+                of one name must have the same coordinates in all of them.
+            target: The path or URL of the Zarr group to write. It may also be the last of `others`.
             **keywords: Those of `af.plan.map_blocks`, with dicts by dimension, as in `halo={"lon": 2}` and
                 `boundary={"lon": "wrap"}`. There are two more: `template`, an object like a result, which spares the
                 trial call, and `encoding`, xarray's encoding for each variable of the result.
@@ -55,7 +57,9 @@ class Accessor:
         """
         from arrayflow.plan.xarray_map import map_blocks
 
-        return map_blocks(fn, self._source, target, **keywords)
+        if target is None and others:
+            target, others = others[-1], others[:-1]
+        return map_blocks(fn, [self._source, *others], target, **keywords)
 
 
 xr.register_dataset_accessor("arrayflow")(Accessor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from arrayflow.api.opening import open
 from arrayflow.api.plan import Plan, only_step, renewed, result_view
 from arrayflow.array.inheriting import view_attributes
 from arrayflow.array.levels import level_paths, open_level
+from arrayflow.array.opening import without_prefix
 from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.datasets.dataset import Dataset, described
@@ -24,6 +26,8 @@ from arrayflow.formats.nodes import read_node
 from arrayflow.formats.spec import ZARR_FORMATS
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.stores import Store, open_store
+from arrayflow.stores.readonly import ReadOnlyStore
+from arrayflow.stores.sources import is_stored, source_store
 
 _DEEPEST = 32
 
@@ -42,10 +46,13 @@ def open_node(
     if is_file_list(source):
         files = listed([open_store(each, options=options) for each in source])
         return open_files(replace(files, path=(group or "").strip("/")), concat_dim, dropped=dropped).checked()
+    if isinstance(source, Array):
+        return _alone(view_of(source))
+    place = _place(source, group, options)
     try:
-        array = source if isinstance(source, Array) else open(_url(source, group), storage_options=options, **choice)
+        array = open(place, storage_options=options, **choice)
     except GroupError as error:
-        if choice["level"] and error.args[1].url == open_store(_url(source, group), options=options).url:
+        if choice["level"] and error.args[1].url == source_store(place, options=options).url:
             raise NotFoundError(
                 f"{error.args[1].url} is no pyramid, so it has no level {choice['level']}; leave level out"
             ) from None
@@ -54,7 +61,7 @@ def open_node(
 
 
 def open_tree(source: Any, group: str | None, options: StorageOptions) -> dict[str, Dataset]:
-    url = _url(source, group)
+    url = _place(source, group, options)
     try:
         array = open(url, storage_options=options)
     except GroupError as error:
@@ -62,10 +69,10 @@ def open_tree(source: Any, group: str | None, options: StorageOptions) -> dict[s
             return {"/": open_group(error).checked()}
         store, path = error.args[1:]
         # For a pyramid of datasets, the error is about its first level.
-        return dict(_walk(open_store(url, options=options) if path is None else store, path, "/"))
+        return dict(_walk(source_store(url, options=options) if path is None else store, path, "/"))
     volume = view_of(array).volume
     if isinstance(volume, StoredVolume):
-        store = open_store(url.removeprefix("precomputed://").removeprefix("n5://"), options=options)
+        store = source_store(without_prefix(url)[0], options=options)
         if store.url != volume.url:
             return dict(_walk(store, None, "/"))
     return {"/": _alone(view_of(array))}
@@ -99,7 +106,15 @@ def _alone(view: View) -> Dataset:
     return Dataset(view.volume.url, {UNNAMED: variable}, frozenset(), {}, format="array")
 
 
-def _url(source: Any, group: str | None) -> str:
-    if not isinstance(source, str) and not hasattr(source, "__fspath__"):
-        raise ConfigError(f"engine='arrayflow' opens a path, a URL or a list of them, not {type(source).__name__}")
-    return f"{str(source).rstrip('/')}/{group.strip('/')}" if group and group.strip("/") else str(source)
+def _place(source: Any, group: str | None, options: StorageOptions) -> Any:
+    """What `af.open` takes for that group of the source."""
+    if not is_stored(source):
+        raise ConfigError(
+            "engine='arrayflow' opens a path, a URL, a list of them, a plan, a zarr-python store or group, an Icechunk "
+            f"session or kerchunk references, not {type(source).__name__}"
+        )
+    if not (group := (group or "").strip("/")):
+        return source
+    store = source_store(without_prefix(source)[0], options=options)
+    is_path = isinstance(source, str | os.PathLike) and not isinstance(store, ReadOnlyStore)
+    return f"{str(source).rstrip('/')}/{group}" if is_path else store.child(group)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,36 +30,87 @@ Window = Mapping[str, range]
 _PROBE_ELEMENTS = 2**20
 
 
+class _Input(NamedTuple):
+    names: dict[str, str]  # of its variables, by their keys in `Blocks.views`
+    attrs: dict[Any, Any]
+    name: str | None  # of the one variable, if the function gets a DataArray
+
+
+def joined(given: Sequence[Any]) -> Any:
+    """One Dataset with the variables of all the inputs, under their keys."""
+    xr = require("xarray", "xarray", "A labelled block")
+    first, *others = datasets = list(map(as_xarray_dataset, given))
+    try:
+        xr.align(*datasets, join="exact", copy=False)
+    except ValueError as error:
+        raise ConfigError(
+            f"the datasets do not lie on one grid ({error}); line them up first, as with xr.align"
+        ) from None
+    for number, each in enumerate(others, 1):
+        first = first.assign_coords(
+            {
+                _key(number, name, each): each.variables[name]
+                for name in each.coords
+                if name not in first.dims or name not in first.coords
+            }
+        )
+        first = first.assign({_key(number, name, each): each.variables[name] for name in each.data_vars})
+    return first
+
+
+def _key(number: int, name: str, dataset: Any) -> str:
+    """The inputs share the coordinates of their dimensions, and no other variable."""
+    return name if not number or name in dataset.dims else f"{name} of input {number + 1}"
+
+
 @dataclass(frozen=True, slots=True)
 class Blocks:
     views: dict[str, View]
     described: dict[str, tuple[dict[Any, Any], dict[Any, Any]]]  # each variable's attrs and encoding
     coordinates: frozenset[str]
-    attrs: dict[Any, Any]
     sizes: dict[str, int]
     halo: dict[str, int]
     modes: dict[str, str]
     cval: float
-    name: str | None  # of the one variable, if the function gets a DataArray
+    inputs: list[_Input]
 
     @classmethod
-    def of(cls, given: Any, halo: dict[str, int], modes: dict[str, str], cval: float) -> Blocks:
-        xr, source, views = require("xarray", "xarray", "A labelled block"), as_xarray_dataset(given), {}
+    def of(
+        cls,
+        given: Sequence[Any],
+        source: Any,
+        halo: dict[str, int],
+        modes: dict[str, str],
+        cval: float,
+        view_of: Callable[[str, Any], View],
+    ) -> Blocks:
+        """`source` is `joined(given)`."""
+        xr, views = require("xarray", "xarray", "A labelled block"), {}
         for name, variable in source.variables.items():
             margin = halo.get(name, 0) if variable.dims == (name,) and variable.size else 0
             if margin and (variable.dtype.kind in "iuf" or holds_times(variable.values)):
                 longer = xr.Variable(name, _continued(variable.values, margin, modes.get(name) == "wrap"))
                 views[name] = View.of(ForeignVolume(name, longer)).move_to((-margin,))
             else:
-                views[name] = View.of(ForeignVolume(name, variable))
+                views[name] = view_of(name, variable)
         described = {name: (dict(each.attrs), dict(each.encoding)) for name, each in source.variables.items()}
-        name = None if source is given else str(given.name or UNNAMED)
-        coordinates = frozenset(source.coords)
-        return cls(views, described, coordinates, dict(source.attrs), dict(source.sizes), halo, modes, cval, name)
+        inputs = []
+        for number, each in enumerate(given):
+            own = as_xarray_dataset(each)
+            names = {_key(number, name, own): name for name in own.variables}
+            inputs.append(_Input(names, dict(own.attrs), None if own is each else str(each.name or UNNAMED)))
+        return cls(views, described, frozenset(source.coords), dict(source.sizes), halo, modes, cval, inputs)
+
+    @property
+    def name(self) -> str | None:
+        return self.inputs[0].name
 
     @property
     def parameters(self) -> object:
-        attrs = fingerprint([self.attrs, {name: attrs for name, (attrs, _) in self.described.items()}])
+        others = list(map(tuple, self.inputs[1:]))
+        attrs = fingerprint(
+            [self.inputs[0].attrs, {name: attrs for name, (attrs, _) in self.described.items()}, *others]
+        )
         halo, modes = sorted(self.halo.items()), sorted(self.modes.items())
         return Named(attrs=attrs, coords=sorted(self.coordinates), halo=halo, boundary=modes, cval=self.cval)
 
@@ -76,7 +127,9 @@ class Blocks:
             for name, view in self.views.items()
         ]
 
-    def read(self, window: Window, ctx: IOContext) -> Any:
+    def read(self, window: Window, ctx: IOContext) -> list[Any]:
+        """A block of each input."""
+
         def values(name: str, view: View) -> NDArray[Any]:
             modes = self._modes(name)
             constant = cast(np.asarray(self.cval), view.dtype, f"the halo of {name}") if "constant" in modes else None
@@ -99,24 +152,25 @@ class Blocks:
             values[name] = (
                 np.ones(box.shape, view.dtype) if is_data else read_padded(view, box, self._modes(name), 0, IOContext())
             )
-        block, more = self._labelled(values), dict(kwargs)
+        blocks, more = self._labelled(values), dict(kwargs)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 if inspect.isfunction(fn) and "box" in inspect.signature(fn).parameters:
                     more.setdefault("box", self.padded(tuple(sizes), window))
-                result = fn(block.copy(), **more, **({"state": setup()} if setup else {}))
+                result = fn(*(block.copy() for block in blocks), **more, **({"state": setup()} if setup else {}))
         except Exception as error:
             raise ConfigError(
                 f"the function failed on a trial block of ones ({type(error).__name__}: {error}); mend it, or pass "
                 "template= with the variables that it returns"
             ) from error
-        return self.checked(result, block)
+        return self.checked(result, blocks)
 
-    def checked(self, result: Any, block: Any) -> Any:
-        """The result as a Dataset, which has to lie where the block does."""
+    def checked(self, result: Any, blocks: list[Any]) -> Any:
+        """The result as a Dataset, which has to lie where the blocks do."""
         found = as_result(result, self.name)
         for dim in (dim for dim in found.dims if dim in self.sizes):
+            block = next(each for each in blocks if dim in each.dims)
             own, given = found.indexes.get(dim), block.indexes.get(dim)
             is_moved = own is not None and given is not None and not own.equals(given)
             if is_moved or found.sizes[dim] != block.sizes[dim]:
@@ -132,14 +186,17 @@ class Blocks:
         modes = (self.modes.get(str(dim), "reflect") for dim in view.frame.dims)
         return tuple("nearest" if mode == "constant" and not has_constant else mode for mode in modes)
 
-    def _labelled(self, values: Mapping[str, NDArray[Any]]) -> Any:
-        xr = require("xarray", "xarray", "A labelled block")
-        variables = {
-            name: xr.Variable(self.views[name].frame.dims, each, *self.described[name]) for name, each in values.items()
-        }
-        coordinates = {name: variables.pop(name) for name in list(variables) if name in self.coordinates}
-        block = xr.Dataset(variables, coordinates, self.attrs)
-        return block if self.name is None else block[self.name]
+    def _labelled(self, values: Mapping[str, NDArray[Any]]) -> list[Any]:
+        xr, blocks = require("xarray", "xarray", "A labelled block"), []
+        for names, attrs, only in self.inputs:
+            variables = {
+                name: xr.Variable(self.views[key].frame.dims, values[key], *self.described[key])
+                for key, name in names.items()
+            }
+            coordinates = {name: variables.pop(name) for key, name in names.items() if key in self.coordinates}
+            block = xr.Dataset(variables, coordinates, attrs)
+            blocks.append(block if only is None else block[only])
+        return blocks
 
 
 def as_result(result: Any, name: str | None) -> Any:

@@ -83,9 +83,9 @@ class XarrayMap(UserFunctionOp):
         }
 
         def run(io: TaskIO) -> None:
-            block = self.blocks.read(window, io.ctx)
+            blocks = self.blocks.read(window, io.ctx)
             padded = self.blocks.padded(tuple(self.blocks.sizes), window)
-            result = self.blocks.checked(self.call.invoke([block.copy()], padded, io.ctx), block)
+            result = self.blocks.checked(self.call.invoke([each.copy() for each in blocks], padded, io.ctx), blocks)
             for name, (target, part) in writes.items():
                 io.write(target.view, part, self._values(result, name, target, part))
 
