@@ -7,9 +7,11 @@ import os
 import re
 import sys
 import tempfile
+from statistics import geometric_mean
 
 from benchmarks import report, speed
-from benchmarks.jobs import JOBS
+from benchmarks.climate import CODE
+from benchmarks.jobs import CLIMATE_GOAL, JOBS
 from benchmarks.volume import FLYEM, Volumes
 
 
@@ -29,7 +31,7 @@ def main() -> None:
     for name in {
         "labels" if job.volume.startswith("uint") else "volume"
         for job in jobs
-        if job.volume not in ("dataset", "days", "model")
+        if job.volume not in ("dataset", "days", "climate", "model")
     }:
         if not os.path.exists(getattr(arguments, name)):
             parser.error(f"{getattr(arguments, name)} does not exist; pass --{name}")
@@ -47,7 +49,12 @@ def main() -> None:
     print(f"\n{report.start_up(rows)}")
     if arguments.plot:
         report.plot(rows, arguments.plot)
-    if missed := [row.job.name for row in rows if not row.is_met]:
+    missed = [row.job.name for row in rows if not row.is_met]
+    if len(ratios := [row.verdicts[0][1] for row in rows if row.job.volume == "climate"]) == len(CODE):
+        mean = geometric_mean(ratios)
+        print(f"\nThe xarray rows have a geometric mean of {mean:.2f}, and a goal of {CLIMATE_GOAL}.")
+        missed += ["the mean of the xarray rows"] * (mean < CLIMATE_GOAL)
+    if missed:
         sys.exit(f"goals missed: {'; '.join(missed)}")
 
 

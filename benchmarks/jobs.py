@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from benchmarks.climate import CODE
+
 MIB = 2**20
 OURS = "arrayflow"
 
@@ -14,7 +16,7 @@ class Job:
     name: str
     tools: dict[str, str]  # each is "module:function" in benchmarks.tools, and ours is the first
     goals: dict[str, float]  # by how a peer's name starts: how many times as long its fastest way should take
-    volume: str = "image"  # or "slices", "scan", "dataset", "days", "model", "uint32" or "uint64"
+    volume: str = "image"  # or "slices", "scan", "dataset", "days", "climate", "model", "uint32" or "uint64"
     chunks: tuple[int, ...] = (64, 64, 64)
     shards: tuple[int, ...] | None = None
     synced: bool = False
@@ -55,6 +57,11 @@ _OTHER_FORMATS: dict[str, dict[str, Any]] = {
     "precomputed sharded": {"format": "precomputed", "compression": None, "shards": (256, 256, 256)},
     "precomputed labels": {"format": "precomputed", "compression": "compressed_segmentation", "volume": "uint64"},
 }
+_ON_XARRAY = {"Dask": "xarray:dask", "dask-array": "xarray:dask_array", "Cubed": "xarray:cubed"}
+_FAILS: dict[str, tuple[str, ...]] = {}
+
+CLIMATE_GOAL = 1.8
+"""For the geometric mean of the xarray rows' ratios."""
 
 JOBS = [
     *(
@@ -112,6 +119,17 @@ JOBS = [
         {OURS: "ours:days", "xarray with Dask": "dask:days", "xarray with a Dask cluster": "dask:days_on_cluster"},
         {"xarray": 1.5},
         "days",
+    ),
+    *(
+        Job(
+            f"xarray: {name}",
+            {OURS: "ours:climate"}
+            | {peer: tool for peer, tool in _ON_XARRAY.items() if name not in _FAILS.get(peer, ())},
+            {"": 1},
+            "climate",
+            method=name,
+        )
+        for name in CODE
     ),
     *(
         Job(

@@ -19,10 +19,12 @@ import xxhash
 
 from benchmarks import measuring
 from benchmarks.case import LEVELS, VARIABLES, Case, Values
+from benchmarks.climate import CODE
 from benchmarks.jobs import OURS, Job
 
 # A peer that is this many times slower than we are, and that no goal is about, runs only once.
 _FAR_BEHIND = 3
+_NEAR_FLOOR = 1.25  # A job that takes at most this many times its floor has met its goal, whatever the peers take.
 
 
 @dataclass
@@ -59,7 +61,8 @@ class Row:
     @property
     def is_met(self) -> bool:
         fits = self.tools[OURS].peak < (self.job.most_memory or np.inf)
-        return fits and all(ratio >= goal for _, ratio, goal in self.verdicts)
+        is_at_floor = self.seconds(OURS) <= _NEAR_FLOOR * (self.floor or 0)
+        return fits and (is_at_floor or all(ratio >= goal for _, ratio, goal in self.verdicts))
 
 
 def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row:
@@ -81,14 +84,20 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                 has_goal = name == OURS or any(map(name.startswith, job.goals))
                 if repeat and not has_goal and row.ratio(name) > _FAR_BEHIND:
                     continue
-                check = None if repeat else job.tolerances.get(name, "close" if job.name in _SUMMARIES else "exact")
+                summary = _variables if job.volume == "climate" else _SUMMARIES.get(job.name)
+                usual = "float32" if job.volume == "climate" else "close" if summary else "exact"
+                check = None if repeat else job.tolerances.get(name, usual)
                 seconds, peak, answer = processes[name].submit(_measure, tool, case, check, job.warmed).result()
-                answer = _SUMMARIES.get(job.name, _stored_answer)(case) if check and answer is None else answer
+                answer = (summary or _stored_answer)(case) if check and answer is None else answer
                 row.tools[name].seconds.append(seconds)
                 row.tools[name].peak = max(row.tools[name].peak, peak)
                 if check and name == OURS:
                     expected = answer
-                    if (
+                    if job.volume == "climate":
+                        row.floor = floor(
+                            [f"{source}/{each}" for each in CODE[job.method].reads], _data_variables(case)
+                        )
+                    elif (
                         not tool.endswith(("kernel", "measure", "days"))
                         and job.format == "zarr3"
                         and job.volume != "model"
@@ -129,6 +138,8 @@ def _agree(answer: list[str] | Values | None, expected: list[str] | Values | Non
     assert isinstance(expected, np.ndarray)
     if check == "close":
         return answer.shape == expected.shape and np.allclose(answer, expected, rtol=1e-9, atol=1e-9)
+    if check == "float32":  # A peer's float32 sum of a month of temperatures may be off by that much.
+        return answer.shape == expected.shape and np.allclose(answer, expected, rtol=1e-4, atol=2e-3, equal_nan=True)
     if check == "rounding":
         return bool(np.abs(answer.astype(np.int16) - expected).max() <= 1)
     # Where two labels differ, they must be equally frequent in their window.
@@ -170,6 +181,18 @@ def _table(case: Case) -> Values:
 
     table = read_table(case.target)
     return np.array([table[name] for name in sorted(table.column_names) if not name.startswith("physical")], float)
+
+
+def _data_variables(case: Case) -> list[str]:
+    import xarray as xr
+
+    return [f"{case.target}/{name}" for name in sorted(xr.open_zarr(case.target, chunks=None).data_vars)]
+
+
+def _variables(case: Case) -> Values:
+    from benchmarks.tools.tensorstore import loaded
+
+    return np.stack([loaded(path) for path in _data_variables(case)])
 
 
 _SUMMARIES: dict[str, Callable[[Case], list[str] | Values]] = {"watershed": _basin_count, "measure": _table}

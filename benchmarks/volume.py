@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 import arrayflow as af
 from benchmarks.case import DARK, FLAT, INTENSITY, VARIABLES
+from benchmarks.climate import SHAPE, STEPS
 from benchmarks.jobs import Job
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -34,20 +36,28 @@ def load(source: str, shape: tuple[int, ...]) -> NDArray[Any]:
     return np.pad(data, [(0, want - have) for want, have in zip(shape, data.shape, strict=True)], "symmetric")
 
 
-def sea_temperatures(steps: int, small: bool) -> Any:
+def sea_temperatures(
+    steps: int, small: bool, grid: tuple[int, ...] = (360, 720), names: Iterable[str] = VARIABLES
+) -> Any:
     """The OSTIA sample, mirrored out. A little noise keeps the compressor from finding the repeats."""
     import xarray as xr
 
     sample = importlib.metadata.distribution("iris-sample-data").locate_file(
         "iris_sample_data/sample_data/ostia_monthly.nc"
     )
-    real, shape = xr.load_dataset(sample).surface_temperature, (steps, *((80, 80) if small else (360, 720)))
+    real, shape = xr.load_dataset(sample).surface_temperature, (steps, *((80, 80) if small else grid))
     cut = real.values[tuple(map(slice, shape))]
     values = np.pad(cut, [(0, want - have) for want, have in zip(shape, cut.shape, strict=True)], "symmetric")
     rng = np.random.default_rng(0)
-    variables = {name: (real.dims, values + rng.random(shape, np.float32) / 100) for name in VARIABLES}
+    variables = {name: (real.dims, values + rng.random(shape, np.float32) / 100) for name in names}
     axes = [xr.date_range("2000", periods=steps), np.linspace(-90, 90, shape[1]), np.linspace(0, 359.5, shape[2])]
     return xr.Dataset(variables, dict(zip(real.dims, axes, strict=True)))
+
+
+def climate(steps: int, small: bool) -> Any:
+    """Three variables, every six hours."""
+    found = sea_temperatures(steps, small, SHAPE[1:], "tuv")
+    return found.assign_coords(time=np.datetime64("2001", "ns") + np.arange(steps) * np.timedelta64(6, "h"))
 
 
 def scan(image: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -75,6 +85,9 @@ class Volumes:
             af.plan.copy(
                 sea_temperatures(shape[0] // 2, small), path, chunks={"time": 1, "latitude": -1, "longitude": -1}
             ).run()
+        if job.volume == "climate" and not os.path.exists(path):
+            chunks_by_name = {"time": STEPS, "latitude": -1, "longitude": -1}
+            af.plan.copy(climate(320 if small else SHAPE[0], small), path, chunks=chunks_by_name, durable=False).run()
         if job.volume == "days" and not os.path.exists(path):
             os.mkdir(path)
             year, encoding = sea_temperatures(40 if small else 365, small), {"zlib": True, "complevel": 4}

@@ -326,7 +326,14 @@ class Node(metaclass=_Fingerprinting):
         self.grid, halo = self._layout()
         self.halo: Index = tuple(map(int.__add__, halo, self.own_halo)) if self.own_halo else halo
         # The bytes of the largest array on the way to it, for each of its elements.
-        self.density: int = max([self.dtype.itemsize, *(each.density * self._shrinks(each) for each in inputs)])
+        self.density: int = max(
+            [self.dtype.itemsize, *(each.density * self._shrinks(each) // self._repeats(each) for each in inputs)]
+        )
+
+    def _repeats(self, source: Node) -> int:
+        """How many of its own elements one of that input is broadcast to."""
+        pairs = zip(self.shape, source.shape, strict=True) if source.ndim == self.ndim else ()
+        return math.prod(max(own, 1) for own, other in pairs if other == 1)
 
     def _layout(self) -> tuple[Grid, Index]:
         """The smallest blocks that read no stored chunk twice, and how far its inputs read beyond a block."""

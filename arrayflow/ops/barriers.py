@@ -165,7 +165,8 @@ class Barriers:
         self, node: Node, name: str, target: Callable[[Spec], Target], chunks: Index | None = None
     ) -> Operation:
         """The operation that stores a planned node in an array that nobody else sees."""
-        own = target(_private(node.spec, chunks or chunks_for(node, self.budget)))
+        compression = None if node.dtype.kind in "fc" else "zstd:1"  # Computed floats hardly shrink.
+        own = target(_private(node.spec, chunks or chunks_for(node, self.budget), compression))
         with _naming(node):
             return copying(View.of(Computed(node, self.budget)), rounding=False, **self._fields(name, own))
 
@@ -178,7 +179,7 @@ class Barriers:
             Spec.plain("zarr3", shape, reducer.state_dtype, chunks, Frame.plain(len(shape))), reducer.state_length
         )
 
-        target = intermediate_target(_private(spec, spec.chunks), digest(reduction.key, slab, self.budget))
+        target = intermediate_target(_private(spec, spec.chunks, "zstd:1"), digest(reduction.key, slab, self.budget))
         operation = WritePartials(
             **self._fields(f"partial_{reduction.name}", target),
             sources=(View.of(Computed(reduction, self.budget)),),
@@ -217,9 +218,8 @@ def _main_operation(node: Node) -> str:
     return next((each.name.replace(" ", "_") for each in reversed(ordered([node])) if not each.is_cheap), "result")
 
 
-def _private(like: Spec, chunks: Index) -> Spec:
+def _private(like: Spec, chunks: Index, compression: str | None) -> Spec:
     plain = Spec.plain("zarr3", like.shape, like.dtype, chunks, Frame.plain(len(like.shape)))
-    compression = None if like.dtype.kind in "fc" else "zstd:1"  # Computed floats hardly shrink.
     return derive_spec(replace(plain, fill_value=like.fill_value), {"compression": compression})
 
 

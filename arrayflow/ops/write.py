@@ -130,9 +130,13 @@ class Write(Operation):
 
     def join(self, others: Sequence[Operation]) -> list[Operation]:
         taken: list[Write] = []
-        for other in others:
-            if isinstance(other, Write) and _Pass([self, *taken]).takes(other):
-                taken.append(other)
+        pending, count = [other for other in others if isinstance(other, Write)], -1
+        while count < len(taken):  # One that is taken may read an array that another needs.
+            count = len(taken)
+            for other in [each for each in pending if each not in taken]:
+                if _Pass([self, *taken]).takes(other):
+                    taken.append(other)
+        taken = [each for each in pending if each in taken]
         if taken:
             self.others, sizing = taken, _Pass([self, *taken]).sizing()
             vars(self).pop("_pass", None)

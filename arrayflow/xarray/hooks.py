@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import xarray as xr
+from xarray.computation import apply_ufunc
 from xarray.computation.rolling import DataArrayRolling
 from xarray.core import _aggregations, dataset, groupby, indexing
 from xarray.core.utils import Frozen
@@ -30,6 +31,7 @@ def install() -> None:
     _wrap(DataArrayRolling, "_array_reduce", _reduce_windows)
     _wrap(indexing.NdArrayLikeIndexingAdapter, "_vindex_get", _look_up)
     _wrap(dataset, "get_chunksizes", _chunk_sizes)
+    _wrap(apply_ufunc, "apply_variable_ufunc", _apply)
     for manager in list_chunkmanagers().values():
         _wrap(manager, "from_array", _from_array)
 
@@ -55,6 +57,13 @@ def _reduce_windows(original: Callable[..., Any], rolling: Any, *arguments: Any,
         return original(rolling, *arguments, **keywords)
     with xr.set_options(use_bottleneck=False, use_numbagg=False):
         return original(rolling, *arguments, **keywords)
+
+
+def _apply(original: Callable[..., Any], func: Any, *arguments: Any, **keywords: Any) -> Any:
+    """xarray would have the user put each core dimension into one chunk. The planner does that."""
+    if any(isinstance(each, xr.Variable) and is_lazy(each) for each in arguments):
+        keywords["dask_gufunc_kwargs"] = {"allow_rechunk": True, **(keywords.get("dask_gufunc_kwargs") or {})}
+    return original(func, *arguments, **keywords)
 
 
 def _look_up(original: Callable[..., Any], adapter: Any, indexer: Any) -> Any:

@@ -30,6 +30,7 @@ from benchmarks.case import (
     edges,
     normalised,
 )
+from benchmarks.climate import CODE
 
 os.environ.setdefault(compiled.SETTING, "1")
 
@@ -89,6 +90,13 @@ def rechunk(case: Case) -> Work:
 
 def dataset(case: Case) -> Work:
     return lambda: _run(af.plan.copy(case.source, case.target, chunks=SERIES, durable=case.synced), {})
+
+
+def climate(case: Case) -> Work:
+    def work() -> None:
+        _run(af.plan.copy(CODE[case.method].apply(af.open_dataset(case.source)), case.target, durable=case.synced), {})
+
+    return work
 
 
 def days(case: Case) -> Work:

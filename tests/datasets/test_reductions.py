@@ -17,7 +17,7 @@ STATISTICS = ["sum", "mean", "min", "max", "std", "count"]
 
 
 def quietly(compute):
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), xr.set_options(use_flox=False):
         warnings.simplefilter("ignore", RuntimeWarning)  # of slices that are all NaN
         return compute()
 

@@ -131,8 +131,9 @@ OTHERS = {
     "full_like": lambda ds: xr.full_like(ds.u, 3) + xr.zeros_like(ds.zone),
     "apply_ufunc": lambda ds: xr.apply_ufunc(np.arctan2, ds.u, ds.zone, dask="parallelized"),
     "core dimensions": lambda ds: xr.apply_ufunc(
-        np.sort, ds.u.chunk(time=-1), input_core_dims=[["time"]], output_core_dims=[["time"]], dask="parallelized"
+        np.sort, ds.u, input_core_dims=[["time"]], output_core_dims=[["time"]], dask="parallelized"
     ),
+    "interpolate_na": lambda ds: ds.t.interpolate_na("time"),
     "vectorize": lambda ds: xr.merge(
         each.rename(f"c{n}")
         for n, each in enumerate(
