@@ -58,7 +58,7 @@ _OTHER_FORMATS: dict[str, dict[str, Any]] = {
     "precomputed labels": {"format": "precomputed", "compression": "compressed_segmentation", "volume": "uint64"},
 }
 _ON_XARRAY = {"Dask": "xarray:dask", "dask-array": "xarray:dask_array", "Cubed": "xarray:cubed"}
-_FAILS: dict[str, tuple[str, ...]] = {}
+_FAILS = {"Cubed": ("anomaly", "daily maximum", "eddy fluxes", "weighted RMSE", "rolling mean")}
 
 CLIMATE_GOAL = 1.8
 """For the geometric mean of the xarray rows' ratios."""

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 
-PARTS = ("plans", "files", "memory", "sparse", "buckets")
+PARTS = ("plans", "files", "memory", "xarray", "sparse", "buckets")
 
 
 def main() -> None:

@@ -36,7 +36,7 @@ from arrayflow.stores import Location, open_store
 from arrayflow.stores.sources import is_stored
 
 MOST_IMPLICIT_BYTES = 2**30
-"""`np.asarray` refuses a larger Lazy, and `bool` one that reads more, since libraries call them without saying so."""
+"""`np.asarray` refuses a larger Lazy, since libraries call it without saying so."""
 
 _SHAPING = ("halo", "boundary", "cval", "trim", "new_axes", "drop_axes", "per", "dims")
 
@@ -456,12 +456,6 @@ class Lazy(NDArrayOperatorsMixin, Expression):
         return bool((self == value).any())
 
     def __bool__(self) -> bool:
-        read = (node for node in ordered([self._node]) if not node.inputs and not node.is_held)
-        if self.size == 1 and (size := sum(node.box.size * node.dtype.itemsize for node in read)) > MOST_IMPLICIT_BYTES:
-            raise UnsupportedFunctionError(
-                f"something asked whether a Lazy is true, which takes reading up to {format_bytes(size)}; if you did, "
-                "call item() on it, and if a library's function did, give that function to map_blocks"
-            )
         return bool(self.item())
 
     def __int__(self) -> int:

@@ -9,16 +9,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import xarray as xr
-from xarray.computation import apply_ufunc
+from xarray.computation import apply_ufunc, fit
 from xarray.computation.rolling import DataArrayRolling
-from xarray.core import _aggregations, dataset, groupby, indexing
+from xarray.core import _aggregations, dataset, groupby, indexing, nputils
 from xarray.core.utils import Frozen
 from xarray.namedarray.parallelcompat import list_chunkmanagers
 
 from arrayflow.api.lazy import Lazy, node_of
 from arrayflow.datasets.labelled import holds_lazies, is_lazy
 from arrayflow.xarray.chunking import mapped
+from arrayflow.xarray.computing import apply_gufunc
 from arrayflow.xarray.groups import reduced_by_group
 
 
@@ -32,6 +34,8 @@ def install() -> None:
     _wrap(indexing.NdArrayLikeIndexingAdapter, "_vindex_get", _look_up)
     _wrap(dataset, "get_chunksizes", _chunk_sizes)
     _wrap(apply_ufunc, "apply_variable_ufunc", _apply)
+    _wrap(xr.Dataset, "polyfit", _polyfit)
+    _wrap(fit, "least_squares", _least_squares)
     for manager in list_chunkmanagers().values():
         _wrap(manager, "from_array", _from_array)
 
@@ -64,6 +68,26 @@ def _apply(original: Callable[..., Any], func: Any, *arguments: Any, **keywords:
     if any(isinstance(each, xr.Variable) and is_lazy(each) for each in arguments):
         keywords["dask_gufunc_kwargs"] = {"allow_rechunk": True, **(keywords.get("dask_gufunc_kwargs") or {})}
     return original(func, *arguments, **keywords)
+
+
+def _polyfit(
+    original: Callable[..., Any], data: Any, dim: Any, deg: int, skipna: Any = None, *more: Any, **keywords: Any
+) -> Any:
+    """Without `skipna`, xarray would read all the data to see whether it has any NaN."""
+    return original(data, dim, deg, True if skipna is None and holds_lazies(data) else skipna, *more, **keywords)
+
+
+def _least_squares(original: Callable[..., Any], lhs: Any, rhs: Any, **keywords: Any) -> Any:
+    if not isinstance(rhs, Lazy):
+        return original(lhs, rhs, **keywords)
+    rows, sizes = np.moveaxis(rhs, 0, -1), {"k": lhs.shape[1]}  # type: ignore[type-var]
+    terms, residuals = apply_gufunc(_fitted, "(n)->(k),()", [rows], ["f8", "f8"], sizes, lhs=lhs, **keywords)
+    return np.moveaxis(terms, -1, 0), residuals
+
+
+def _fitted(rows: Any, lhs: Any, **keywords: Any) -> Any:
+    terms, residuals = nputils.least_squares(lhs, rows.reshape(-1, rows.shape[-1]).T, **keywords)
+    return terms.T.reshape(*rows.shape[:-1], -1), residuals.reshape(rows.shape[:-1])
 
 
 def _look_up(original: Callable[..., Any], adapter: Any, indexer: Any) -> Any:

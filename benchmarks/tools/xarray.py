@@ -27,8 +27,9 @@ def dask(case: Case, **opening: Any) -> Work:
             result = result.chunk({"time": BLOCK})
         encoding: dict[str, Any] = {name: {"compressors": ZstdCodec(level=1)} for name in result.data_vars}
         for name, variable in result.data_vars.items():
-            if variable.shape == source.t.shape and (variable.chunks or [[STEPS]])[0][0] % STEPS == 0:
-                encoding[name]["chunks"] = (STEPS, *variable.shape[1:])
+            first, *others = [each[0] for each in variable.chunks] if variable.chunks else (STEPS, *variable.shape[1:])
+            if variable.shape == source.t.shape and first % STEPS == 0:
+                encoding[name]["chunks"] = (STEPS, *others)
         result.to_zarr(case.target, encoding=encoding)
 
     return work

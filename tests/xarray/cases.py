@@ -134,6 +134,7 @@ OTHERS = {
         np.sort, ds.u, input_core_dims=[["time"]], output_core_dims=[["time"]], dask="parallelized"
     ),
     "interpolate_na": lambda ds: ds.t.interpolate_na("time"),
+    "trend": lambda ds: ds.t.polyfit("time", 1),
     "vectorize": lambda ds: xr.merge(
         each.rename(f"c{n}")
         for n, each in enumerate(

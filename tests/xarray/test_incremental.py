@@ -152,8 +152,7 @@ def test_forty_years_of_hours_are_a_few_nodes(forty_years):
 
 
 REFUSED = {
-    "polyfit": (lambda t: t.polyfit("time", 1), "give that function to map_blocks"),
-    "polyfit with gaps": (lambda t: t.polyfit("time", 1, skipna=True), "map_blocks"),
+    "a function of NumPy's": (lambda t: np.sort(t.data), "sort"),
     "values": (lambda t: t.values, "1.4 TiB.*limit of 1 GiB"),
     "SciPy": (lambda t: scipy.signal.detrend(t), "limit of 1 GiB"),
     "groups by values": (lambda t: t.groupby_bins((t[:, 0, 0] * 2).rename("x"), [0, 1]).mean(), "load them first"),
@@ -174,7 +173,10 @@ def test_without_dask_open_zarr_works_as_before():
     code = """
 import importlib.metadata, sys
 sys.modules["dask"], every = None, importlib.metadata.entry_points
-importlib.metadata.entry_points = lambda **choice: [each for each in every(**choice) if each.name != "cubed"]
+def entry_points(**choice):
+    found = every(**choice)
+    return [each for each in found if each.name != "cubed"] if choice.get("group") == "xarray.chunkmanagers" else found
+importlib.metadata.entry_points = entry_points
 import xarray as xr, arrayflow as af
 plain = xr.open_zarr("weather.zarr")
 assert plain.u.chunks is None and type(plain.u.data).__name__ == "ndarray"
