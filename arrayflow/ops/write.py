@@ -314,7 +314,10 @@ class _Pass:
                 halved = [with_item(tile, a, -(-n // 2)) for a, n in enumerate(tile) if n > 1]
                 tile = min(halved, key=self._peak)
             return tile
-        if len(self._objects) == len(self._members):
+        # An expression is computed in tiles, so that its memory does not grow with its blocks.
+        is_expression = all(isinstance(each.sources[0].volume, Computed) for each in self._members)
+        has_function = any(isinstance(node, MapBlocks) for node in self._graph.nodes)
+        if len(self._objects) == len(self._members) and (not is_expression or has_function or any(self._halo)):
             return None
         return tuple(map(math.lcm, *self._objects)) if self._is_aligned else None
 
