@@ -19,12 +19,14 @@ import yaml
 import arrayflow as af
 from tests.datasets import OSTIA, assert_close, ostia, read
 from tests.support import CHECKOUT, assert_same, downsampled, noise, python, read_by_all
+from tests.xarray.cases import assert_equal_to_rounding, weather
 
 SCAN = ndi.uniform_filter(noise((20, 40, 50), "uint16"), 3)
 BEAM_JOBS = {
     "pyramid": "scan.tif out --levels 2 --chunk 16",
     "segment": "scan.tif out --threshold 36000",
     "rechunk": "sst.nc out --chunks time=-1,latitude=8",
+    "evaluate": "forecast.zarr truth.zarr out",
     "mixed": "scan.tif out --step 1000",
 }
 DATAFLOW = "--runner=DataflowRunner --dry_run=True --no_auth --project=some-project --region=europe-west1 --temp_location=gs://bucket/temp"
@@ -38,12 +40,21 @@ def _inputs(_own_folder, monkeypatch):
     monkeypatch.setenv("SOURCE", "scan.tif")
 
 
+def forecasts():
+    """They forecast no change, and the last two reach past the end of the truth."""
+    truth = weather(60, "1D")[["t", "u"]].rename(lat="latitude", lon="longitude")
+    return truth.expand_dims(lead=np.arange(3) * np.timedelta64(1, "D").astype("m8[ns]"), axis=1), truth
+
+
 def run(monkeypatch, name, *flags):
+    for data, url in zip(forecasts(), ("forecast.zarr", "truth.zarr"), strict=True) if name == "evaluate" else ():
+        af.plan.copy(data, url, chunks={"time": 8}).run()
     monkeypatch.setattr(sys, "argv", [name, *BEAM_JOBS[name].split(), *flags])
     runpy.run_path(str(CHECKOUT / "pipelines" / f"beam_{name}.py"), run_name="__main__")
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:Mean of empty slice")
 @pytest.mark.parametrize("name", BEAM_JOBS)
 def test_a_beam_job_runs_on_the_local_runner(monkeypatch, name):
     run(monkeypatch, name)
@@ -53,6 +64,11 @@ def test_a_beam_job_runs_on_the_local_runner(monkeypatch, name):
         assert_same(read_by_all("out"), ndi.label(SCAN >= 36000)[0].astype("uint32"))
     elif name == "rechunk":
         xr.testing.assert_identical(read("out"), ostia())
+    elif name == "evaluate":
+        found = xr.open_zarr("out", decode_timedelta=True).load()
+        assert_equal_to_rounding(found, runpy.run_path(str(CHECKOUT / "pipelines/beam_evaluate.py"))["scores"](*forecasts()))
+        # White noise of spread 1 is forecast exactly for now, and not at all for later.
+        np.testing.assert_allclose([found.u_rmse, found.u_acc], [[0, 2**0.5, 2**0.5], [1, 0, 0]], atol=0.1)
     else:
         edges = ndi.gaussian_gradient_magnitude(SCAN.astype("float32"), 1)
         assert_same(read_by_all("out/edges.ome.zarr/0"), edges)

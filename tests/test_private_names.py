@@ -7,6 +7,7 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import numpy as np
 import pytest
 from gcsfs.core import GCSFileSystem
 from google.oauth2.credentials import Credentials
@@ -27,6 +28,7 @@ CHECKS = {
     (DASK, "core.normalize_chunks"): lambda _: (
         da.core.normalize_chunks(2, (3,), dtype="u1", previous_chunks=(1,)) == ((2, 1),)
     ),
+    ("datasets/dask_chunks.py", "core.concatenate3"): lambda _: da.core.concatenate3([np.ones(1)] * 2).shape == (2,),
     (DASK, "optimization.cull"): lambda _: list(dask.optimization.cull({"a": 1, "b": 2}, ["a"])[0]) == ["a"],
 }
 

@@ -242,6 +242,15 @@ def test_netcdf_files_become_one_dataset(calendar):
     af.plan.downsample("all.zarr", "coarse.zarr", factors={"time": 3, "x": 2}).run()
     xr.testing.assert_allclose(xr.open_dataset("coarse.zarr", engine="arrayflow"), weather.coarsen(time=3, x=2).mean())
 
+    def code(ds):
+        months = ds.groupby("time.month")
+        heat = (months - months.mean()).rolling(time=3).mean().heat.drop_vars("month")
+        trend = ds.heat.polyfit("x", 1).polyfit_coefficients
+        return xr.Dataset({"heat": heat, "hottest": ds.heat.idxmax("x"), "trend": trend})
+
+    af.plan.copy(code(af.open_dataset("part*.nc")), "result.zarr").run()
+    xr.testing.assert_allclose(xr.open_zarr("result.zarr", chunks=None), code(weather))
+
 
 @needs("files")
 def test_source_files_are_read():
