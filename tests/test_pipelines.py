@@ -66,7 +66,9 @@ def test_a_beam_job_runs_on_the_local_runner(monkeypatch, name):
         xr.testing.assert_identical(read("out"), ostia())
     elif name == "evaluate":
         found = xr.open_zarr("out", decode_timedelta=True).load()
-        assert_equal_to_rounding(found, runpy.run_path(str(CHECKOUT / "pipelines/beam_evaluate.py"))["scores"](*forecasts()))
+        assert_equal_to_rounding(
+            found, runpy.run_path(str(CHECKOUT / "pipelines/beam_evaluate.py"))["scores"](*forecasts())
+        )
         # White noise of spread 1 is forecast exactly for now, and not at all for later.
         np.testing.assert_allclose([found.u_rmse, found.u_acc], [[0, 2**0.5, 2**0.5], [1, 0, 0]], atol=0.1)
     else:

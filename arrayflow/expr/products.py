@@ -32,6 +32,10 @@ class Products(Reducer):
         operands: list[Any] = []
         dtype = np.float32 if self.dtype == np.float16 else self.dtype  # as in NumPy, or a part may overflow
         for block in blocks:
+            # An axis that only this input has is summed first, as is longitude under weights by latitude.
+            alone = tuple(a for a in axes if block.shape[a] > 1 and sum(each.shape[a] > 1 for each in blocks) == 1)
+            if alone and self.dtype.kind == "f" and block.size >= _WORTH_BLAS:
+                block = _summed(block, alone)
             operands += [
                 block.squeeze().astype(dtype, copy=False),
                 [a for a, n in enumerate(block.shape) if n != 1],
@@ -44,6 +48,12 @@ class Products(Reducer):
 
     def combine(self, first: Values, second: Values) -> Values:
         return np.asarray(np.add(first, second, out=first))
+
+
+def _summed(block: Values, axes: Index) -> Values:
+    if block.dtype.kind == "b" and len(axes) == 1 and block.shape[axes[0]] < 2**16:
+        return np.asarray(block.view(np.uint8).sum(axes, np.uint16, keepdims=True))
+    return np.asarray(block.sum(axes, np.promote_types(block.dtype, np.float64), keepdims=True))
 
 
 def contracted(nodes: Sequence[Node], labels: Sequence[Labels], result: Labels, dtype: Any = None) -> Node:
