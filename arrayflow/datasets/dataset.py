@@ -157,7 +157,9 @@ class Dataset:
         labels = {
             name: replace(each, view=replace(each.twin, frame=each.view.frame))
             for name, each in self.variables.items()
-            if each.twin and (name in self.coordinates or each.is_time or each.is_text)
+            if each.twin
+            and not each.twin.volume.is_computed
+            and (name in self.coordinates or each.is_time or each.is_text)
         }
         return replace(self, variables={**self.variables, **labels})
 

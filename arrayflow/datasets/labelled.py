@@ -45,7 +45,7 @@ def is_lazy(variable: Any) -> bool:
 
 
 def from_xarray(value: Any, lazy_view: LazyView) -> Dataset:
-    """Coordinates on one axis, and small variables of times or text, are read now. The rest stay lazy."""
+    """Coordinates on one axis, and small variables of times or text, are read now, unless they are Lazies."""
     source = as_xarray_dataset(value)
     for name in (*source.variables, *source.dims):
         if not isinstance(name, str):
@@ -54,7 +54,7 @@ def from_xarray(value: Any, lazy_view: LazyView) -> Dataset:
     variables = {}
     for name, variable in source.variables.items():
         is_small = variable.dtype.kind not in "biufc" or (name in source.coords and variable.ndim <= 1)
-        is_held = (is_small and variable.size <= MOST_HELD) or variable.dtype.hasobject
+        is_held = (is_small and variable.size <= MOST_HELD and not is_lazy(variable)) or variable.dtype.hasobject
         found = held(name, variable) if is_held else _lazy(name, variable, lazy_view)
         own = [other for other in others if name not in source.coords and set(source[other].dims) <= set(variable.dims)]
         links = {key: variable.encoding[key] for key in LINKS if key in variable.encoding and key != "coordinates"}

@@ -64,6 +64,11 @@ def _astype(values: Values, dtype: np.dtype[Any], out: Values | None = None) -> 
 
 
 def astype(node: Node, dtype: np.dtype[Any]) -> Node:
+    if dtype.kind == "O" and node.dtype.kind == "b":
+        raise UnsupportedFunctionError(
+            "lazy booleans cannot become objects, which is how xarray puts NaN among them in shift, pad and coarsen; "
+            "convert them with astype('float32') first"
+        )
     return node if dtype == node.dtype else Elementwise(Kernel("astype", _astype, (("dtype", dtype),)), [node])
 
 

@@ -28,6 +28,8 @@ ENCODING = ("dtype", *PACKING, "units", "calendar", "chunks", "shards")
 def dataset_of(request: Request, source: Any, encoding: Mapping[str, Mapping[str, Any]] | None = None) -> Dataset:
     """An xarray Dataset or DataArray, with `encoding` laid over that of its variables."""
     source = as_xarray_dataset(source).copy()
+    bins = {name: index for name, index in source.indexes.items() if type(index).__name__ == "IntervalIndex"}
+    source = source.assign_coords({name: (source[name].dims, list(map(str, index))) for name, index in bins.items()})
     for variable in filter(_has_outgrown_its_dtype, source.variables.values()):
         variable.encoding = {key: value for key, value in variable.encoding.items() if key not in ("dtype", *PACKING)}
     for name, own in checked_encoding(encoding, source.variables).items():

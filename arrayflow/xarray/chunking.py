@@ -11,6 +11,7 @@ from xarray.core import indexing
 
 from arrayflow.api.lazy import Lazy, node_of
 from arrayflow.api.operands import as_node, foreign_node
+from arrayflow.array.specs import derive_spec
 from arrayflow.datasets.dataset import MOST_HELD
 from arrayflow.expr.broadcasting import Full
 from arrayflow.expr.elementwise import Elementwise, Kernel
@@ -31,7 +32,8 @@ def chunked(data: Any, chunks: Any) -> Any:
     """A Lazy. Text, times and coordinates are read now if they are small, since xarray needs their values."""
     layers = _layers(data)
     is_label = data.dtype.kind not in "biufc" or getattr(layers[-1], "is_coordinate", False)
-    if isinstance(data, _PASSING) and is_label and np.prod(data.shape) <= MOST_HELD:
+    is_planned = isinstance(layers[-1], BackendView) and layers[-1].view.producer and data.dtype.kind in "biufcmM"
+    if isinstance(data, _PASSING) and is_label and not is_planned and np.prod(data.shape) <= MOST_HELD:
         return np.asarray(data)
     if data.dtype.kind not in "biufcmM":
         return data.array if isinstance(data, _PASSING) else data
@@ -45,7 +47,7 @@ def chunked(data: Any, chunks: Any) -> Any:
 def full(shape: Index, fill_value: Any, dtype: Any = None, chunks: Any = None, **_: Any) -> Lazy:
     own = np.asarray(fill_value).dtype if dtype is None else np.dtype(dtype)
     spec = Spec.plain("zarr3", shape, own, chunk_shape(chunks, shape, shape), Frame.plain(len(shape)))
-    return Lazy(Full(spec, fill_value, own))
+    return Lazy(Full(derive_spec(spec, {"compression": "zstd:1"}), fill_value, own))
 
 
 def mapped(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any], dtype: Any) -> Lazy:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -79,10 +80,29 @@ def apply_gufunc(
         output_dtypes = [each.dtype for each in (meta if isinstance(meta, tuple) else [meta])]
     dtypes = output_dtypes if isinstance(output_dtypes, list | tuple | None) else [output_dtypes]
     function = functools.partial(function, **keywords) if keywords else function
+    inputs, _, outputs = signature.partition("->")
+    cores, arguments = (
+        re.findall(r"\(.*?\)", inputs),
+        [each if hasattr(each, "dtype") else np.asarray(each) for each in arguments],
+    )
+    # Objects, such as cftime's dates, cannot be Lazies. If every block gets all of them, they go with the function.
+    whole = {
+        n: each
+        for n, each in enumerate(arguments)
+        if each.dtype.hasobject and each.ndim == len(re.findall(r"\w+", cores[n]))
+    }
+    if whole:
+        function = functools.partial(_with_arguments, function=function, fixed=whole)
+        signature = f"{','.join(core for n, core in enumerate(cores) if n not in whole)}->{outputs}"
     with as_plan_errors():
-        nodes = [as_node(each if hasattr(each, "dtype") else np.asarray(each)) for each in arguments]
+        nodes = [as_node(each) for n, each in enumerate(arguments) if n not in whole]
         found = tuple(map(Lazy, applied(function, signature, nodes, dtypes, output_sizes or {}, bool(vectorize))))
     return found if found[1:] else found[0]
+
+
+def _with_arguments(*blocks: Any, function: Callable[..., Any], fixed: Mapping[int, Any]) -> Any:
+    others = iter(blocks)
+    return function(*(fixed[n] if n in fixed else next(others) for n in range(len(blocks) + len(fixed))))
 
 
 def reduced(values: Lazy, function: Callable[..., Any], axis: int, dtype: Any) -> Any:

@@ -39,6 +39,8 @@ def reduced_by_group(
         return None
     codes = np.full(source.sizes[along], -1)
     for number, indices in enumerate(members):
+        if (codes[indices] >= 0).any():  # Seasons may overlap.
+            return None
         codes[indices] = number
     # The first group shows which variables, coordinates and attributes the result has.
     (name,), first = groups.encoded.unique_coord.dims, source.isel({along: members[0]}).reduce(func, dims, **keywords)

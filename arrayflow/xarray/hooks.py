@@ -13,12 +13,13 @@ import numpy as np
 import xarray as xr
 from xarray.computation import apply_ufunc, fit
 from xarray.computation.rolling import DataArrayRolling
-from xarray.core import _aggregations, dataset, groupby, indexing, nputils
+from xarray.core import _aggregations, dataset, groupby, nputils
 from xarray.core.utils import Frozen
 from xarray.namedarray.parallelcompat import list_chunkmanagers
 
 from arrayflow.api.lazy import Lazy, node_of
 from arrayflow.datasets.labelled import holds_lazies, is_lazy
+from arrayflow.errors import UnsupportedFunctionError
 from arrayflow.xarray.chunking import mapped
 from arrayflow.xarray.computing import apply_gufunc
 from arrayflow.xarray.groups import reduced_by_group
@@ -31,7 +32,10 @@ def install() -> None:
     for kind in (groupby.DataArrayGroupByBase, groupby.DatasetGroupByBase):
         _wrap(kind, "reduce", _reduce_groups)
     _wrap(DataArrayRolling, "_array_reduce", _reduce_windows)
-    _wrap(indexing.NdArrayLikeIndexingAdapter, "_vindex_get", _look_up)
+    _wrap(xr.Variable, "__getitem__", _look_up)
+    _wrap(xr.Variable, "__setitem__", _assign)
+    _wrap(xr.Dataset, "_isel_fancy", _select)
+    _wrap(xr.Dataset, "chunk", _chunk)
     _wrap(dataset, "get_chunksizes", _chunk_sizes)
     _wrap(apply_ufunc, "apply_variable_ufunc", _apply)
     _wrap(xr.Dataset, "polyfit", _polyfit)
@@ -90,12 +94,43 @@ def _fitted(rows: Any, lhs: Any, **keywords: Any) -> Any:
     return terms.T.reshape(*rows.shape[:-1], -1), residuals.reshape(rows.shape[:-1])
 
 
-def _look_up(original: Callable[..., Any], adapter: Any, indexer: Any) -> Any:
+def _look_up(original: Callable[..., Any], table: Any, key: Any) -> Any:
     """`idxmax` indexes a coordinate by a Lazy, which xarray allows only for Dask."""
-    table, (index, *others) = adapter.array, indexer.tuple
-    if others or not (isinstance(table, Lazy) and isinstance(index, Lazy) and node_of(table).is_held):
-        return original(adapter, indexer)
-    return mapped(_taken, (index, table.read()), {}, table.dtype)
+    index = key[0] if type(key) is tuple and len(key) == 1 else None
+    if not (isinstance(index, xr.Variable) and is_lazy(index) and index.dtype.kind in "iu" and table.ndim == 1):
+        return original(table, key)
+    if table.dtype.kind not in "biufcmM" or (is_lazy(table) and not node_of(table.data).is_held):
+        raise UnsupportedFunctionError(
+            "only numbers and datetime64 that are in memory can be looked up by a lazy index, as idxmax and idxmin "
+            "do; call compute() on the result of argmax or argmin, and index with that"
+        )
+    return xr.Variable(index.dims, mapped(_taken, (index.data, table.values), {}, table.dtype), table.attrs)
+
+
+def _select(original: Callable[..., Any], data: Any, indexers: Any, **keywords: Any) -> Any:
+    """A condition along one dimension decides the result's shape, so it has to be computed now."""
+
+    def known(index: Any) -> Any:
+        is_condition = isinstance(index, xr.DataArray) and index.dtype.kind == "b" and index.ndim == 1
+        return index.compute() if is_condition and holds_lazies(index) else index
+
+    return original(data, {dim: known(index) for dim, index in indexers.items()}, **keywords)
+
+
+def _assign(original: Callable[..., Any], variable: Any, key: Any, value: Any) -> None:
+    if is_lazy(variable):
+        raise UnsupportedFunctionError("lazy data cannot be assigned to; write x = x.where(~condition, value)")
+    original(variable, key, value)
+
+
+def _chunk(original: Callable[..., Any], data: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The variables that are in memory would go to Dask, and xarray cannot compute those together with Lazies."""
+    found = original(data, *arguments, **keywords)
+    if not holds_lazies(data):
+        return found
+    return found._replace(
+        {name: found.variables[name] if is_lazy(own) else own for name, own in data.variables.items()}
+    )
 
 
 def _taken(indices: Any, table: Any) -> Any:

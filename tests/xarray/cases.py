@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.groupers import BinGrouper, UniqueGrouper
+from xarray.groupers import BinGrouper, SeasonGrouper, UniqueGrouper
 
 import arrayflow as af
 
@@ -32,7 +32,8 @@ def assert_equal_to_rounding(found, expected):
     assert isinstance(found, type(expected))
     xr.testing.assert_allclose(found, expected, rtol=2e-4, atol=2e-4)
     found, expected = (x if isinstance(x, xr.Dataset) else x.to_dataset(name="x") for x in (found, expected))
-    assert {n: x.dtype for n, x in found.data_vars.items()} == {n: x.dtype for n, x in expected.data_vars.items()}
+    for name, variable in expected.data_vars.items():
+        assert found[name].dtype == variable.dtype or variable.dtype.kind == "M"  # xarray reads all times as ns.
 
 
 def stored_result(result, url="result.zarr", run=None, **options):
@@ -84,6 +85,12 @@ OTHERS = {
     "argmax": lambda ds: ds.u.argmax("time"),
     "idxmax": lambda ds: ds.u.idxmax("lon"),
     "seasons": lambda ds: ds.groupby("time.season").std(),
+    "overlapping seasons": lambda ds: ds.t.groupby(time=SeasonGrouper(["ND", "NDJ", "JF"])).mean(),
+    "idxmax of a series": lambda ds: ds.u.mean(("lat", "lon")).idxmax("time"),
+    "idxmin in time": lambda ds: ds.t.isel(lat=1).idxmin("time"),
+    "chunk": lambda ds: ds.assign_coords(area=area(ds)).chunk(time=-1),
+    "a lazy coordinate": lambda ds: ds.u.assign_coords(level=ds.u.mean(("lat", "lon"))),
+    "interp in cftime": lambda ds: ds.u.astype("f8").convert_calendar("noleap")[:4].resample(time="6h").interpolate(),
     "hours": lambda ds: ds.t.groupby("time.hour").mean(),
     "days of the year": lambda ds: ds.t.groupby("time.dayofyear") - ds.t.groupby("time.dayofyear").min(),
     "groups and space": lambda ds: ds.groupby("time.month").mean(...),

@@ -98,3 +98,40 @@ def test_random_code_equals_xarray(seed):
 @pytest.mark.parametrize("engine", ["dask", "beam"])
 def test_random_code_on_other_engines(seed, engine, request):
     check_random(seed, engine=engine, **{"client": request.getfixturevalue("dask_client")} if engine == "dask" else {})
+
+
+def test_a_condition_that_drops_is_computed(ds):
+    def code(ds):
+        return ds.where(ds.u > 2.9, drop=True).drop_vars("zone")
+
+    assert isinstance(code(ds).t.data, af.Lazy)
+    assert_equal_to_rounding(code(ds).compute(), code(weather()))
+
+
+def test_computed_times_follow_their_source():
+    plan = af.plan.copy(archived(data := weather()).u.idxmax("time").rename("when"), "when.zarr")
+    plan.run()
+    af.open("weather.zarr/u", "r+")[7] = 99
+    later = af.plan.copy(af.open_dataset(plan).when + np.timedelta64(0, "ns"), "later.zarr")
+    later.run()
+    assert (xr.open_zarr("later.zarr").when == data.time.values[7]).all()
+
+
+def test_bins_are_stored_as_text(ds):
+    assert stored_result(ds.u.groupby_bins("lon", [0, 90, 360]).max())[1].lon_bins.values.tolist() == [
+        "(0, 90]",
+        "(90, 360]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (lambda ds: (ds.u > 0).shift(time=1), r"astype\('float32'\)"),
+        (lambda ds: ds.u.convert_calendar("noleap").idxmax("time"), "result of argmax"),
+        (lambda ds: ds.u.__setitem__(0, 1), "cannot be assigned to"),
+    ],
+)
+def test_refusals_name_the_way_out(ds, code, message):
+    with pytest.raises(af.UnsupportedFunctionError, match=message):
+        code(ds)
