@@ -22,12 +22,17 @@ def smooth(values: Values, sigma: tuple[float, ...], truncate: float) -> None:
         if radius := int(truncate * own + 0.5):
             impulse = (np.arange(2 * radius + 1) == radius).astype(float)
             weights = scipy.ndimage.gaussian_filter1d(impulse, own, truncate=truncate, mode="constant")[: radius + 1]
-            sources = np.pad(np.arange(values.shape[axis]), radius, "symmetric")
-            lines = values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
-            if lines.shape[2] == 1:
-                _along_rows(lines[..., 0], sources, weights)
-            else:
-                _across_rows(lines, sources, weights)
+            filter_axis(values, axis, weights)
+
+
+def filter_axis(values: Values, axis: int, weights: Values) -> None:
+    """A symmetric filter, in place. `weights` runs from its end to its middle, and the edges are reflected."""
+    sources = np.pad(np.arange(values.shape[axis]), len(weights) - 1, "symmetric")
+    lines = values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
+    if lines.shape[2] == 1:
+        _along_rows(lines[..., 0], sources, weights)
+    else:
+        _across_rows(lines, sources, weights)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ coordinate.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,17 @@ class Rows(NamedTuple):
     @classmethod
     def join(cls, parts: list[Rows]) -> Rows:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Values]) -> Rows:
+        return cls(arrays["integers"], arrays["floats"])
+
+    def arrays(self) -> dict[str, Values]:
+        return self._asdict()
+
+    @property
+    def length(self) -> int:
+        return len(self.integers)
 
     def cut(self, start: int, stop: int | None = None) -> Rows:
         return Rows(self.integers[start:stop], self.floats[start:stop])

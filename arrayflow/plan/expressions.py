@@ -83,7 +83,7 @@ def compute(
         for name in inputs:
             if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name == "np":
                 raise ConfigError(f"{name!r} cannot name an input; use letters, digits and '_', and no Python keyword")
-        named = {name: _lazy(request, each) for name, each in inputs.items()}
+        named = {name: source_lazy(request, each) for name, each in inputs.items()}
         return request.plan(copy_operation(request, request.source(parsed(expression, named)), target))
 
 
@@ -129,7 +129,7 @@ def operation(function: Callable[..., Lazy]) -> Callable[..., Plan]:
         target, options = given.pop("target", None), given.pop("options", {})
         sources = {each.name: given[each.name] for each in arrays if each.name in given}
         with Request(builder, options, target, *sources.values()) as request:
-            result = function(**given | {name: _lazy(request, each) for name, each in sources.items()})
+            result = function(**given | {name: source_lazy(request, each) for name, each in sources.items()})
             return request.plan(copy_operation(request, request.source(result), target))
 
     vars(builder)["__signature__"] = signature
@@ -140,5 +140,5 @@ def operation(function: Callable[..., Lazy]) -> Callable[..., Plan]:
     return following(builder)
 
 
-def _lazy(request: Request, source: Source) -> Lazy:
+def source_lazy(request: Request, source: Source) -> Lazy:
     return source if isinstance(source, Lazy) else Lazy(decoded(request.view(source)))

@@ -28,6 +28,11 @@ _PATHS = {
     "depends_on",
     "mapping",
     "inputs",
+    "tiles",
+    "fragments",
+    "affinities",
+    "boundaries",
+    "table",
 }
 
 

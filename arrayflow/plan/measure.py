@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Unpack
 
 from arrayflow.api.plan import Plan
-from arrayflow.array.commit import require_conditions
 from arrayflow.array.interpreting import as_stored, as_values
 from arrayflow.array.naming import fitted_to
-from arrayflow.array.specs import SpecOptions, derive_spec
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
-from arrayflow.formats.parquet import libraries
 from arrayflow.formats.units import in_one_unit
 from arrayflow.geometry import Frame
-from arrayflow.geometry.axes import cell_shape, find_region
+from arrayflow.geometry.axes import find_region
 from arrayflow.identity.encoding import Named
 from arrayflow.ops.tables.columns import Columns
 from arrayflow.ops.tables.measure import Measure
-from arrayflow.plan.checks import check_overlap
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Options, Request, Source
-from arrayflow.runtime.table import ParquetTarget, TableTarget
+from arrayflow.plan.tables import check_table_options, parquet_target, table_frame, tabulating
+from arrayflow.runtime.table import TableTarget
 from arrayflow.stores import Location
-
-_COORDINATES = ("dims", "voxel_size", "units", "translation")
 
 
 @following
@@ -55,20 +49,11 @@ def measure(labels: Source, target: Location, *, intensity: Source | None = None
         {'label': [1, 2], 'size': [2, 1], 'mean': [0.5, 7.0]}
     """
     with Request(measure, options, target, labels, intensity) as request:
-        libraries()
-        for name in {*SpecOptions.__annotations__, "like", "attrs"} - set(_COORDINATES):
-            if options.get(name) is not None:
-                raise ConfigError(f"{name}= describes an array, but measure writes a table; leave it out")
-        if not isinstance(target, str | os.PathLike):
-            raise ConfigError(f"the target of measure is a path or URL, not {type(target).__name__}")
+        check_table_options(request, target)
         inputs = labelled_inputs(request, labels, intensity, "intensity")
         inputs = inputs[0], *map(as_values, inputs[1:])
-        view, store = inputs[0], request.store(target)
-        given = {name: options.get(name) for name in _COORDINATES[1:] if options.get(name) is not None}
-        frame = derive_spec(view.spec, {**given, "format": "zarr3"}).frame if given else view.frame
-        require_conditions(store, "a table", "write it to another store")
-        out = ParquetTarget(store, view.box, bool(options.get("overwrite")))
-        return measuring_plan(request, Measure, inputs, frame, out)
+        out = parquet_target(request, target, inputs[0])
+        return measuring_plan(request, Measure, inputs, table_frame(request, inputs[0]), out)
 
 
 def labelled_inputs(request: Request, labels: Source, image: Source | None, role: str) -> tuple[View, ...]:
@@ -94,7 +79,7 @@ def labelled_inputs(request: Request, labels: Source, image: Source | None, role
 def measuring_plan(
     request: Request, kind: type[Measure], inputs: tuple[View, ...], frame: Frame, out: TableTarget, **own: Any
 ) -> Plan:
-    view, per, block = inputs[0], request.per(frame.dims), request.options.get("block")
+    view, per = inputs[0], request.per(frame.dims)
     region, mask = find_region(request.options.get("region"), view.box, frame.dims), request.mask(view.box, view.frame)
     sizes = in_one_unit(frame, [axis for axis in frame.space if axis not in per])[0]
     operation = kind(
@@ -124,7 +109,4 @@ def measuring_plan(
             any(each.meaning for each in inputs[1:]),
         ),
     )
-    check_overlap(operation.sources, out)
-    out.check()
-    operation.tile(None if block is None else cell_shape("block", block, frame.dims, view.box.shape, view.chunks.cell))
-    return Plan((operation,))
+    return tabulating(request, operation)

@@ -52,7 +52,7 @@ def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
         for view, box in (*operation.reach(region), *captured):
             if (producer := producer_of(view)) and producer.bundle is None:
                 key = _identity(producer)
-                need = producer.main.map.from_stored(view.stored_box(box))
+                need = producer.region if producer.table else producer.main.map.from_stored(view.stored_box(box))
                 before = wanted.get(key, need)
                 wanted[key] = None if before is None or region == operation.outputs[0].box else before.hull(need)
     workloads.reverse()

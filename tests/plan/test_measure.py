@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
-from arrayflow.ops.tables import measure
+from arrayflow.ops.tables import measure, sorting
 from tests.support import boxes, counting, fan_in, files, fresh, noise, shapes, sizes, stored
 
 
@@ -23,8 +23,9 @@ def measured(labels, **options):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(measure, "_MOST_ROWS", 2)
-    monkeypatch.setattr(measure, "_PASS_PAGES", 3)
+    monkeypatch.setattr(sorting, "_MOST_ROWS", 2)
+    monkeypatch.setattr(sorting, "PASS_PAGES", 3)
+    monkeypatch.setattr(measure, "PASS_PAGES", 3)
 
 
 @given(st.data(), shapes(side=10), st.sampled_from(["uint8", "int32", "float32", "float64"]), st.booleans())

@@ -7,7 +7,7 @@ import scipy.ndimage as ndi
 
 import arrayflow as af
 from arrayflow import samples
-from arrayflow.ops.tables import measure
+from arrayflow.ops.tables import sorting
 from arrayflow.ops.tables.samples import SamplesTarget
 from tests.support import assert_same, counting, noise, stored
 
@@ -53,7 +53,7 @@ def test_crops_and_a_map_of_them_on_every_engine(engine):
 
 @pytest.mark.on("local", "gcs")
 def test_each_row_lands_once_though_tasks_fail_after_their_writes(root, monkeypatch):
-    monkeypatch.setattr(measure, "_MOST_ROWS", 50)
+    monkeypatch.setattr(sorting, "_MOST_ROWS", 50)
     failed = set()
     for name, work in (("write", SamplesTarget.write), ("publish", SamplesTarget.publish)):
 

@@ -67,7 +67,7 @@ class Crops(Measure):
             from arrayflow.ops.tables import pages
 
             rows = pages.share(
-                scratch_name("rows", len(self._tree) - 1, self.region), self._page, index, blocks.count, io
+                scratch_name("rows", len(self._tree) - 1, self.region), self._none, self._page, index, blocks.count, io
             )
             objects = (each for page in rows for each in self.columns.objects(page))
             self.table.write(self._samples(objects, io), self._field, name, io)

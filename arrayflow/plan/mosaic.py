@@ -1,0 +1,122 @@
+"""One array from overlapping tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayflow.api.lazy import Lazy, node_of
+from arrayflow.api.plan import Plan
+from arrayflow.array.specs import derive_spec
+from arrayflow.errors import ConfigError, suggest, warn
+from arrayflow.expr.broadcasting import unsharded
+from arrayflow.expr.mosaic import BLENDS, Mosaic
+from arrayflow.formats.spec import Spec
+from arrayflow.plan.arrays.copy import copy_operation
+from arrayflow.plan.expressions import source_lazy
+from arrayflow.plan.following import following
+from arrayflow.plan.request import Destination, Options, Request, Source
+
+MOST_TILES = 100_000
+
+
+@following
+def mosaic(
+    tiles: Sequence[Source],
+    target: Destination | None = None,
+    *,
+    positions: Sequence[Sequence[float]] | None = None,
+    blend: Literal["linear", "first", "max"] = "linear",
+    **options: Unpack[Options],
+) -> Plan:
+    """Join overlapping tiles at known positions into one array. What no tile covers is 0.
+
+    Args:
+        tiles: A list of paths, URLs, Arrays, Lazies, plans or NumPy arrays, with one dtype and one voxel size.
+        target: Where to store the result. Leave it out to fuse this step into the next.
+        positions: For each tile, the index of its first element, on all axes or on the last ones. By default the
+            tiles' own coordinates place them. Either is rounded to whole elements.
+        blend: Where tiles overlap: "linear" weighs each by the distance to its edges, "first" takes the first in the
+            list, and "max" the largest value.
+
+    Returns:
+        A plan. Nothing is read or written until it runs.
+
+    Example:
+        >>> plan = af.plan.mosaic([np.zeros(4), np.full(4, 3.0)], "whole.zarr", positions=[[0], [2]])
+        >>> report = plan.run()
+        >>> plan.output.read().tolist()
+        [0.0, 0.0, 1.0, 2.0, 3.0, 3.0]
+    """
+    given = list(tiles) if isinstance(tiles, list | tuple) else []
+    with Request(mosaic, options, target, *given) as request:
+        if not 0 < len(given) <= MOST_TILES:
+            raise ConfigError(f"mosaic takes a list of 1 to {MOST_TILES:,} tiles, as from sorted(glob.glob(...))")
+        if blend not in BLENDS:
+            raise ConfigError(f"blend={blend!r} is not known; {suggest(blend, BLENDS)}")
+        nodes = [node_of(source_lazy(request, each)) for each in given]
+        specs, first = [node.spec for node in nodes], nodes[0].spec
+        _check_alike(specs, positions is None)
+        if blend == "linear" and (options.get("kind", first.kind) == "labels" or first.dtype.kind == "b"):
+            raise ConfigError("labels and booleans have no values in between; pass blend='first' or 'max'")
+        frame = first.frame
+        if positions is None:
+            places = np.array(
+                [np.add(each.frame.translation, np.multiply(each.origin, frame.voxel_size)) for each in specs]
+            )
+            if len(specs) > 1 and (places == places[0]).all():
+                raise ConfigError("all the tiles have the same coordinates, so nothing places them; give positions=")
+            zero, exact = places[0], (places - places[0]) / frame.voxel_size
+        else:
+            zero, exact = np.zeros(len(first.shape)), _given(positions, len(specs), len(first.shape))
+        if not (abs(exact) < 2**40).all():
+            raise ConfigError("the tiles' positions must be finite, and under 2**40 elements")
+        starts = np.floor(exact + 0.5).astype(np.int64)
+        if (shift := abs(exact - starts).max()) > 0.01:
+            warn(
+                f"tiles are moved by up to {shift:.2f} of an element, to lie on one grid; to avoid that, resample them"
+            )
+        corner = starts.min(0)
+        shape = tuple(((starts + [each.shape for each in specs]).max(0) - corner).tolist())
+        frame = replace(frame, translation=tuple((zero + corner * frame.voxel_size).tolist()))
+        spec = unsharded(first, shape=shape, origin=(0,) * len(shape), frame=frame)
+        blank = first.dtype.type(np.nan if any(node.has_gaps for node in nodes) else 0)
+        spec = replace(spec, chunks=derive_spec(spec, {}).chunks, keeps_chunks=True, fill_value=blank)
+        return request.plan(
+            copy_operation(request, request.source(Lazy(Mosaic(nodes, starts - corner, blend, spec))), target)
+        )
+
+
+def _check_alike(specs: list[Spec], by_coordinates: bool) -> None:
+    first = specs[0]
+    if first.dtype.kind not in "biuf" or not first.shape:
+        raise ConfigError(
+            f"mosaic needs arrays of real numbers, but the first tile is {first.dtype} of shape {first.shape}"
+        )
+    for number, each in enumerate(specs):
+        own, usual = each.frame, first.frame
+        if each.dtype != first.dtype:
+            problem = f"is {each.dtype}, and tile 0 is {first.dtype}; convert them, as with af.lazy(tile).astype(...)"
+        elif len(each.shape) != len(first.shape) or (any(own.dims) and any(usual.dims) and own.dims != usual.dims):
+            problem = f"has the axes {own.dims}, and tile 0 has {usual.dims}; transpose or index it to match"
+        elif not np.allclose(own.voxel_size, usual.voxel_size, 1e-6, 0) or (
+            by_coordinates and own.units != usual.units
+        ):
+            problem = f"has voxels of {own.voxel_size} {own.units}, unlike tile 0; resample it"
+        else:
+            continue
+        raise ConfigError(f"tile {number} {problem}")
+
+
+def _given(positions: Any, count: int, ndim: int) -> NDArray[np.float64]:
+    try:
+        found = np.array(positions, float)
+    except (TypeError, ValueError):
+        found = np.empty(0)
+    if found.ndim != 2 or len(found) != count or not 0 < found.shape[1] <= ndim:
+        raise ConfigError(f"positions= needs a row of up to {ndim} numbers for each of the {count:,} tiles")
+    return np.pad(found, ((0, 0), (ndim - found.shape[1], 0)))
