@@ -24,6 +24,11 @@ FLAT = "-flat"
 
 DARK, SIGMA, WHITE, PERCENTILES = np.float32(100), 1.0, np.float32(2000), (1, 99)
 
+TURN = np.array([[0.9, 0.1, -0.2, 30.303], [-0.1, 0.95, 0.15, -11.107], [0.2, -0.15, 0.9, 17.709]])
+"""The affine matrix of `resample`, with its offset."""
+AFFINITIES, LEAST_AFFINITY = "-affinities", 0.6
+"""Added to the path of fragments, it gives their affinities."""
+
 Values = NDArray[Any]
 
 

@@ -16,7 +16,9 @@ class Job:
     name: str
     tools: dict[str, str]  # each is "module:function" in benchmarks.tools, and ours is the first
     goals: dict[str, float]  # by how a peer's name starts: how many times as long its fastest way should take
-    volume: str = "image"  # or "slices", "scan", "dataset", "days", "climate", "model", "uint32" or "uint64"
+    volume: str = (
+        "image"  # or "slices", "scan", "dataset", "days", "climate", "fragments", "model", "uint32" or "uint64"
+    )
     chunks: tuple[int, ...] = (64, 64, 64)
     shards: tuple[int, ...] | None = None
     synced: bool = False
@@ -89,6 +91,24 @@ JOBS = [
         )
     ),
     Job("watershed", _tools("watershed", **{"scikit-image": "scipy:watershed"}), {"": 10}, shape=(256, 512, 512)),
+    *(
+        Job(
+            f"resample, against {peer}",
+            _tools("resample", **{peer: tool}),
+            {"": goal},
+            shape=(256, 512, 512),
+            tolerances={peer: "rounding"},
+        )
+        for peer, tool, goal in (("SciPy", "scipy:resample", 3), ("dask-image", "dask:resample", 1))
+    ),
+    Job(
+        "agglomerate",
+        _tools("agglomerate", waterz="scipy:waterz"),
+        {"": 1},
+        "fragments",
+        shape=(256, 512, 512),
+        tolerances={"waterz": "float32"},
+    ),
     Job("measure", _tools("measure", SciPy="scipy:measure"), {"": 3}, "uint32", shape=(256, 512, 512)),
     *(
         replace(job, name=f"{job.name}, {label}", goals={"": 1}, most_memory=None, **storage)  # type: ignore[arg-type]

@@ -84,7 +84,7 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                 has_goal = name == OURS or any(map(name.startswith, job.goals))
                 if repeat and not has_goal and row.ratio(name) > _FAR_BEHIND:
                     continue
-                summary = _variables if job.volume == "climate" else _SUMMARIES.get(job.name)
+                summary = _variables if job.volume == "climate" else _SUMMARIES.get(job.name.partition(",")[0])
                 usual = "float32" if job.volume == "climate" else "close" if summary else "exact"
                 check = None if repeat else job.tolerances.get(name, usual)
                 seconds, peak, answer = processes[name].submit(_measure, tool, case, check, job.warmed).result()
@@ -98,7 +98,7 @@ def compare(job: Job, source: str, small: str, folder: str, repeats: int) -> Row
                             [f"{source}/{each}" for each in CODE[job.method].reads], _data_variables(case)
                         )
                     elif (
-                        not tool.endswith(("kernel", "measure", "days"))
+                        not tool.endswith(("kernel", "measure", "days", "agglomerate"))
                         and job.format == "zarr3"
                         and job.volume != "model"
                     ):
@@ -195,7 +195,23 @@ def _variables(case: Case) -> Values:
     return np.stack([loaded(path) for path in _data_variables(case)])
 
 
-_SUMMARIES: dict[str, Callable[[Case], list[str] | Values]] = {"watershed": _basin_count, "measure": _table}
+def _values(case: Case) -> Values:
+    from benchmarks.tools.tensorstore import loaded
+
+    return loaded(case.target)
+
+
+def _object_count(case: Case) -> Values:
+    """Each tool gives its objects other ids, and waterz's float32 means order a few close merges differently."""
+    return np.array(np.count_nonzero(np.bincount(_values(case).ravel())))
+
+
+_SUMMARIES: dict[str, Callable[[Case], list[str] | Values]] = {
+    "watershed": _basin_count,
+    "measure": _table,
+    "resample": _values,
+    "agglomerate": _object_count,
+}
 
 
 def _digest(values: Values) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import arrayflow as af
-from benchmarks.case import DARK, FLAT, INTENSITY, VARIABLES
+from benchmarks.case import AFFINITIES, DARK, FLAT, INTENSITY, VARIABLES
 from benchmarks.climate import SHAPE, STEPS
 from benchmarks.jobs import Job
 
@@ -88,6 +88,13 @@ class Volumes:
         if job.volume == "climate" and not os.path.exists(path):
             chunks_by_name = {"time": STEPS, "latitude": -1, "longitude": -1}
             af.plan.copy(climate(320 if small else SHAPE[0], small), path, chunks=chunks_by_name, durable=False).run()
+        if job.volume == "fragments" and not os.path.exists(path):
+            image = af.plan.gaussian(load(self._image, shape), sigma=1.5).output / 255
+            # A little noise keeps the mirrored parts from tying, since each tool has its own rule for ties.
+            bright = image.read() * 0.999 + np.random.default_rng(0).random(shape, np.float32) / 1000
+            affinities = np.stack([np.minimum(bright, np.roll(bright, 1, axis)) for axis in range(3)])
+            af.plan.copy(affinities, path + AFFINITIES, chunks=(1, *chunks), durable=False).run()
+            af.plan.watershed(image, path, invert=True, chunks=chunks, dtype="uint32", durable=False).run()
         if job.volume == "days" and not os.path.exists(path):
             os.mkdir(path)
             year, encoding = sea_temperatures(40 if small else 365, small), {"zlib": True, "complevel": 4}

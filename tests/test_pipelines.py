@@ -18,7 +18,7 @@ import yaml
 
 import arrayflow as af
 from tests.datasets import OSTIA, assert_close, ostia, read
-from tests.support import CHECKOUT, assert_same, downsampled, noise, python, read_by_all
+from tests.support import CHECKOUT, assert_same, downsampled, noise, outside_data, python, read_by_all
 from tests.xarray.cases import assert_equal_to_rounding, weather
 
 SCAN = ndi.uniform_filter(noise((20, 40, 50), "uint16"), 3)
@@ -142,3 +142,17 @@ def test_training_resumes_on_another_number_of_hosts():
     assert af.checkpoint.steps("run") == [20, 30, 40]
     wanted = np.random.default_rng(0).normal(size=(1000, 256))
     np.testing.assert_allclose(af.checkpoint.restore("run")["weights"], wanted * (1 - 0.95**40), atol=1e-5)
+
+
+@pytest.mark.long
+def test_the_neurons_of_flyem_score_as_the_docs_say():
+    """The settings were chosen on the first 125 slices."""
+    from skimage.metrics import variation_of_information
+
+    af.plan.load(CHECKOUT / "configs" / "neurons.yaml", {"SOURCE": str(outside_data("flyem/slices"))}).run()
+    truth = np.load(outside_data("flyem/bodies.npz"))["bodies"][125:]
+    scores = [
+        variation_of_information(truth, af.open(f"out/{name}.zarr")[125:].read(), ignore_labels=[0])
+        for name in ("fragments", "neurons")
+    ]
+    np.testing.assert_allclose(scores, [[2.35, 0.56], [1.37, 0.84]], atol=0.02)

@@ -13,7 +13,20 @@ import numpy as np
 import scipy.ndimage
 
 from arrayflow.stores.concurrency import cores
-from benchmarks.case import FLAT, LEVELS, MONTHS, PERCENTILES, SERIES, SIGMA, Case, Work, cleaned, edges, normalised
+from benchmarks.case import (
+    FLAT,
+    LEVELS,
+    MONTHS,
+    PERCENTILES,
+    SERIES,
+    SIGMA,
+    TURN,
+    Case,
+    Work,
+    cleaned,
+    edges,
+    normalised,
+)
 from benchmarks.tools.zarr import created, use_zarrs
 
 BLOCK = 256
@@ -40,6 +53,16 @@ def pyramid(case: Case, prepared: Callable[[Any], Any] = lambda source: source) 
             levels.append((total / 8).round().astype(levels[0].dtype).rechunk(BLOCK))
         outs = [created(case, f"/{level}", levels[level]) for level in range(case.first_level, LEVELS)]
         da.store(levels[case.first_level :], outs, lock=False)
+
+    return work
+
+
+def resample(case: Case) -> Work:
+    from dask_image.ndinterp import affine_transform
+
+    def work() -> None:
+        turned = affine_transform(da.from_zarr(case.source), TURN[:, :3], TURN[:, 3], order=1, output_chunks=(128,) * 3)
+        da.store(turned, created(case, "", turned), lock=False)
 
     return work
 

@@ -16,14 +16,17 @@ import numpy as np
 import arrayflow as af
 from arrayflow import compiled
 from benchmarks.case import (
+    AFFINITIES,
     FLAT,
     INTENSITY,
+    LEAST_AFFINITY,
     LEVELS,
     MONTHS,
     PERCENTILES,
     SERIES,
     SIGMA,
     THRESHOLD,
+    TURN,
     Case,
     Work,
     cleaned,
@@ -77,6 +80,15 @@ def segment(case: Case) -> Work:
 
 def watershed(case: Case) -> Work:
     return lambda: _run(af.plan.watershed(case.source, case.target, **_storage(case)), {})
+
+
+def resample(case: Case) -> Work:
+    return lambda: _run(af.plan.resample(case.source, case.target, matrix=TURN.tolist(), **_storage(case)), {})
+
+
+def agglomerate(case: Case) -> Work:
+    options = {"affinities": case.source + AFFINITIES, "threshold": LEAST_AFFINITY, **_storage(case)}
+    return lambda: _run(af.plan.agglomerate(case.source, case.target, **options), {})
 
 
 def measure(case: Case) -> Work:

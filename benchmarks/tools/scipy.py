@@ -1,4 +1,4 @@
-"""scikit-image and scipy.ndimage, on the whole volume in memory."""
+"""scikit-image, scipy.ndimage and waterz, on the whole volume in memory."""
 
 from __future__ import annotations
 
@@ -8,13 +8,28 @@ import pyarrow.parquet
 import scipy.ndimage as ndi
 import skimage.segmentation
 
-from benchmarks.case import INTENSITY, Case, Work
+from benchmarks.case import AFFINITIES, INTENSITY, LEAST_AFFINITY, TURN, Case, Work
 from benchmarks.tools.tensorstore import loaded, start_writing
 
 
 def watershed(case: Case) -> Work:
     def work() -> None:
         start_writing(case, "", skimage.segmentation.watershed(loaded(case.source)).view(np.uint32)).result()
+
+    return work
+
+
+def resample(case: Case) -> Work:
+    return lambda: start_writing(case, "", ndi.affine_transform(loaded(case.source), TURN, order=1)).result()
+
+
+def waterz(case: Case) -> Work:
+    from waterz import agglomerate
+
+    def work() -> None:
+        fragments = loaded(case.source).astype(np.uint64)
+        (objects,) = agglomerate(loaded(case.source + AFFINITIES), [1 - LEAST_AFFINITY], fragments=fragments)
+        start_writing(case, "", objects.astype(np.uint32)).result()
 
     return work
 

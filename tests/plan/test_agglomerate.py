@@ -16,7 +16,10 @@ from arrayflow.array.stored import StoredVolume
 
 def fragments(rng, shape, size=12):
     """Cells around random points, with gaps and with ids in no order."""
-    nearest = ndi.distance_transform_edt(rng.random(shape) > 1 / size, return_distances=False, return_indices=True)
+    noise = rng.random(shape)
+    nearest = ndi.distance_transform_edt(
+        noise > max(1 / size, noise.min()), return_distances=False, return_indices=True
+    )
     cells = label((np.ravel_multi_index(nearest, shape) + 1) * (rng.random(shape) > 0.02), connectivity=1)
     return np.append(0, rng.permutation(cells.max()) + 1)[cells].astype("u4")
 
