@@ -59,6 +59,7 @@ class Plan(Summarised):
         self._operations, self._again = operations, again
         self._ordered = order_workloads(operations)
         self._follow: Callable[[], Plan] | None = None
+        self._always_follows = False
         self._lag = ""  # says which source it has not been able to follow
 
     @property
@@ -241,7 +242,7 @@ class Plan(Summarised):
         return plan_html(self._snapshot())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_follow": None}
+        return {**vars(self), "_follow": None, "_always_follows": False}
 
     def _summary(self) -> list[Any]:
         """What each step computes and where to, and the users' objects that it holds, which may change later."""
@@ -259,8 +260,8 @@ class Plan(Summarised):
 
     def _renewed(self) -> None:
         """Build the plan again if a source has grown, and always for a dataset, whose coordinates may change."""
-        if self._again is not None:
-            self._become(self._again())
+        if again := self._follow if self._always_follows else self._again:
+            self._become(again())
         grown, obstacle = grown_sources(self._ordered), ""
         if grown and self._follow is not None:
             try:
@@ -302,9 +303,9 @@ class Plan(Summarised):
         return Run(self._snapshot(deferred), settings, launched(settings.run, engine))
 
 
-def follow_with(plan: Plan, again: Callable[[], Plan]) -> Plan:
-    """Have the plan replaced by what `again` builds, whenever it finds that a source has grown."""
-    plan._follow = again
+def follow_with(plan: Plan, again: Callable[[], Plan], always: bool = False) -> Plan:
+    """Have the plan replaced by what `again` builds, whenever it finds that a source has grown, or at each use."""
+    plan._follow, plan._always_follows = again, always
     return plan
 
 
@@ -358,4 +359,4 @@ def renewed(plan: Plan) -> Plan:
 
 
 def is_renewable(plan: Plan) -> bool:
-    return plan._again is not None
+    return plan._again is not None or plan._always_follows

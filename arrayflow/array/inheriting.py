@@ -104,9 +104,11 @@ def between(old: Spec, new: Spec, dropped: Index = ()) -> Move:
         if axis in dropped or not ((dim and dim in new.frame.dims) or len(kept) == len(new.shape)):
             return Along(None, 0 if old.shape[axis] == 1 else None)
         own = new.frame.dims.index(dim) if dim and dim in new.frame.dims else kept.index(axis)
+        start, step = (firsts[1][own] - firsts[0][axis]) / size, new.frame.voxel_size[own] / size
+        if abs(step - round(step)) > 1e-9 or abs(2 * start - round(2 * start)) > 1e-3:
+            return Along(own, start, step)
         # The centre of a window lies on an element, or halfway between two.
-        start = round(2 * (firsts[1][own] - firsts[0][axis]) / size) / 2
-        return Along(own, start, round(new.frame.voxel_size[own] / size) or 1)
+        return Along(own, round(2 * start) / 2, round(step) or 1)
 
     return Move(old.frame, old.shape, new.frame.dims, new.shape, tuple(map(along, range(len(old.shape)))))
 

@@ -71,6 +71,8 @@ class Mosaic(Node):
         if shared:
             totals /= np.maximum(weights, 1, out=weights)
             means = totals if self.dtype.kind == "f" else np.rint(totals, out=totals)
+            if self.dtype in ("i8", "u8"):  # The largest of these round up to a float that does not fit.
+                np.minimum(means, np.nextafter(np.iinfo(self.dtype).max, 0), out=means)
             np.copyto(out[shared.within(box)], means, "unsafe", is_mixed[shared.within(box)])
         return out
 

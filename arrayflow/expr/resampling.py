@@ -40,7 +40,7 @@ class Resample(Node):
         # Interpolating any other float may change its last bit.
         fill = node.fill if node.fill is not None and (not order or not node.fill or node.fill != node.fill) else None
         is_kept = fill is not None and (cval is None or np.array_equal(cval, fill, equal_nan=True))
-        parameters = affine.matrix.tolist(), affine.offset.tolist(), affine.is_zoom, order, encode(cval)
+        parameters = affine.matrix.tolist(), affine.offset.tolist(), affine.form, order, encode(cval)
         super().__init__([node], parameters, spec=spec, fill=fill if is_kept else None)
         self.place = node.place if np.array_equal(affine.matrix, np.diag(np.diag(affine.matrix))) else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,8 @@ Floats = NDArray[np.float64]
 class Affine:
     matrix: Floats
     offset: Floats
-    is_zoom: bool = False
-    """Whether the matrix was given as its diagonal. SciPy then adds the offset first, which rounds differently."""
+    form: Literal["matrix", "diagonal", "zoom"] = "matrix"
+    """How it was given. SciPy has other arithmetic for each, which rounds differently."""
     resized: Index = ()
     """The axes along which the result has another length than the source."""
 
@@ -43,11 +43,14 @@ class Affine:
         axes, found = list(self.moving), []
         for number, axis in enumerate(axes):
             indices = np.arange(box.start[axis], box.stop[axis], dtype=float)
-            if self.is_zoom:
-                indices += self.offset[axis] / self.matrix[axis, axis]
-            found.append(self.matrix[axes, axis][:, None] * indices)
-            if not number and not self.is_zoom:
-                found[0] += self.offset[axes][:, None]
+            scale, shift = self.matrix[axis, axis], self.offset[axis]
+            found.append(own := self.matrix[axes, axis][:, None] * indices)
+            if self.form != "matrix":
+                own[number] = (
+                    (indices + 0.5) * scale - 0.5 if self.form == "zoom" else (indices + shift / scale) * scale
+                )
+            elif not number:
+                own += self.offset[axes][:, None]
         return found
 
     def extent(self, box: Box) -> tuple[Floats, Floats]:

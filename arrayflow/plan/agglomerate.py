@@ -170,8 +170,9 @@ def _channels(affinities: View, fragments: View) -> list[View]:
     axis = next((axis for axis in range(len(shape)) if affinities.frame.role(axis) == "channel"), 0)
     own = fragments.box.shape
     has_channel = len(shape) == ndim and own[axis] == 1  # as a precomputed volume has
-    space = [each for each in range(ndim) if not (has_channel and each == axis)]
-    if shape != (*(own[each] for each in space[:axis]), len(space), *(own[each] for each in space[axis:])):
+    others = [each for each in range(ndim) if not (has_channel and each == axis)]
+    space = [each for each in others if own[each] > 1 or fragments.frame.role(each) == "space"]
+    if shape != (*(own[each] for each in others[:axis]), len(space), *(own[each] for each in others[axis:])):
         raise ConfigError(
             f"the affinities have shape {shape}, but fragments of shape {own} need one channel of that shape "
             "for each axis"

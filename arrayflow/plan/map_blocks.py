@@ -223,7 +223,7 @@ def aligned(views: list[View]) -> tuple[View, ...]:
     views = lined_up(views)
     if len({view.box.shape for view in views}) != 1:
         shapes = ", ".join(str(view.box.shape) for view in views) or "none"
-        raise ConfigError(f"map_blocks needs one or more sources of one shape, but got {shapes}; slice them to match")
+        raise ConfigError(f"the function needs one or more sources of one shape, but got {shapes}; slice them to match")
     return tuple(view.move_to(views[0].box.start) for view in views)
 
 

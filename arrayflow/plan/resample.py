@@ -8,7 +8,6 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from arrayflow.api.lazy import Lazy, node_of
 from arrayflow.api.plan import Plan
 from arrayflow.array.casting import cast
 from arrayflow.array.specs import checked_dtype
@@ -19,13 +18,12 @@ from arrayflow.expr.node import Node
 from arrayflow.expr.resampling import MOST_AXES, Resample
 from arrayflow.expr.slicing import Described
 from arrayflow.formats.spec import Spec
-from arrayflow.formats.units import in_one_unit
+from arrayflow.formats.units import in_one_unit, size_ratio, spelled_out
 from arrayflow.geometry import Frame, Index
 from arrayflow.geometry.affine import Affine
 from arrayflow.geometry.axes import PerAxis, per_axis, real_numbers, whole_numbers
-from arrayflow.plan.arrays.copy import copy_operation
-from arrayflow.plan.expressions import source_lazy
 from arrayflow.plan.following import following
+from arrayflow.plan.regridding import regridded, source_node
 from arrayflow.plan.request import Destination, Options, Request, Source
 
 _BOUNDARIES = ("constant", "nearest")
@@ -69,7 +67,7 @@ def resample(
         ([0.0, 1.0, 3.0, 4.0], (-0.25,))
     """
     with Request(resample, options, target, source) as request:
-        node = node_of(source_lazy(request, source))
+        node = source_node(request, source)
         if not node.box.size or not node.ndim or node.dtype.kind not in "biuf":
             raise ConfigError(f"resample needs real numbers, but the source is {node.dtype} of shape {node.shape}")
         is_labels = options.get("kind", node.spec.kind) == "labels" or node.dtype.kind == "b"
@@ -82,8 +80,12 @@ def resample(
         frame = node.spec.frame
         others = tuple(axis for axis in range(node.ndim) if axis not in frame.space)
         lengths = whole_numbers("shape", per_axis("shape", shape, frame.dims, node.shape, others), 1)
+        units = per_axis("units", options.get("units"), frame.dims, frame.units, others)
         if matrix is None and offset is None:
-            affine, lengths = _scaling(node, None if shape is None else lengths, options.get("voxel_size"), others)
+            converted = _in_units(frame, units)
+            affine, lengths = _scaling(
+                node.shape, converted, None if shape is None else lengths, options.get("voxel_size")
+            )
         else:
             affine = _given(matrix, offset, frame, others)
         affine = replace(affine, resized=tuple(axis for axis, n in enumerate(lengths) if n != node.shape[axis]))
@@ -94,7 +96,13 @@ def resample(
 
         node = astype(node, np.dtype("f4")) if node.dtype == "f2" else node
         wanted = node.dtype if options.get("dtype") is None else checked_dtype(options["dtype"])
-        dtype = np.promote_types(wanted, "f4") if order and wanted.kind == "f" else node.dtype
+        is_fractional = order and wanted.kind == "f"
+        node = (
+            astype(node, wanted) if not is_fractional and np.can_cast(node.dtype, wanted) and wanted != "f2" else node
+        )
+        dtype = np.promote_types(wanted, "f4") if is_fractional else node.dtype
+        if np.ndim(cval):
+            raise ConfigError(f"cval={cval!r} must be one number")
         beyond = cast(np.asarray((np.nan if node.has_gaps else 0) if cval is None else cval), dtype, "cval")[()]
         spec = unsharded(node.spec, shape=lengths, origin=(0,) * node.ndim, frame=_frame(node.spec, affine))
         spec = replace(spec.with_dtype(dtype), kind="labels" if is_labels and dtype.kind != "b" else spec.kind)
@@ -102,16 +110,32 @@ def resample(
             made: Node = Resample(node, affine, order, beyond if boundary == "constant" else None, spec)
         else:
             made = Described(astype(node, dtype), spec, node.place)
-        return request.plan(copy_operation(request, request.source(Lazy(made)), target))
+        frame = _in_units(spec.frame, per_axis("units", options.get("units"), frame.dims, spec.frame.units, others))
+        sizes = real_numbers(
+            "voxel_size", per_axis("voxel_size", options.get("voxel_size"), frame.dims, frame.voxel_size, others)
+        )
+        request.options = {name: value for name, value in options.items() if name not in ("voxel_size", "units")}
+        return regridded(request, made, node, target, replace(frame, voxel_size=sizes))
 
 
-def _scaling(node: Node, shape: Index | None, voxel_size: Any, others: Index) -> tuple[Affine, Index]:
+def _in_units(frame: Frame, units: Sequence[str | None]) -> Frame:
+    """The same places in other units. An axis that had none is only named."""
+    if not all(isinstance(each, str | None) for each in units):
+        raise ConfigError(f"units={units!r} must be names, such as 'micrometer'")
+    unit_sized = replace(frame, voxel_size=(1.0,) * len(units))
+    wanted = replace(unit_sized, units=tuple(each and spelled_out(each) for each in units))
+    ratios = [size_ratio(unit_sized, axis, wanted, axis) for axis in range(len(units))]
+    sizes, shifts = (tuple(np.multiply(each, ratios).tolist()) for each in (frame.voxel_size, frame.translation))
+    return replace(wanted, voxel_size=sizes, translation=shifts)
+
+
+def _scaling(old: Index, frame: Frame, shape: Index | None, voxel_size: Any) -> tuple[Affine, Index]:
     """The map that makes the result's first element start where the source's does, and the result's shape."""
-    frame = node.spec.frame
+    others = tuple(axis for axis in range(len(old)) if axis not in frame.space)
     if (shape is None) == (voxel_size is None):
         raise ConfigError("resample needs one of voxel_size=, shape= and matrix=; with matrix= it takes the others too")
     if shape is not None:
-        scales = np.divide(node.shape, shape)
+        scales = np.divide(old, shape)
     else:
         scales = np.divide(
             real_numbers("voxel_size", per_axis("voxel_size", voxel_size, frame.dims, frame.voxel_size, others)),
@@ -119,8 +143,8 @@ def _scaling(node: Node, shape: Index | None, voxel_size: Any, others: Index) ->
         )
         if (scales <= 0).any():
             raise ConfigError(f"voxel_size={voxel_size!r} must have the signs of the source's, {frame.voxel_size}")
-        shape = tuple(max(round(n / scale), 1) for n, scale in zip(node.shape, scales.tolist(), strict=True))
-    return Affine(np.diag(scales), (scales - 1) / 2), shape
+        shape = tuple(max(round(n / scale), 1) for n, scale in zip(old, scales.tolist(), strict=True))
+    return Affine(np.diag(scales), (scales - 1) / 2, "zoom"), shape
 
 
 def _given(matrix: Any, offset: Any, frame: Frame, others: Index) -> Affine:
@@ -152,7 +176,7 @@ def _given(matrix: Any, offset: Any, frame: Frame, others: Index) -> Affine:
         raise ConfigError(
             "the matrix is singular, so it would flatten the source; check it for a row or column of zeros"
         )
-    return Affine(whole, shifts, is_zoom=given.ndim == 1)
+    return Affine(whole, shifts, "diagonal" if given.ndim == 1 else "matrix")
 
 
 def _frame(source: Spec, affine: Affine) -> Frame:
@@ -165,7 +189,10 @@ def _frame(source: Spec, affine: Affine) -> Frame:
         steps = np.array(lengths)[:, None] * matrix
         products = steps.T @ steps
         # A shear corrects coordinates that were not true, so only a rotation tells the new voxel size.
-        if np.allclose(products, np.diag(np.diag(products)), atol=1e-6 * products.max()) or not sizes.all():
+        if (
+            np.allclose(products, np.diag(np.diag(products)), atol=0.02 * np.diag(products)[list(affine.moving)].min())
+            or not sizes.all()
+        ):
             axes = list(affine.moving)
             sizes[axes] = np.sqrt(np.diag(products))[axes]
             start[axes] *= np.divide(lengths, frame.voxel_size)[axes]

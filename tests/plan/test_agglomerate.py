@@ -175,3 +175,18 @@ def test_bad_data_is_an_error_and_the_last_result_stays():
 def test_refusals(options, message):
     with pytest.raises(af.PlanError, match=message):
         af.plan.agglomerate(np.ones((4, 4), "u4"), "out.zarr", **{"threshold": 0.5} | options)
+
+
+def test_ome_axes_and_a_damaged_table():
+    rng = np.random.default_rng(3)
+    labels, weights = fragments(rng, (6, 7, 8)), rng.integers(0, 256, (3, 6, 7, 8), "u1")
+    source, affinities = (
+        af.plan.copy(values, url, dims="tczyx") for values, url in ((labels[None, None], "in"), (weights[None], "aff"))
+    )
+    (plan := af.plan.agglomerate(source, "out.zarr", affinities=affinities, threshold=0.53)).run()
+    np.testing.assert_array_equal(plan.output.read()[0, 0], agglomerated(labels, weights, 0.53))
+    with open("out.zarr.parquet/part-000000.parquet", "wb") as file:
+        file.write(b"damaged")
+    assert not plan.verify().ok
+    plan.run()
+    assert plan.verify().ok

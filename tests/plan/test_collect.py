@@ -99,3 +99,8 @@ def test_bad_rows_are_an_error_and_the_table_stays(source, change, message):
 
 def test_no_rows(source):
     assert collected(lambda block: None, source).shape == (0, 6)
+
+
+def test_masked_values_become_nan():
+    found = collected(lambda block: {"axis_0": [0], "size": np.ma.array([-9999.0], mask=True)}, np.ones(3))
+    assert found["size"].isna().all()

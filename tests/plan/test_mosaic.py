@@ -1,14 +1,22 @@
 """`mosaic` equals laying the tiles out in NumPy."""
 
 import os
+import pickle
 
 import numpy as np
 import pytest
+import rasterio
 
 import arrayflow as af
 from arrayflow.array.stored import StoredVolume
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN", "ignore:invalid value")
+
+
+def geotiff(path, values, east, crs="EPSG:32633"):
+    profile = {"height": len(values), "width": values.shape[1], "count": 1, "dtype": values.dtype, "crs": crs}
+    with rasterio.open(path, "w", transform=rasterio.Affine(30, 0, east, 0, -30, 900), **profile) as file:
+        file.write(values, 1)
 
 
 def laid_out(tiles, starts, blend):
@@ -61,7 +69,7 @@ def test_tiles_of_one_image_are_placed_by_their_coordinates():
     for y, x in [(8, 12), (0, 0), (0, 12), (8, 0)]:
         urls.append(f"{y}-{x}.zarr")
         af.plan.copy(whole[y : y + 12, x : x + 18], urls[-1], translation=(5 + y * 0.3, x * 0.1), **where).run()
-    (plan := af.plan.mosaic(urls, "out.zarr")).run()
+    (plan := pickle.loads(pickle.dumps(af.plan.mosaic(urls, "out.zarr")))).run()
     np.testing.assert_array_equal(plan.output.read(), whole)
     np.testing.assert_allclose([plan.output.translation, plan.output.voxel_size], [(5, 0), (0.3, 0.1)], atol=1e-12)
 
@@ -94,9 +102,35 @@ def test_a_position_between_elements_warns():
         ([np.ones(4)], {"positions": [[np.nan]]}, "finite"),
         ([np.ones(4, bool)], {}, "blend='first'"),
         ([np.ones(4)], {"blend": "mean"}, "not known"),
-        ("*.tif", {}, "takes a list"),
+        ("*.tif", {}, "matches some local paths"),
     ],
 )
 def test_refusals(tiles, options, message):
     with pytest.raises(af.PlanError, match=message):
         af.plan.mosaic(tiles, "out.zarr", **options)
+
+
+def test_maps_by_a_pattern_keep_their_place_and_a_plan_follows_a_tile_that_moves():
+    geotiff("t2.tif", np.full((2, 3), 2, "u1"), 560)
+    geotiff("t10.tif", np.full((2, 3), 10, "u1"), 500)
+    (plan := af.plan.mosaic("t*.tif", "out.zarr", blend="first")).run()
+    assert plan.output.read()[0].tolist() == [10, 10, 2, 2, 2]
+    assert (plan.output.attrs["spatial:transform"], plan.output.attrs["crs"]) == (
+        [30, 0, 500, 0, -30, 900],
+        "EPSG:32633",
+    )
+    geotiff("t2.tif", np.full((2, 3), 2, "u1"), 590)
+    plan.run()
+    assert plan.output.read()[0].tolist() == [10, 10, 10, 2, 2, 2]
+    geotiff("t3.tif", np.ones((2, 3), "u1"), 590, "EPSG:32634")
+    with pytest.raises(af.PlanError, match="2 coordinate systems"):
+        plan.run()
+
+
+def test_missing_labels_and_dtypes():
+    af.plan.copy(np.array([255, 2, 2, 2], "u1"), "t.zarr", kind="labels", attrs={"_FillValue": 255}).run()
+    where = {"positions": [[0], [2]]}
+    assert af.plan.mosaic(["t.zarr"] * 2, blend="max", **where).output.read().tolist() == [0, 2, 2, 2, 2, 2]
+    halves = af.plan.mosaic([np.zeros(3, "u1"), np.ones(3, "u1")], dtype="f4", **where)
+    assert halves.output.read().tolist() == [0, 0, 0.5, 1, 1]
+    assert af.plan.mosaic([np.full(3, 2**64 - 1, "u8")] * 2, **where).output.read().min() > 2**63

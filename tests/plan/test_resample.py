@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 import arrayflow as af
 from arrayflow.array.stored import StoredVolume
+from tests.plan.test_mosaic import geotiff
 from tests.support import noise
 
 EXAMPLES = int(os.environ.get("EXAMPLES", "40"))
@@ -77,12 +78,6 @@ def test_each_element_lies_where_its_coordinates_say(how):
     np.testing.assert_allclose(np.multiply(out.shape, out.voxel_size), (16, 4.5, 7.5), atol=0.35)
 
 
-def test_a_shape_equals_zoom():
-    values = noise((9, 20), "float32")
-    expected = ndi.zoom(values, (2, 0.35), order=1, mode="nearest", grid_mode=True)
-    np.testing.assert_allclose(resampled(values, shape=(18, 7)).read(), expected, 1e-6)
-
-
 def test_channels_are_left_alone_and_a_rotation_keeps_the_voxel_size():
     values, turn = noise((2, 12, 14, 16), "uint8"), Rotation.from_rotvec([0.2, 0.3, 0.1]).as_matrix()
     out = resampled(stored(values, dims="czyx", voxel_size=(1, 4, 4, 4)), matrix=np.c_[turn / 2, [1, 2, 3]], dtype="f4")
@@ -145,3 +140,33 @@ def test_a_large_reduction_fits_a_small_budget():
 def test_refusals(options, message):
     with pytest.raises(af.PlanError, match=message):
         af.plan.resample(np.ones((4, 4), "u1"), "out.zarr", **options)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_shape_equals_zoom_to_the_bit(order):
+    values = noise((60, 6), "uint8")
+    expected = ndi.zoom(values, 1.5, order=order, mode="nearest", grid_mode=True)
+    np.testing.assert_array_equal(resampled(values, shape=(90, 9), order=order).read(), expected)
+
+
+def test_a_voxel_size_in_other_units_leaves_time_and_channels_alone():
+    where = {"dims": "tcyx", "voxel_size": (5, 1, 0.5, 0.5), "units": ("second", None, "micrometer", "micrometer")}
+    omero = {"omero": {"channels": [{"label": "a"}, {"label": "b"}]}}
+    out = resampled(stored(noise((1, 2, 4, 4), "uint8"), **where, attrs=omero), voxel_size=250, units="nanometer")
+    assert (out.shape, out.voxel_size, out.translation) == ((1, 2, 8, 8), (5, 1, 250, 250), (0, 0, -125, -125))
+    assert (out.units, out.attrs["omero"]) == (("second", None, "nanometer", "nanometer"), omero["omero"])
+
+
+def test_a_rounded_rotation_is_a_rotation():
+    turn = Rotation.from_euler("xyz", [20, 60, 100], degrees=True).as_matrix().round(3)
+    np.testing.assert_allclose(resampled(np.ones((4, 4, 4)), matrix=turn).voxel_size, 1, atol=0.01)
+
+
+@pytest.mark.parametrize(("how", "size"), [({"shape": 80}, 15), ({"voxel_size": (-40, 40)}, 40)])
+def test_a_map_keeps_its_corner(how, size):
+    geotiff("map.tif", noise((40, 40), "uint8"), 500)
+    np.testing.assert_allclose(resampled("map.tif", **how).attrs["spatial:transform"], [size, 0, 500, 0, -size, 900])
+
+
+def test_cval_may_need_the_targets_dtype():
+    assert resampled(np.ones(2, "u1"), offset=1, dtype="i2", cval=-1).read().tolist() == [1, -1]

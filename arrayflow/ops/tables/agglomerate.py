@@ -23,7 +23,7 @@ from arrayflow.runtime.operation import Arrays, Cost, Stage, Task, TaskIO
 
 _IN_PIECES = (
     "the fragment {} is in pieces that do not touch, which blocks cannot agglomerate as one; give each piece an id of "
-    "its own, as af.plan.segment(..., multilabel=True) does"
+    "its own, as af.plan.segment(..., multilabel=True) does. A region or a mask may have cut it"
 )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayflow.array.masked import unmasked
 from arrayflow.errors import ConfigError
 from arrayflow.expr.calling import Call, each_index
 from arrayflow.expr.functions import UserFunction
@@ -132,7 +133,7 @@ def _columns(result: Any, coordinates: list[str]) -> dict[str, NDArray[Any]]:
             f"the function returned {type(result).__name__}{getattr(result, 'shape', '')}; return a dict of columns, a "
             f"DataFrame, a list of dicts with the same keys, or an array of shape (rows, {len(coordinates)})"
         )
-    columns = {str(name): np.asarray(values) for name, values in (result or {}).items()}
+    columns = {str(name): unmasked(values) for name, values in (result or {}).items()}
     for name, own in columns.items():
         if own.dtype.kind in "OT" and all(isinstance(each, str) for each in own.flat):
             own = columns[name] = np.array(own.tolist(), str)

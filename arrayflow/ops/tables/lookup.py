@@ -11,7 +11,7 @@ import numpy as np
 from arrayflow.array.io_context import IOContext
 from arrayflow.array.view import View
 from arrayflow.array.volume import Volume
-from arrayflow.errors import NotFoundError
+from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.expr.node import Need, Node, Read, Reader, Values, compact
 from arrayflow.formats.parquet import read_table
 from arrayflow.formats.spec import Spec
@@ -55,7 +55,7 @@ class LookupVolume(Volume):
         def version(key: str) -> Version:
             try:
                 return checksum(self._found(np.frombuffer(zstd.decompress(base64.b64decode(key)), "u8").cumsum()).data)
-            except NotFoundError:
+            except (NotFoundError, CorruptDataError):
                 return ABSENT
 
         return {key: version(key) for key in keys}
