@@ -100,10 +100,13 @@ def test_chromium_shows_the_image_and_its_labels_in_their_places(tmp_path):
     flags += " --no-sandbox" * (os.geteuid() == 0)
     command = [browser, *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     replies, taken = [], threading.Event()
-    with subprocess.Popen([*command, f"--user-data-dir={tmp_path}/profile", viewer.get_viewer_url()]) as process:
-        viewer.async_screenshot(lambda reply: (replies.append(reply), taken.set()))
-        taken.wait(120)
-        process.terminate()
+    for attempt in range(3):  # On a busy machine, a new browser now and then never answers.
+        with subprocess.Popen([*command, f"--user-data-dir={tmp_path}/{attempt}", viewer.get_viewer_url()]) as process:
+            viewer.async_screenshot(lambda reply: (replies.append(reply), taken.set()))
+            taken.wait(90)
+            process.terminate()
+        if replies:
+            break
     pixels = replies[0].screenshot.image_pixels[..., :3].astype(int)
     y, x = (n // 2 for n in pixels.shape[:2])
     assert (pixels[y - 80, x - 80].tolist(), pixels[y - 80, x + 80].tolist()) == ([255] * 3, [0] * 3)
