@@ -303,9 +303,15 @@ class Plan(Summarised):
         return Run(self._snapshot(deferred), settings, launched(settings.run, engine))
 
 
-def follow_with(plan: Plan, again: Callable[[], Plan], always: bool = False) -> Plan:
-    """Have the plan replaced by what `again` builds, whenever it finds that a source has grown, or at each use."""
-    plan._follow, plan._always_follows = again, always
+def follow_with(plan: Plan, again: Callable[[], Plan]) -> Plan:
+    """Have the plan replaced by what `again` builds, whenever it finds that a source has grown."""
+    plan._follow = again
+    return plan
+
+
+def always_following(plan: Plan) -> Plan:
+    """Have a plan that follows its sources built again at each use, even if none of them has grown."""
+    plan._always_follows = True
     return plan
 
 

@@ -94,7 +94,7 @@ class Resample(Node):
         terms = [np.zeros((MOST_AXES, 1))] * extra + [
             np.pad(each, ((extra, 0), (0, 0))) for each in self._affine.terms(tile)
         ]
-        beyond = _SPLINE * (self._order == 3 and self._cval is None)
+        beyond = self._beyond
         limits = np.array([(0, 0)] * extra + [(-beyond, source.shape[axis] - 1 + beyond) for axis in axes], float)
         wide = self._reached(tile) if self._order == 3 else under
         first = np.array([0] * extra + [wide.start[axis] for axis in axes])
@@ -124,8 +124,13 @@ class Resample(Node):
             if not np.may_share_memory(own, out):
                 out[key] = own
 
+    @property
+    def _beyond(self) -> int:
+        """How far outside the input a coordinate may lie before it is moved in. SciPy pads a spline's input so far."""
+        return _SPLINE if self._order == 3 and self._cval is None else 0
+
     def _inside(self, indices: Values, axis: int) -> Values:
-        """The elements that stand for those indices: the nearest, or with a constant beyond the edge their mirror."""
+        """Bring indices into the input: to its edge for the boundary "nearest", and mirrored for "constant"."""
         last = self.inputs[0].shape[axis] - 1
         return indices.clip(0, last) if self._cval is None or not last else last - abs(indices % (2 * last) - last)
 
@@ -139,7 +144,7 @@ class Resample(Node):
 
     def _reached(self, tile: Box) -> Box:
         """The elements that the tile depends on. Only for a spline do some lie beyond the input."""
-        beyond = _SPLINE * (self._order == 3 and self._cval is None)
+        beyond = self._beyond
         ends = (each.clip(-beyond, np.array(self.inputs[0].shape) - 1 + beyond) for each in self._affine.extent(tile))
         return self._around(*ends).grow(self.own_halo) if self._order == 3 else self._around(*ends)
 

@@ -60,9 +60,7 @@ def following(builder: Callable[P, Plan]) -> Callable[P, Plan]:
             return rebuilt
 
         # In place, the larger array would make it another plan, which would change the old part twice.
-        # A mosaic's tiles may have been moved, which only their metadata shows.
-        is_placed = "tiles" in given and given.get("positions") is None
-        return plan if first.in_place else follow_with(plan, again, always=is_placed)
+        return plan if first.in_place else follow_with(plan, again)
 
     return build
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayflow.api.plan import Plan
+from arrayflow.api.plan import Plan, always_following
 from arrayflow.array.specs import checked_dtype, derive_spec
 from arrayflow.errors import ConfigError, suggest, warn
 from arrayflow.expr.broadcasting import unsharded
@@ -109,7 +109,9 @@ def mosaic(
         spec = replace(spec, chunks=derive_spec(endless, {}).chunks, keeps_chunks=True, fill_value=blank)
         made = Mosaic(nodes, starts - corner, blend, spec)
         made.place = nodes[0].place if positions is None else None
-        return regridded(request, made, nodes[0], target)
+        plan = regridded(request, made, nodes[0], target)
+        # Only a tile's metadata shows that it has been moved.
+        return always_following(plan) if positions is None else plan
 
 
 def _listed(tiles: Any) -> list[Any]:

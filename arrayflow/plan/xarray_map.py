@@ -19,7 +19,7 @@ from arrayflow.datasets.labelled import UNNAMED, encoded, is_labelled, is_lazy, 
 from arrayflow.datasets.opening import variable_of
 from arrayflow.datasets.times import as_counts, holds_times
 from arrayflow.errors import ConfigError, require, suggest
-from arrayflow.expr.calling import Call, checked_resources
+from arrayflow.expr.calling import Call, checked_resources, listed_files
 from arrayflow.geometry.axes import PerAxis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.identity.encoding import Named
@@ -50,7 +50,7 @@ def map_blocks(
     version: str | int | None = None,
     **options: Unpack[Options],
 ) -> Plan:
-    files = [depends_on] if isinstance(depends_on, str | os.PathLike) else list(depends_on or ())
+    files = listed_files(depends_on)
     with Request(map_blocks, options, target, *sources, *files) as request:
         for name in ("mask", "per", "dtype"):
             if options.get(name) is not None:

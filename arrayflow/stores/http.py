@@ -15,9 +15,10 @@ from yarl import URL
 
 from arrayflow.errors import ConfigError, StoreError, UnwritableError
 from arrayflow.stores import gcs_transfer
-from arrayflow.stores.base import ABSENT, NOTHING, Buffer, Entry, Version
+from arrayflow.stores.base import ABSENT, NOTHING, Entry, Version
 from arrayflow.stores.connection import BROKEN, HOPELESS, BadReply, Connection, awaited
 from arrayflow.stores.ranges import UNSATISFIABLE, range_header, wanted_part
+from arrayflow.stores.readonly import RefusesWrites
 from arrayflow.stores.remote import RemoteStore
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
@@ -36,7 +37,7 @@ class _HttpConnection(Connection):
         return HTTPFileSystem(**{**self.options, "client_kwargs": session, "skip_instance_cache": True})
 
 
-class HttpStore(RemoteStore):
+class HttpStore(RefusesWrites, RemoteStore):
     """The URL's user, password and query go with every request, and are left out of `url`."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
@@ -89,15 +90,6 @@ class HttpStore(RemoteStore):
 
     def check_writable(self) -> NoReturn:
         raise UnwritableError(f"{self.url} is served over HTTP, which is read-only; write to a path, gs:// or s3://")
-
-    def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
-        self.check_writable()
-
-    def delete(self, key: str, *, expect: Version) -> None:
-        self.check_writable()
-
-    def clear(self, folder: str = "") -> None:
-        self.check_writable()
 
     def _download(self, key: str, span: slice | None) -> Entry | int:
         async def fetch(client: Any, asked: dict[str, str]) -> Entry:

@@ -1,4 +1,4 @@
-"""The base of the stores that stand for another library's objects, and can only be read."""
+"""What the stores that can only be read have in common."""
 
 from __future__ import annotations
 
@@ -11,7 +11,25 @@ from arrayflow.stores.base import Buffer, Store, Version
 from arrayflow.stores.concurrency import each_result
 
 
-class ReadOnlyStore(Store):
+class RefusesWrites(Store):
+    """Every write raises the error of `check_writable`."""
+
+    def check_writable(self) -> NoReturn:
+        raise UnwritableError(f"{self.url} can only be read; write to a path, gs:// or s3://")
+
+    def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
+        self.check_writable()
+
+    def delete(self, key: str, *, expect: Version) -> None:
+        self.check_writable()
+
+    def clear(self, folder: str = "") -> None:
+        self.check_writable()
+
+
+class ReadOnlyStore(RefusesWrites):
+    """The base of the stores that stand for another library's objects."""
+
     conditional = deletes_conditionally = False
     read_concurrency = 16
 
@@ -35,18 +53,6 @@ class ReadOnlyStore(Store):
 
     def parent(self) -> Self | None:
         return self._at(self._path.rpartition("/")[0]) if self._path else None
-
-    def check_writable(self) -> NoReturn:
-        raise UnwritableError(f"{self.url} can only be read; write to a path, gs:// or s3://")
-
-    def put(self, key: str, data: Buffer, *, expect: Version, tag: str | None = None) -> Version:
-        self.check_writable()
-
-    def delete(self, key: str, *, expect: Version) -> None:
-        self.check_writable()
-
-    def clear(self, folder: str = "") -> None:
-        self.check_writable()
 
     def _name(self, key: str) -> str:
         """The path of a key, from the root."""

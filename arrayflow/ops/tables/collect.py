@@ -16,7 +16,7 @@ from arrayflow.expr.calling import Call, each_index
 from arrayflow.expr.functions import UserFunction
 from arrayflow.formats.parquet import encode_table
 from arrayflow.geometry import Box, Frame, Index
-from arrayflow.ops.blocks import Sizing, halved
+from arrayflow.ops.blocks import Sizing
 from arrayflow.ops.tables.columns import VERSION
 from arrayflow.ops.tables.records import Records
 from arrayflow.ops.tables.sorting import SortedTable
@@ -113,7 +113,7 @@ class Collect(SortedTable):
             return held + (self.mask.memory(shape) if self.mask else 0)
 
         chunks = source.chunks.restrict(self.region)
-        unit = chunks if memory(chunks.cell) <= self.budget else replace(chunks, cell=tuple(map(halved, chunks.cell)))
+        unit = self._smallest_blocks(memory)
         return Sizing(unit, chunks, source.dtype.itemsize, memory, self.halo, source.has_chunk_versions)
 
 

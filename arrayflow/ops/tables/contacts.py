@@ -15,7 +15,7 @@ from arrayflow.errors import ConfigError
 from arrayflow.expr.mask import masked
 from arrayflow.formats.parquet import encode_table
 from arrayflow.geometry import Box, Index
-from arrayflow.ops.blocks import Sizing, halved
+from arrayflow.ops.blocks import Sizing
 from arrayflow.ops.tables.columns import VERSION
 from arrayflow.ops.tables.records import Records
 from arrayflow.ops.tables.sorting import SortedTable
@@ -137,5 +137,5 @@ class RegionGraph(SortedTable):
             return held + (self.mask.memory(shape) if self.mask else 0)
 
         chunks = source.chunks.restrict(self.region)
-        unit = chunks if memory(chunks.cell) <= self.budget else replace(chunks, cell=tuple(map(halved, chunks.cell)))
+        unit = self._smallest_blocks(memory)
         return Sizing(unit, chunks, source.dtype.itemsize, memory, (1,) * len(chunks.cell), source.has_chunk_versions)

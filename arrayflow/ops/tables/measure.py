@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +14,7 @@ from arrayflow.array.view import View
 from arrayflow.expr.calling import each_index
 from arrayflow.expr.mask import masked
 from arrayflow.geometry import Box, Index
-from arrayflow.ops.blocks import Sizing, halved
+from arrayflow.ops.blocks import Sizing
 from arrayflow.ops.labelling.merging import SCRATCH_FORMAT
 from arrayflow.ops.tables.columns import Columns
 from arrayflow.ops.tables.sorting import PASS_PAGES, SortedTable
@@ -95,8 +95,6 @@ class Measure(SortedTable):
             # The rows take a quarter of any budget, and so also of the one that a refusal names.
             return held + max(4 * PASS_PAGES * self._page * self._row_bytes, -(-held // 3))
 
-        chunks = source.chunks.restrict(self.region)
-        if memory(tuple(map(min, chunks.cell, self.region.shape))) > self.budget:
-            chunks = replace(chunks, cell=tuple(map(halved, chunks.cell)))
+        chunks = self._smallest_blocks(memory)
         coarsest = max((view.chunks.restrict(self.region) for view in self.inputs), key=lambda grid: -grid.count)
         return Sizing(chunks, coarsest, source.dtype.itemsize, memory, versioned=source.has_chunk_versions)

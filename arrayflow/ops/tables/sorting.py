@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from arrayflow.array.view import View
 from arrayflow.expr.mask import Mask
 from arrayflow.geometry import Box, Grid, Index
-from arrayflow.ops.blocks import Sizing, keep_or_choose
+from arrayflow.ops.blocks import Sizing, halved, keep_or_choose
 from arrayflow.ops.labelling.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.ops.labelling.tree import Shaping
 from arrayflow.ops.tables import pages
@@ -83,6 +83,12 @@ class SortedTable(Operation):
         sizing, block = self._sizing(), self.tiling["block"]
         read, requests = map(sum, zip(*(view.cost(sizing.grid(block)) for view in self.inputs), strict=True))
         return Cost(block, sizing.peak(block), read, requests=requests)
+
+    def _smallest_blocks(self, memory: Callable[[Index], int]) -> Grid:
+        """The chunks of the first input, or parts of them if a whole one is over the budget."""
+        chunks = self.inputs[0].chunks.restrict(self.region)
+        fits = memory(tuple(map(min, chunks.cell, self.region.shape))) <= self.budget
+        return chunks if fits else replace(chunks, cell=tuple(map(halved, chunks.cell)))
 
     @cached_property
     def _tree(self) -> list[Grid]:
