@@ -9,13 +9,13 @@ import numpy as np
 from arrayflow.api.array import Array
 from arrayflow.api.lazy import node_of
 from arrayflow.api.plan import Plan
-from arrayflow.array.inheriting import view_attributes
+from arrayflow.array.inheriting import view_attributes, warn_of_lost
 from arrayflow.array.interpreting import coding_of
 from arrayflow.expr.elementwise import apply, where
 from arrayflow.expr.node import Node
 from arrayflow.expr.slicing import Described
 from arrayflow.expr.volume import attributes_of
-from arrayflow.formats.positions import CHANNELS
+from arrayflow.formats.positions import CHANNELS, placing
 from arrayflow.geometry import Frame
 from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.expressions import source_lazy
@@ -36,6 +36,8 @@ def source_node(request: Request, source: Source) -> Node:
 def regridded(request: Request, node: Node, like: Node, target: Destination | None, frame: Frame | None = None) -> Plan:
     """The plan that stores the node, with the names and colours of `like`'s channels, and with `frame` if given."""
     found, attributes = view_attributes(like.place)[0] if like.place else {}, attributes_of(node)
+    if lost := [name for name in placing(found) if name not in attributes]:
+        warn_of_lost(lost, like.place.volume.url if like.place else "the source")
     channels = [axis for axis in range(node.ndim) if like.spec.frame.role(axis) == "channel"]
     if isinstance(found.get(CHANNELS), dict) and all(like.shape[axis] == node.shape[axis] for axis in channels):
         attributes[CHANNELS] = {key: value for key, value in found[CHANNELS].items() if key != "rdefs"}

@@ -54,7 +54,7 @@ def _suits_flox(original: Callable[..., bool], obj: Any) -> bool:
     return not holds_lazies(obj) and original(obj)
 
 
-def _reduce_groups(original: Callable[..., Any], groups: Any, func: Any, dim: Any = None, **keywords: Any) -> Any:
+def _reduce_groups(original: Callable[..., Any], groups: Any, /, func: Any, dim: Any = None, **keywords: Any) -> Any:
     found = reduced_by_group(groups, func, dim, **keywords) if holds_lazies(groups._obj) else None
     return original(groups, func, dim, **keywords) if found is None else found
 
@@ -123,7 +123,7 @@ def _assign(original: Callable[..., Any], variable: Any, key: Any, value: Any) -
     original(variable, key, value)
 
 
-def _chunk(original: Callable[..., Any], data: Any, *arguments: Any, **keywords: Any) -> Any:
+def _chunk(original: Callable[..., Any], data: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """The variables that are in memory would go to Dask, and xarray cannot compute those together with Lazies."""
     found = original(data, *arguments, **keywords)
     if not holds_lazies(data):

@@ -170,3 +170,9 @@ def test_a_map_keeps_its_corner(how, size):
 
 def test_cval_may_need_the_targets_dtype():
     assert resampled(np.ones(2, "u1"), offset=1, dtype="i2", cval=-1).read().tolist() == [1, -1]
+
+
+def test_a_rotated_map_warns_that_it_loses_its_place():
+    geotiff("map.tif", noise((8, 8), "uint8"), 500)
+    with pytest.warns(UserWarning, match="spatial:transform"):
+        assert "spatial:transform" not in resampled("map.tif", matrix=[[0, 1], [1, 0]]).attrs

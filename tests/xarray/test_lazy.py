@@ -135,3 +135,8 @@ def test_bins_are_stored_as_text(ds):
 def test_refusals_name_the_way_out(ds, code, message):
     with pytest.raises(af.UnsupportedFunctionError, match=message):
         code(ds)
+
+
+@pytest.mark.usefixtures("ds")
+def test_other_objects_may_have_dimensions_of_any_name():
+    assert xr.Dataset({"t": (("data", "original"), np.ones((2, 2)))}).chunk(data=1, original=2).chunks["data"] == (1, 1)
