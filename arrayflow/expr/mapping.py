@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from arrayflow.array.casting import cast
-from arrayflow.array.halo import fill_margins, padded_parts, padded_reach
+from arrayflow.array.halo import padded_reach
 from arrayflow.array.specs import checked_dims
-from arrayflow.buffers import borrow
 from arrayflow.errors import ConfigError
 from arrayflow.expr.calling import Call, each_index
-from arrayflow.expr.node import Need, Node, Planner, Read, Reader, Values, compact
+from arrayflow.expr.halos import Haloed
+from arrayflow.expr.node import Need, Node, Planner, Reader, Values, compact
 from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Dims, Grid, Index
 from arrayflow.geometry.axes import find_axes, per_axis, whole_numbers
@@ -146,19 +146,11 @@ class MapBlocks(Node):
             self.spec = replace(self.spec, fill_value=blocking.result.fill_value)
 
     def needs(self, box: Box) -> list[Need]:
-        parts = self._parts(self._padded(box))
-        return [(number, part) for number in range(len(self.inputs)) for part, _ in parts]
+        return [need for each in self._haloed(self._padded(box)) for need in each.needs]
 
     def memory(self, box: Box) -> int:
         padded = self._padded(box)
-        inside = sum(part.size for part, _ in self._parts(padded))
-        # A stored input is read straight into its padded block. Any other is computed first, and copied there.
-        blocks = sum(
-            each.memory(Box.of(padded.shape)) - each.memory(Box.of((inside,)))
-            if isinstance(each, Read)
-            else padded.size * each.dtype.itemsize
-            for each in self.inputs
-        )
+        blocks = sum(each.memory for each in self._haloed(padded))
         return blocks + padded.size * self._working + self._result_memory(box)
 
     def result_bytes(self, box: Box) -> int:
@@ -166,16 +158,12 @@ class MapBlocks(Node):
 
     def compute(self, box: Box, read: Reader) -> Values:
         blocking, padded = self.blocking, self._padded(box)
-        parts = self._parts(padded)
-        rooms = [borrow(padded.shape, each.dtype) if isinstance(each, Read) else None for each in self.inputs]
-        found = [
-            [read(number, part, None if room is None else room[places]) for part, places in parts]
-            for number, room in enumerate(rooms)
-        ]
+        inputs = self._haloed(padded)
+        found = [each.read(read) for each in inputs]
         known = self._known_as(box, padded, found, read)
         if known in read.memo:
             return np.broadcast_to(read.memo[known], box.shape)
-        blocks = [self._block(number, padded, parts, found.pop(0), room) for number, room in enumerate(rooms)]
+        blocks = [each.block(found.pop(0), constant) for each, constant in zip(inputs, blocking.constants, strict=True)]
         box = box.shift(blocking.result.origin)
         values = (
             self._each_index(blocks, padded, box, read) if blocking.per else self._called(blocks, padded, box, read)
@@ -198,10 +186,9 @@ class MapBlocks(Node):
     def _padded(self, box: Box) -> Box:
         return self.blocking.under(box.shift(self.blocking.result.origin)).grow(self.blocking.halo)
 
-    def _parts(self, padded: Box) -> list[tuple[Box, tuple[Any, ...]]]:
-        bounds = self.blocking.source
-        parts = padded_parts(bounds, padded, self.blocking.modes)
-        return [(part.shift(-first for first in bounds.start), places) for part, places in parts]
+    def _haloed(self, padded: Box) -> list[Haloed]:
+        bounds, modes = self.blocking.source, self.blocking.modes
+        return [Haloed(number, each, bounds, padded, modes) for number, each in enumerate(self.inputs)]
 
     def _known_as(self, box: Box, padded: Box, found: list[list[Values]], read: Reader) -> object:
         """A key for the result, if each input is one value all over and nothing else can vary."""
@@ -216,25 +203,6 @@ class MapBlocks(Node):
         if any(len(each) > 1 for each in values):
             return None
         return self.key, tuple(read.ctx.files().items()), box.shape, padded.shape, *(each.pop() for each in values)
-
-    def _block(
-        self,
-        number: int,
-        padded: Box,
-        parts: list[tuple[Box, tuple[Any, ...]]],
-        found: list[Values],
-        room: Values | None,
-    ) -> Values:
-        """One input with its halo, in C order, for the function to keep or change."""
-        blocking = self.blocking
-        if found and found[0].shape == padded.shape and found[0].flags.writeable and found[0].flags.c_contiguous:
-            return found[0]
-        block = borrow(padded.shape, self.inputs[number].dtype) if room is None else room
-        for values, (_, places) in zip(found, parts, strict=True):
-            if not np.may_share_memory(values, block):
-                block[places] = values
-        fill_margins(block, blocking.source, padded, blocking.modes, blocking.constants[number])
-        return block
 
     def _each_index(self, blocks: list[Values], padded: Box, box: Box, read: Reader) -> Values:
         blocking, out = self.blocking, None

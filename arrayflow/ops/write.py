@@ -37,7 +37,7 @@ class Write(Operation):
 
     node: Node
     stage_name: str = "compute"
-    mapping: MapBlocks | None = None
+    mapping: Node | None = None
     """The node of the builder's own function, if it has one. That function gets whole blocks."""
     others: list[Write] = field(default_factory=list)
     """For the first write of a pass: the rest of it."""
@@ -91,6 +91,14 @@ class Write(Operation):
         start = self.main.box.start
         return Grid(self.main.box, blocks.cell, tuple(map(int.__add__, blocks.anchor, start)))
 
+    def writes(self, box: Box) -> tuple[Part, ...]:
+        """What the task for a box of the first target writes."""
+        return ((self.main, box),)
+
+    def extent(self, box: Box) -> object:
+        """What the function gets for a box of the target. A task runs again if that changes, as when an input grows."""
+        return self.mapping.blocking.reach(box) if isinstance(self.mapping, MapBlocks) else None
+
     def held_bytes(self, block: Index, tile: Index) -> int:
         """What a task takes besides evaluating a tile."""
         return self.node.mask.memory(tile) if isinstance(self.node, AsStored) and self.node.mask else 0
@@ -118,7 +126,9 @@ class Write(Operation):
         joint, block = (self.leader or self)._pass, self.tiling["block"]
         blocks, tile = replace(self.domain, cell=block), joint.tile(block)
         read, requests = (0, 0) if self.leader else joint.cost(blocks.restrict(self.in_domain(region)), tile)
-        size, stored = region.size * self.main.dtype.itemsize, self.main.objects.restrict(region).count
+        parts = self.writes(region)
+        size = sum(box.size * view.dtype.itemsize for view, box in parts)
+        stored = sum(view.objects.restrict(box).count for view, box in parts)
         cost = Cost(block, joint.sizing(tile).peak(block), read, size, requests + stored)
         cost = replace(cost, written=0, scratch=size) if self.is_intermediate else cost
         task = functools.partial(self._task, tile)
@@ -164,10 +174,10 @@ class Write(Operation):
             else:
                 _run([(self, box, io)], tile)
 
-        detail: object = self.mapping and self.mapping.blocking.reach(box)
+        detail = self.extent(box)
         if any(isinstance(view.volume, Computed) for view in self.sources):
             detail = detail, self.graph.geometry(self.wanted(self.in_domain(box)))
-        return Task(box, run, writes=((self.main, box),), detail=detail)
+        return Task(box, run, writes=self.writes(box), detail=detail)
 
     def _changed(self, box: Box, values: Values, io: TaskIO) -> Values:
         given = {leaf.key: values for leaf in self.graph.leaves if is_same(leaf.view, self.main)}
@@ -245,7 +255,7 @@ class _Pass:
         first, leaves = self._first, [leaf for leaf in self._graph.leaves if leaf.key not in self._free]
         overhead = max(
             [
-                *(each.targets[0].volume.write_overhead for each in self._members),
+                *(target.volume.write_overhead for each in self._members for target in each.targets),
                 *(leaf.view.volume.read_overhead for leaf in leaves),
             ]
         )
@@ -316,7 +326,7 @@ class _Pass:
             return tile
         # An expression is computed in tiles, so that its memory does not grow with its blocks.
         is_expression = all(isinstance(each.sources[0].volume, Computed) for each in self._members)
-        has_function = any(isinstance(node, MapBlocks) for node in self._graph.nodes)
+        has_function = self._first.mapping or any(isinstance(node, MapBlocks) for node in self._graph.nodes)
         if len(self._objects) == len(self._members) and (not is_expression or has_function or any(self._halo)):
             return None
         return tuple(map(math.lcm, *self._objects)) if self._is_aligned else None

@@ -23,9 +23,9 @@ from arrayflow.expr.calling import Call, checked_resources, listed_files
 from arrayflow.geometry.axes import PerAxis, whole_numbers
 from arrayflow.geometry.boundary import boundary_mode
 from arrayflow.identity.encoding import Named
-from arrayflow.ops.blocks import keep_or_choose
 from arrayflow.ops.xarray_map.blocks import Blocks, as_result, joined
-from arrayflow.ops.xarray_map.operation import ResultVariable, XarrayMap
+from arrayflow.ops.xarray_map.node import MapDataset
+from arrayflow.ops.xarray_map.results import ResultVariable, WriteVariables
 from arrayflow.plan.datasets.builder import DatasetPlanBuilder
 from arrayflow.plan.datasets.members import by_dimension
 from arrayflow.plan.lazy_variables import dataset_of, lazy_view
@@ -82,22 +82,23 @@ def map_blocks(
                 cells = dict(zip(variable.dims, targets[0].view.objects.cell, strict=True))
                 builder.options |= {"chunks": {**(builder.options.get("chunks") or {}), **cells}, "shards": None}
         dims = next(iter(outputs.values())).dims
-        operation = XarrayMap(
+        node = MapDataset(call, blocks, targets[0].view.spec, dims, _cut_dims(stored, outputs, dataset))
+        operation = WriteVariables(
             **request.common(),
             sources=tuple(blocks.views.values()),
             targets=tuple(targets),
             region=members[0].region(targets[0], dims),
             files=request.files(files),
             resources=checked_resources(resources),
-            call=call,
-            blocks=blocks,
+            node=node,
+            mapping=node,
+            stage_name="map",
             variables=outputs,
-            cut=_cut_dims(stored, outputs, dataset),
         )
         operation.parameters = Named(
             kwargs=call, blocks=blocks.parameters, outputs=outputs, depends_on=[file.url for file in operation.files]
         )
-        keep_or_choose(operation, operation.sizing(), members[0].block(targets[0].view, dims))
+        operation.tile(members[0].block(targets[0].view, dims))
         builder.group.add(operation, ", ".join(list(outputs)[:3]))
         for name, out in zip(outputs, targets, strict=True):
             found[name] = variable_of(replace(out.view, producer=operation), out.attributes, name)

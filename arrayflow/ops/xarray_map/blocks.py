@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from arrayflow.array.casting import cast
 from arrayflow.array.halo import padded_reach, read_padded
 from arrayflow.array.io_context import IOContext
-from arrayflow.array.view import Part, View
+from arrayflow.array.view import View
 from arrayflow.datasets.foreign import ForeignVolume
 from arrayflow.datasets.labelled import UNNAMED, as_xarray_dataset, is_labelled
 from arrayflow.datasets.times import holds_times
 from arrayflow.errors import ConfigError, require
+from arrayflow.expr.halos import Haloed
+from arrayflow.expr.node import Node, Reader
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import Named
 from arrayflow.identity.fingerprint import fingerprint
@@ -121,21 +123,28 @@ class Blocks:
     def margins(self, dims: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple(self.halo.get(dim, 0) for dim in dims)
 
-    def needs(self, window: Window) -> list[Part]:
+    def haloed(self, nodes: Sequence[Node], window: Window) -> list[Haloed]:
+        """The block of each variable. `nodes` has one for each of the views."""
         return [
-            (view, padded_reach(view.box, self.padded(view.frame.dims, window), self._modes(name)))
+            Haloed(number, node, view.box, self.padded(view.frame.dims, window), self._modes(name))
+            for number, (node, (name, view)) in enumerate(zip(nodes, self.views.items(), strict=True))
+        ]
+
+    def reach(self, window: Window) -> list[Box]:
+        """For each variable, the box around all that its block is read from."""
+        return [
+            padded_reach(view.box, self.padded(view.frame.dims, window), self._modes(name))
             for name, view in self.views.items()
         ]
 
-    def read(self, window: Window, ctx: IOContext) -> list[Any]:
+    def read(self, nodes: Sequence[Node], window: Window, read: Reader) -> list[Any]:
         """A block of each input."""
-
-        def values(name: str, view: View) -> NDArray[Any]:
-            modes = self._modes(name)
-            constant = cast(np.asarray(self.cval), view.dtype, f"the halo of {name}") if "constant" in modes else None
-            return read_padded(view, self.padded(view.frame.dims, window), modes, constant, ctx)
-
-        return self._labelled({name: values(name, view) for name, view in self.views.items()})
+        values = {}
+        for (name, view), each in zip(self.views.items(), self.haloed(nodes, window), strict=True):
+            is_constant = "constant" in self._modes(name)
+            constant = cast(np.asarray(self.cval), view.dtype, f"the halo of {name}") if is_constant else None
+            values[name] = each.block(each.read(read), constant)
+        return self._labelled(values)
 
     def probe(self, fn: Callable[..., Any], kwargs: Mapping[str, Any], setup: Callable[[], Any] | None) -> Any:
         """What the function makes of a small block of ones, which tells the variables of its results."""
