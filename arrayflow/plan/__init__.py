@@ -25,6 +25,7 @@ from arrayflow.plan.jobs import job_schema as job_schema
 from arrayflow.plan.jobs import load as load
 from arrayflow.plan.map_blocks import map_blocks as map_blocks
 from arrayflow.plan.measure import measure as measure
+from arrayflow.plan.mesh import mesh as mesh
 from arrayflow.plan.mosaic import mosaic as mosaic
 from arrayflow.plan.overlay import overlay as overlay
 from arrayflow.plan.pyramid import pyramid as pyramid

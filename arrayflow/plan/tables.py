@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from arrayflow.api.plan import Plan
 from arrayflow.array.commit import require_conditions
@@ -21,11 +22,15 @@ from arrayflow.stores import Location
 _COORDINATES = ("dims", "voxel_size", "units", "translation")
 
 
+def refuse_array_options(request: Request, output: str, allowed: Iterable[str] = ()) -> None:
+    for name in {*SpecOptions.__annotations__, "like", "attrs"} - {*_COORDINATES, *allowed}:
+        if request.options.get(name) is not None:
+            raise ConfigError(f"{name}= describes an array, but {request.name} writes {output}; leave it out")
+
+
 def check_table_options(request: Request, target: object) -> None:
     libraries()
-    for name in {*SpecOptions.__annotations__, "like", "attrs"} - set(_COORDINATES):
-        if request.options.get(name) is not None:
-            raise ConfigError(f"{name}= describes an array, but {request.name} writes a table; leave it out")
+    refuse_array_options(request, "a table")
     if not isinstance(target, str | os.PathLike):
         raise ConfigError(f"the target of {request.name} is a path or URL, not {type(target).__name__}")
 

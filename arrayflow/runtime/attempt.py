@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from arrayflow.runtime import claims, receipts, renewal, scratch
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.operation import Arrays, Part, Task
 from arrayflow.runtime.receipts import Receipt
-from arrayflow.runtime.table import ParquetTarget
+from arrayflow.runtime.table import TableTarget
 from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 from arrayflow.stores import ABSENT, Version
 
@@ -74,11 +74,10 @@ class Attempt:
 
         view.update(box, change_and_begin, self._claim.token, self.ctx)
 
-    def publish(self, table: ParquetTarget, parts: Iterable[bytes], blank: bytes) -> None:
+    def publish(self, table: TableTarget, files: Iterable[tuple[str, bytes]], blank: bytes) -> None:
         pins = self.ctx.pinned[table.identity]
-        contents = ((table.key(number), data) for number, data in enumerate(parts))
         written: set[str] = set()
-        for key, data in itertools.chain(contents, ((key, None) for key in pins if key not in written)):
+        for key, data in itertools.chain(files, ((key, None) for key in pins if key not in written)):
             claims.check(self._workload.home, self._claim)
             pinned = pins.get(key, Stamp(ABSENT))
             stamp = commit(table.store, key, data, self.ctx, blank=lambda: blank, pinned=pinned)
@@ -115,6 +114,16 @@ class Attempt:
             if known_as in self._workload.identities:
                 self.ctx.saw(self._workload.identities[known_as], versions, arrays.checksums.get(known_as))
         return arrays
+
+    def peek(self, name: str, only: Sequence[str] | None = None) -> Arrays:
+        self.ctx.check()
+        store = self._workload.scratch
+        try:
+            if only is None:
+                return scratch.Unpacked(store.get(name).data)
+            return scratch.fetched(lambda span: store.get(name, span).data, only)
+        except ValueError:
+            return {}
 
     def _files(self) -> Mapping[str, str]:
         # Looked up once, before the first use, so a later change leaves the task stale.

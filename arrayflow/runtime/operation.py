@@ -23,7 +23,7 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.identity.encoding import Aliases, digest
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.output import Output
-from arrayflow.runtime.table import ParquetTarget, TableTarget
+from arrayflow.runtime.table import TableTarget
 from arrayflow.runtime.target import Target
 from arrayflow.stores import Store
 
@@ -41,8 +41,11 @@ class TaskIO(Protocol):
     def update(self, view: View, box: Box, change: Callable[[Box, NDArray[Any]], NDArray[Any]]) -> None:
         """Change each stored object's part of `box` exactly once."""
 
-    def publish(self, table: ParquetTarget, parts: Iterable[bytes], blank: bytes) -> None:
-        """Make these the table's parts. A store that cannot delete safely gets `blank` in place of one too many."""
+    def publish(self, table: TableTarget, files: Iterable[tuple[str, bytes]], blank: bytes) -> None:
+        """Write these files by their keys, and remove the others that are the task's.
+
+        A store that cannot delete safely gets `blank` in place of a file that should go.
+        """
 
     def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
         """Store scratch. Whoever loads it depends on the parts that it is `carrying`, or else on the scratch.
@@ -51,6 +54,12 @@ class TaskIO(Protocol):
         """
 
     def load(self, name: str) -> Arrays: ...
+
+    def peek(self, name: str, only: Sequence[str] | None = None) -> Arrays:
+        """Scratch that the receipt will not depend on, or nothing if that is missing or damaged.
+
+        With `only`, just those arrays are fetched, and the caller has to check them.
+        """
 
 
 class Shard(NamedTuple):
@@ -73,11 +82,13 @@ class Task:
     whole: Callable[[], Task] | None = None
     """For a task that a region cuts: the uncut task, whose receipt is good for this one too."""
     shard: Shard | None = None
-    """Set for hash-sharded precomputed targets, where one shard holds chunks from all over the volume."""
+    """Set if its box does not tell it from the others, as when a shard holds chunks from all over the volume."""
     others: tuple[Task, ...] = ()
     """The tasks of other operations that run together with this one."""
     tabulates: Box | None = None
     """Set if it writes to the operation's table: the part of the table's domain that its rows come from."""
+    files: tuple[str, ...] = ()
+    """The keys that it may write there, if that is not all of them."""
 
     @property
     def written_boxes(self) -> list[Box]:
@@ -113,6 +124,8 @@ class Stage:
     """For the stage of a joined operation: which of the blocks that they all share it has tasks for."""
     is_light: bool = False
     """Whether it calls no function of the user's, and so needs none of the operation's resources."""
+    holds_gil: bool = False
+    """Whether its tasks hold Python's global lock nearly all the time, so that threads cannot share the work."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -347,7 +360,7 @@ class Operation(Producer):
     def written(self, task: Task) -> list[tuple[Output, Iterable[str]]]:
         """The keys of the objects that one of its tasks may write, for each output."""
         if self.table:
-            return [] if task.tabulates is None else [(self.table, self.table.keys())]
+            return [] if task.tabulates is None else [(self.table, task.files or self.table.keys())]
         by_identity = {each.identity: each for each in self.targets}
         return [(by_identity[view.volume.identity], view.keys(box)) for view, box in task.writes]
 

@@ -6,7 +6,7 @@ An object is a 32-character checksum of the rest, a line of JSON, and the arrays
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from arrayflow.identity.encoding import checksum
 from arrayflow.stores import Version
 
 VERSION = 1
+
+_FIRST_PIECE = 2**16
 
 Carried = dict[str, dict[str, Version]]
 """The versions or the checksums of the objects that the arrays came from, by volume and then by key."""
@@ -56,13 +58,33 @@ class Unpacked(Mapping[str, NDArray[Any]]):
             at += size
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        from numcodecs import zstd
-
-        dtype, shape, data = self._arrays[name]
-        return np.frombuffer(zstd.decompress(data) if data else b"", dtype).reshape(shape)
+        return _decoded(*self._arrays[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._arrays)
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+
+def fetched(fetch: Callable[[slice], bytes], names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """Some arrays of a packed object, from ranges of its bytes. It may raise ValueError, but checks no checksum."""
+    start = fetch(slice(_FIRST_PIECE))
+    while b"\n" not in start and (more := fetch(slice(len(start), 4 * len(start)))):
+        start += more
+    at = start.index(b"\n") + 1
+    listed, spans = json.loads(start[32:at])["arrays"], {}
+    for name, (_, _, size) in listed.items():
+        spans[name], at = (at, at + size), at + size
+    try:
+        first, last = min(spans[name][0] for name in names), max(spans[name][1] for name in names)
+        data = memoryview(start[first:last] if last <= len(start) else fetch(slice(first, last)))
+        return {n: _decoded(listed[n][0], listed[n][1], data[spans[n][0] - first : spans[n][1] - first]) for n in names}
+    except (KeyError, RuntimeError) as error:
+        raise ValueError("it has changed") from error
+
+
+def _decoded(dtype: str, shape: Sequence[int], data: memoryview) -> NDArray[Any]:
+    from numcodecs import zstd
+
+    return np.frombuffer(zstd.decompress(data) if data else b"", dtype).reshape(shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,8 +59,11 @@ class PrecomputedSharding:
                 raise ValueError("it lists more chunks than the volume has")
         return spans
 
-    def pack(self, chunks: Iterable[tuple[int, Buffer]], usual: int) -> Buffer:
-        """The indexes come last, so that one request gets several."""
+    def pack(self, chunks: Iterable[tuple[int, Buffer]], usual: int, heads: Mapping[int, int] | None = None) -> Buffer:
+        """The indexes come last, so that one request gets several.
+
+        `heads` says, by id, how many of an entry's first bytes the index passes over, as it does a mesh's fragments.
+        """
         found = dict(chunks)
         order = sorted(zip(locate(self.hashing, list(found))[1].tolist(), found, strict=True))
         table, indexes = np.zeros((2**self.hashing.minishard_bits, 2), "<u8"), list[Buffer]()
@@ -68,11 +71,12 @@ class PrecomputedSharding:
         for minishard, members in itertools.groupby(order, lambda member: member[0]):
             ids = [number for _, number in members]
             index = np.zeros((3, len(ids)), "<u8")
-            index[0], index[1, 0] = list(map(int.__sub__, ids, [0, *ids])), at
-            index[2] = [len(found[number]) for number in ids]
+            sizes, index[1] = [len(found[number]) for number in ids], [heads[n] for n in ids] if heads else 0
+            index[0], index[2] = list(map(int.__sub__, ids, [0, *ids])), np.array(sizes, "<u8") - index[1]
+            index[1, :1] += at
             indexes.append(GZIP.encode(index.tobytes()) if self.gzips_index else index.tobytes())
             table[minishard] = end, end + len(indexes[-1])
-            at, end = at + int(index[2].sum()), end + len(indexes[-1])
+            at, end = at + sum(sizes), end + len(indexes[-1])
         parts = [table.tobytes(), *(found[number] for _, number in order), *indexes]
         shard = borrow((sum(map(len, parts)),))
         np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=shard)  # NumPy copies without the GIL.

@@ -37,9 +37,9 @@ class SortedTable(Operation):
     def _rows(self, box: Box, io: TaskIO) -> Iterator[Any]:
         """The pages of a block, in order."""
 
-    @abstractmethod
     def _encoded(self, page: Any) -> bytes:
-        """A file of the table."""
+        """A file of the table, if it `_writes_rows`."""
+        raise NotImplementedError
 
     @abstractmethod
     def _sizing(self) -> Sizing: ...
@@ -127,9 +127,9 @@ class SortedTable(Operation):
                 io.figures[self.counted] = io.figures.get(self.counted, 0) + page.length
                 return self._encoded(page)
 
-            assert isinstance(self.table, ParquetTarget)
             files = map(encoded, pages.paged(rows, self._none, PASS_PAGES * self._page))
-            return io.publish(self.table, files, self._encoded(self._none))
+            named = ((ParquetTarget.key(number), data) for number, data in enumerate(files))
+            return io.publish(self.table, named, self._encoded(self._none))
 
         if is_top:
             return Task(box, run, tabulates=box, detail=(self._detail, tree))
