@@ -97,7 +97,7 @@ def path_in_url(rest: str) -> str:
 def mount_table() -> list[tuple[str, str, str]]:
     """The folder, type and options of each mounted file system. A later one hides an earlier one at its folder."""
     if not _WINDOWS:
-        import psutil  # type: ignore[import-untyped, unused-ignore]
+        import psutil
 
         with suppress(OSError):  # Some sandboxes have no table.
             return [(each.mountpoint, each.fstype, each.opts) for each in psutil.disk_partitions(all=True)]

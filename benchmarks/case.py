@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 LEVELS = 4
+MESH_LEVELS = 3
 THRESHOLD = 150
 VARIABLES = ("day", "night")
 INTENSITY = "-intensity"

@@ -109,6 +109,15 @@ JOBS = [
         shape=(256, 512, 512),
         tolerances={"waterz": "float32"},
     ),
+    Job(
+        "mesh",
+        _tools("mesh", Igneous="igneous:mesh"),
+        {"": 1},
+        "uint32",
+        format="precomputed",
+        compression="compressed_segmentation",
+        shape=(256, 256, 256),
+    ),
     Job("measure", _tools("measure", SciPy="scipy:measure"), {"": 3}, "uint32", shape=(256, 512, 512)),
     *(
         replace(job, name=f"{job.name}, {label}", goals={"": 1}, most_memory=None, **storage)  # type: ignore[arg-type]

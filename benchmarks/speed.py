@@ -206,9 +206,18 @@ def _object_count(case: Case) -> Values:
     return np.array(np.count_nonzero(np.bincount(_values(case).ravel())))
 
 
+def _meshed_ids(case: Case) -> Values:
+    """Each tool simplifies in its own way."""
+    from arrayflow.formats.precomputed.meshes import Meshes
+    from arrayflow.stores import open_store
+
+    return np.array(sorted(Meshes(open_store(f"{case.target}/mesh"))))
+
+
 _SUMMARIES: dict[str, Callable[[Case], list[str] | Values]] = {
     "watershed": _basin_count,
     "measure": _table,
+    "mesh": _meshed_ids,
     "resample": _values,
     "agglomerate": _object_count,
 }

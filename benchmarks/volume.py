@@ -118,6 +118,7 @@ class Volumes:
                     values.T,
                     options | {"dims": "xyz", "format": job.format, "compression": job.compression},
                 )
+            options |= {"kind": "labels", "voxel_size": 10, "units": "nm"} if job.name == "mesh" else {}
             af.create(path, values.shape, durable=False, **options)[...] = values
         if job.name == "measure" and not os.path.exists(path + INTENSITY):
             os.symlink(self.path(replace(job, name="", volume="image"), small), path + INTENSITY)

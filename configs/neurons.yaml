@@ -45,3 +45,14 @@ steps:
     source: step:neurons
     intensity: step:image
     target: ${OUT:-out}/neurons.parquet
+
+  large: # Specks make poor meshes. The others keep their ids.
+    op: relabel
+    source: step:neurons
+    min_size: 1000
+    table: ${OUT:-out}/sizes.parquet
+
+  meshes: # To look at them: arrayflow view out/em.ome.zarr out/neurons.zarr out/meshes
+    op: mesh
+    source: step:large
+    target: ${OUT:-out}/meshes

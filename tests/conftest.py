@@ -8,12 +8,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from arrayflow import compiled
+from arrayflow.engines import local
 from arrayflow.stores import open_store, retry
 from tests.servers import BUCKET, OFFLINE, Gcs, Place, Server, s3
 from tests.support import missing
 
 os.environ.update(OFFLINE)  # Child processes inherit these.
 os.environ[compiled.SETTING] = "0"  # Left to itself, it would depend on which tests ran before.
+os.environ[local.SETTING] = "0"  # And this on the machine's cores and its speed.
 
 settings.register_profile(
     "seeded",
@@ -139,11 +141,21 @@ def beam_processes(monkeypatch):
     return ["--runner=FnApiRunner", "--direct_running_mode=multi_processing", "--direct_num_workers=2"]
 
 
-@pytest.fixture(params=["local", "dask", "beam", pytest.param("beam-processes", marks=pytest.mark.long)])
-def engine(request):
+@pytest.fixture(
+    params=[
+        "local",
+        "dask",
+        "beam",
+        *(pytest.param(f"{each}-processes", marks=pytest.mark.long) for each in ("local", "beam")),
+    ]
+)
+def engine(request, monkeypatch):
     """The keywords of `run` for each engine."""
     if request.param == "dask":
         return {"engine": "dask", "client": request.getfixturevalue("dask_client")}
+    if request.param == "local-processes":
+        monkeypatch.setenv(local.SETTING, "1")
+        return {"workers": 2}
     if request.param == "beam-processes":
         return {"engine": "beam", "options": request.getfixturevalue("beam_processes")}
     return {"engine": request.param}

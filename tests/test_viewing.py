@@ -19,6 +19,7 @@ from PIL import Image
 import arrayflow as af
 from arrayflow.viewing import slices
 from tests.datasets import OSTIA, ostia
+from tests.servers import Server, Web
 from tests.support import counting, downsampled, missing, noise, stored
 
 EVIL = "<img src=x onerror=alert(1)>$x$"
@@ -86,15 +87,8 @@ def test_the_viewer_serves_stored_levels_on_loopback():
     np.testing.assert_array_equal(found, downsampled(values, (2, 2, 2), "max")[0][:, :, 1:])
 
 
-@pytest.mark.long
-@pytest.mark.usefixtures("_own_server")
-def test_chromium_shows_the_image_and_its_labels_in_their_places(tmp_path):
+def screenshot(viewer, tmp_path):
     browser = shutil.which("chromium") or missing("chromium is not on PATH")
-    image, labels = np.zeros((8, 64, 64), "f8"), np.zeros((8, 16, 16), "i8")
-    image[:, :32, :32], labels[...] = 1, 7
-    viewer = af.view(stored(image), stored(labels, kind="labels", origin=(0, 40, 40)))
-    with viewer.txn() as state:
-        state.layout, state.show_scale_bar, state.show_default_annotations = "xy", False, False
     flags = "--headless --disable-quic --no-first-run --disable-background-networking --disable-component-update"
     flags += " --disable-sync --use-angle=swiftshader --enable-unsafe-swiftshader --window-size=600,600"
     flags += " --no-sandbox" * (os.geteuid() == 0)
@@ -103,14 +97,81 @@ def test_chromium_shows_the_image_and_its_labels_in_their_places(tmp_path):
     for attempt in range(3):  # On a busy machine, a new browser now and then never answers.
         with subprocess.Popen([*command, f"--user-data-dir={tmp_path}/{attempt}", viewer.get_viewer_url()]) as process:
             viewer.async_screenshot(lambda reply: (replies.append(reply), taken.set()))
-            taken.wait(90)
+            taken.wait(60)
             process.terminate()
         if replies:
             break
-    pixels = replies[0].screenshot.image_pixels[..., :3].astype(int)
+    return replies[0].screenshot.image_pixels[..., :3].astype(int)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_own_server")
+def test_chromium_shows_the_image_and_its_labels_in_their_places(tmp_path):
+    image, labels = np.zeros((8, 64, 64), "f8"), np.zeros((8, 16, 16), "i8")
+    image[:, :32, :32], labels[...] = 1, 7
+    viewer = af.view(stored(image), stored(labels, kind="labels", origin=(0, 40, 40)))
+    with viewer.txn() as state:
+        state.layout, state.show_scale_bar, state.show_default_annotations = "xy", False, False
+    pixels = screenshot(viewer, tmp_path)
     y, x = (n // 2 for n in pixels.shape[:2])
     assert (pixels[y - 80, x - 80].tolist(), pixels[y - 80, x + 80].tolist()) == ([255] * 3, [0] * 3)
     assert np.ptp(pixels[y + 80, x + 80]) > 20
+
+
+class OpenWeb(Web):
+    """Lets a page from another port read its files."""
+
+    def answer(self, request):
+        status, headers, data = super().answer(request)
+        return status, {**headers, "Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}, data
+
+
+def meshed(format):
+    """An L-shaped object, and the sources that show it."""
+    labels = np.zeros((24, 40, 56), "uint32")
+    labels[4:20, 4:14, 6:50] = labels[4:20, 4:36, 6:16] = 9
+    options = {"kind": "labels", "units": "nm", "voxel_size": 8, "origin": (3, 50, 7), "dims": "zyx"}
+    if format == "zarr3":
+        af.plan.mesh(stored(labels, url="labels", **options), "meshes", simplify=1).run()
+        return "labels", "meshes"
+    af.plan.mesh(af.plan.copy(labels.T, "labels", **options | {"dims": "xyz"}, format=format), chunks=16).run()
+    return ("labels",)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_own_server")
+@pytest.mark.parametrize("way", ["zarr3", "precomputed", "by Neuroglancer's own reader"])
+def test_chromium_shows_a_mesh_where_its_labels_are(way, tmp_path):
+    sources = meshed("zarr3" if way == "zarr3" else "precomputed")
+    with Server(OpenWeb(tmp_path)) as server:
+        viewer = af.view(*sources)
+        with viewer.txn() as state:
+            if way.startswith("by"):
+                state.layers[0].source = f"precomputed://{server.url}/labels"
+            state.show_scale_bar = state.show_default_annotations = state.show_slices = False
+            state.cross_section_background_color, state.cross_section_scale, state.projection_scale = "#000", 0.2, 80
+        found = []
+        for layout in ("xy", "3d"):
+            with viewer.txn() as state:
+                state.layout = neuroglancer.DataPanelLayout({"type": layout, "orthographicProjection": True})
+            shown = np.ptp(screenshot(viewer, tmp_path / layout), axis=2) > 20
+            where = np.argwhere(shown) - np.array(shown.shape) / 2
+            found.append(np.array([where.min(0), where.max(0), where.mean(0)]) / np.ptp(where[:, 1]) * 44)
+    assert found[1] == pytest.approx(found[0], abs=0.45)  # in voxels
+
+
+@pytest.mark.usefixtures("_own_server")
+def test_the_viewer_serves_stored_meshes():
+    viewer = af.view(*meshed("zarr3"))
+    assert list(viewer.state.layers[0].segments) == [9]
+    (token,) = viewer.volume_manager.volumes
+    root = viewer.get_viewer_url().partition("/v/")[0]
+    with urllib.request.urlopen(f"{root}/neuroglancer/mesh/{viewer.token}.{token}/9") as reply:
+        data = reply.read()
+    vertices = np.frombuffer(data, "<f4", 3 * int.from_bytes(data[:4], "little"), 4).reshape(-1, 3)
+    assert np.rint(np.array([vertices.min(0), vertices.max(0)]) / 8e-9).tolist() == [[4, 4, 6], [20, 36, 50]]
+    with pytest.raises(af.ConfigError, match="name the labels first"):
+        af.view("meshes")
 
 
 @pytest.mark.long

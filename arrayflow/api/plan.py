@@ -13,7 +13,7 @@ from typing import Any, Literal
 from arrayflow import integrations
 from arrayflow.api.array import Array
 from arrayflow.array.view import View
-from arrayflow.errors import ArrayflowError, ConfigError, PlanError, suggest
+from arrayflow.errors import ArrayflowError, ConfigError, PlanError, suggest, warn
 from arrayflow.expr.volume import Computed
 from arrayflow.formats.nodes import read_node
 from arrayflow.geometry.axes import whole_numbers
@@ -32,7 +32,7 @@ from arrayflow.runtime.picturing import plan_html
 from arrayflow.runtime.placing import placed
 from arrayflow.runtime.recorder import launched
 from arrayflow.runtime.records import RunRecord
-from arrayflow.runtime.reports import Cleaning, Report, Status, Verification
+from arrayflow.runtime.reports import Cleaning, Report, Status, Verification, overwriting
 from arrayflow.runtime.run_schedule import Run
 from arrayflow.runtime.snapshots import snapshot
 from arrayflow.runtime.task_runner import Settings
@@ -67,7 +67,8 @@ class Plan(Summarised):
         """The target as an Array, or level 0 of a pyramid. A plan that reads it, or a view of it, runs this one first.
 
         For a dataset it is a lazy xarray Dataset; to chain those, give the plan itself as the source.
-        For `measure` it is a pyarrow Table, and for samples a `samples.Table`; those need the plan to have run.
+        For `measure` it is a pyarrow Table, for `mesh` a mapping of ids to meshes, and for samples a `samples.Table`.
+        Those need the plan to have run.
         """
         step = only_step(self)
         if isinstance(step, Bundle):
@@ -130,7 +131,10 @@ class Plan(Summarised):
         with stopping_on_sigterm(), run.recorder.watching(), ExitStack() as stack:
             for function in run.functions:
                 stack.enter_context(function.running())
-            return execute(run, engine, Placement(workers, progress, client, options))
+            report = execute(run, engine, Placement(workers, progress, client, options))
+        for text in overwriting(report.overwritten):
+            warn(text)
+        return report
 
     def status(
         self, engine: Engine = "local", *, workers: int | None = None, client: Any = None, options: Any = None

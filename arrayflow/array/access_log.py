@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from arrayflow.identity.encoding import Aliases
 from arrayflow.stores import Version
@@ -31,7 +31,7 @@ class AccessLog:
         self.checksums: defaultdict[str, dict[str, str]] = defaultdict(dict)  # of what was read, with spaces between
         self.aliases: Aliases | None = None  # Only a task has them, and only then do reads take checksums.
         self.stored: defaultdict[str, dict[str, Stamp]] = defaultdict(dict)
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[Any] = Counter()
         self._lock = threading.Lock()
 
     @property

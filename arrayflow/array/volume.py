@@ -64,6 +64,8 @@ class Volume(ABC):
     """Whether a plan stores it in scratch, only for its own later steps."""
     is_keyed_by_reads = False
     """Whether each read has a key of its own, so that `keys` of a part of it are not among those that it noted."""
+    is_known_by_position = False
+    """Whether receipts name it by its place among the inputs, since its identity changes with its content."""
     attributes: Mapping[str, Any] = {}
     """Those of a source file, or those that a stored array takes from the group around it."""
     notes: Sequence[str] = ()
@@ -136,6 +138,11 @@ class Volume(ABC):
         return self.inputs[0].volume.described_by if len(self.inputs) == 1 and not self.is_computed else self
 
     @property
+    def is_movable(self) -> bool:
+        """Whether a copy of it in another process on this machine reads the same values, at the same cost."""
+        return self.cache is None and (self.store.is_shared if self.store else bool(self.inputs) or self.is_computed)
+
+    @property
     def order(self) -> Order:
         return "C"
 
@@ -200,6 +207,10 @@ class HeldVolume(Volume):
 
     def load(self, ranges: Ranges, out: NDArray[Any], ctx: IOContext) -> None:
         out[...] = self._data[as_slices(ranges)]
+
+    @property
+    def is_movable(self) -> bool:
+        return True
 
 
 class DerivedVolume(Volume):

@@ -54,7 +54,10 @@ def view(
     port: Annotated[int, typer.Option(help="On 127.0.0.1. By default, a free one.")] = 0,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Serve arrays to Neuroglancer on this machine, and print the link. Ctrl-C ends it."""
+    """Serve arrays to Neuroglancer on this machine, and print the link. Ctrl-C ends it.
+
+    A folder of meshes goes after its labels.
+    """
     viewer = af.view(*urls, port=port, storage_options=parsed(storage_options))
     with contextlib.suppress(KeyboardInterrupt):
         show(viewer.get_viewer_url())

@@ -19,6 +19,7 @@ _PLACEHOLDERS = {
     Role.ARRAY: "URL",
     Role.TEMPLATE: "URL",
     Role.PATH: "URL",
+    Role.TABLE: "URL",
     Role.FUNCTION: "MODULE:NAME",
 }
 

@@ -26,7 +26,10 @@ class UserFunction:
     code: Fingerprint  # of the function and its setup
     keywords: Fingerprint
     captured: tuple[View, ...]
+    is_movable: bool  # whether nobody could tell if it ran in another process on this machine
     version_name = "version="  # what `status` calls the version that was given
+    is_tracked = False
+    """Whether each task notes all that it takes of what `version` stands for, so that it may outlast a new version."""
 
     def __init__(
         self,
@@ -86,6 +89,11 @@ class UserFunction:
             made.setup_key = uuid.uuid4().hex
         return made
 
+    def is_alike_here(self) -> bool:
+        """On a worker: whether the packages that it uses have the versions and the settings that its sender had."""
+        look = self.definition.inspect(self.provider.current().callables)
+        return look.code.fingerprint.context == self.code.context
+
     def running(self) -> AbstractContextManager[None]:
         assert isinstance(self.provider, Snapshot)
         return self.definition.running(self.provider.look)
@@ -119,6 +127,10 @@ class UserFunction:
         look, self.code, self.keywords = self.definition.look(in_place)
         arrays = (each for survey in look.surveys for each in survey.arrays)
         self.captured = tuple(each._captured() for each in arrays if isinstance(each, Capturable))
+        function, setup, kwargs = look.callables
+        is_ours = package_of(getattr(function, "__module__", None)) == "arrayflow"
+        may_change = any(survey.may_leave_traces(look.uses, kwargs.values()) for survey in look.surveys)
+        self.is_movable = setup is None and (is_ours or not may_change)
         self.reads_attributes = "attrs" in look.uses.names
         self._has_cache: bool = any(survey.may_cache for survey in look.surveys)
         self._reads = CapturedReads(self.captured, self._has_cache)

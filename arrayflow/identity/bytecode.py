@@ -35,6 +35,7 @@ class Uses:
     strings: set[str] = field(default_factory=set)
     imports: list[tuple[str, int, tuple[str, ...]]] = field(default_factory=list)  # module, level and names
     mutates: bool = False  # whether it may change a list, dict, set or array
+    augments: bool = False  # whether it has an operator such as +=, which may change an array too
 
     def add(self, other: Uses) -> Uses:
         """Take in the names that another function uses and changes."""
@@ -44,6 +45,7 @@ class Uses:
         self.grown |= other.grown
         self.stored |= other.stored
         self.mutates |= other.mutates
+        self.augments |= other.augments
         return self
 
     @property
@@ -73,6 +75,7 @@ def uses_of(function: CodeType) -> Uses:
                 uses.mutates = True
                 is_fill = kind in _ITEM_STORES or name in ("setdefault", "update")
                 (uses.filled if is_fill else uses.grown).add(roots.get(_start(step), ""))
+            uses.augments |= kind == "BINARY_OP" and step.argrepr.endswith("=")
             if kind == "IMPORT_NAME":
                 uses.imports.append((name, steps[number - 2].argval, steps[number - 1].argval or ()))
             # From Python 3.13, one instruction may load two local names.

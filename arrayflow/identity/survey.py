@@ -17,6 +17,8 @@ from arrayflow.identity.packages import is_installed, is_installed_module, is_st
 from arrayflow.identity.walk import CACHING_WRAPPERS, Bound, Checksums, Walk
 
 _OPTIONS = ("targetoptions", "otypes", "excluded", "signature")  # of Numba's functions and of np.vectorize
+_FIXED = types.ModuleType | types.FunctionType | types.BuiltinFunctionType | np.ufunc | np.generic | type | Tracked
+_DATA = {list, tuple, dict, np.ndarray}
 _HOLDS_DATA = {"xarray.core.variable.Variable": "_data", "xarray.core.indexing.MemoryCachedArray": "array"}
 
 
@@ -118,6 +120,16 @@ class Survey(Parts):
         has_lru = any(hasattr(wrapper, "cache_clear") for wrapper, _ in self.caches)
         stores = any(uses_of(each.__code__).stored for each in self.functions if not each.__name__.endswith("init__"))
         return has_lru or stores or not names.isdisjoint(self.uses.filled)
+
+    def may_leave_traces(self, uses: Uses, given: Iterable[object] = ()) -> bool:
+        """Whether a call may change something in this process, as by appending to a list or by calling a model.
+
+        `uses` are those of all the code that is called, and `given` the values that it gets as keywords.
+        """
+        values = [*(each.value for each in self.bindings), *given]
+        kinds = {type(each) for each in values if not objects.is_plain(each) and not issubclass(type(each), _FIXED)}
+        may_edit = bool(kinds or self.containers[1:]) and (uses.mutates or uses.augments)
+        return bool(self.opaque or self.attributes or uses.stored or kinds - _DATA or may_edit)
 
     @property
     def is_builtin(self) -> bool:

@@ -2,7 +2,7 @@
 
 A row's integers are its index along `per`, its label, its size, and the start and then the stop of its box. Its floats
 are its least and greatest value, and then pairs as in `totals`: the sums of its values, of their squares, and of each
-coordinate.
+coordinate. With several channels of values, the floats have an axis for those in the middle.
 """
 
 from __future__ import annotations
@@ -31,8 +31,20 @@ class Rows(NamedTuple):
     floats: Values
 
     @classmethod
-    def none(cls, ndim: int, has_gaps: bool = False) -> Rows:
-        return cls(np.zeros((0, START + 2 * ndim), np.int64), np.zeros((0, COORDINATES + 2 * ndim + 2 * has_gaps)))
+    def none(cls, ndim: int, has_gaps: bool = False, channels: int = 1) -> Rows:
+        one = cls(np.zeros((0, START + 2 * ndim), np.int64), np.zeros((0, COORDINATES + 2 * ndim + 2 * has_gaps)))
+        return cls.stack([one] * channels)
+
+    @classmethod
+    def stack(cls, channels: list[Rows]) -> Rows:
+        """From the rows of the same objects in each channel."""
+        return (
+            cls(channels[0].integers, np.stack([each.floats for each in channels], 1)) if channels[1:] else channels[0]
+        )
+
+    @property
+    def channels(self) -> list[Values]:
+        return [self.floats] if self.floats.ndim == 2 else list(np.ascontiguousarray(self.floats.swapaxes(0, 1)))
 
     @classmethod
     def join(cls, parts: list[Rows]) -> Rows:
@@ -63,7 +75,7 @@ class Rows(NamedTuple):
     def merged(self) -> Rows:
         """Sorted, with one row for each object."""
         order = np.lexsort((self.integers[:, LABEL].view(np.uint64), self.integers[:, INDEX]))
-        return Rows(*_merged(order, self.integers, self.floats))
+        return Rows.stack([Rows(*_merged(order, self.integers, floats)) for floats in self.channels])
 
 
 def measured(places: Values, keys: Values, index: int, box: Box, values: Values | None, has_gaps: bool = False) -> Rows:

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import replace
 from typing import Any, Unpack
 
 from arrayflow.api.array import Array, view_of
-from arrayflow.api.lazy import Lazy
 from arrayflow.api.plan import Plan, only_step
 from arrayflow.array.interpreting import as_stored, as_values
 from arrayflow.array.naming import fitted_to
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError
-from arrayflow.expr.volume import node_of_view
 from arrayflow.formats.parquet import libraries
 from arrayflow.geometry.axes import find_region, real_numbers
 from arrayflow.identity.encoding import Named
+from arrayflow.ops.lookup import LaterLookup
+from arrayflow.ops.relabel import Relabelling
 from arrayflow.ops.tables.agglomerate import Agglomerate
 from arrayflow.ops.tables.contacts import RegionGraph
-from arrayflow.ops.tables.lookup import LookedUp, LookupVolume
-from arrayflow.plan.arrays.copy import copy_operation
 from arrayflow.plan.following import following
+from arrayflow.plan.relabel import relabelling_plan
 from arrayflow.plan.request import Destination, Options, Request, Source
-from arrayflow.plan.tables import check_table_options, parquet_target, tabulating
+from arrayflow.plan.tables import check_table_options, parquet_target, table_beside, tabulating
 from arrayflow.runtime.table import ParquetTarget
 from arrayflow.stores import Location
 
@@ -100,18 +97,15 @@ def agglomerate(
         libraries()
         if not 0 <= (least := real_numbers("threshold", [threshold])[0]) <= 1:
             raise ConfigError(f"threshold={threshold} is a mean affinity, from 0 to 1; for uint8, divide it by 255")
-        if table is None and not isinstance(target, str | os.PathLike):
-            raise ConfigError("agglomerate keeps a table of the fragments; with no path as its target, give table=")
-        table = f"{str(target).removeprefix('precomputed://').rstrip('/')}.parquet" if table is None else table
+        table = table_beside(target, table, "agglomerate keeps a table of the fragments")
         merging = only_step(
             _graph_plan(request, Agglomerate, fragments, table, affinities, boundaries, threshold=least)
         )
         assert isinstance(merging, Agglomerate)
         assert isinstance(merging.table, ParquetTarget)
-        ids = replace(View.of(LookupVolume(merging.table)), producer=merging)
-        labels = node_of_view(merging.inputs[0])
-        objects = Lazy(LookedUp(labels, ids, replace(labels.spec, kind="labels")))
-        return request.plan(copy_operation(request, request.source(objects), target))
+        labels = merging.inputs[0]
+        lookup = LaterLookup(merging.table.store, None, labels.dtype, "zero")
+        return relabelling_plan(request, labels, target, Relabelling(lookup, None, merging))
 
 
 def _graph_plan(

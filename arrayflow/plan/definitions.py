@@ -34,7 +34,7 @@ _OPTIONS_WRITTEN_AS = {
 _KEYWORDS_WRITTEN_AS = [
     ("cval", Any, float),
     ("nodata", Any, float | None),
-    ("mapping", Any, Location | Mapping[int, int]),
+    ("mapping", Any, Annotated[Location, Role.TABLE] | Mapping[int, int] | None),
     ("version", str | int | None, str | float | None),
 ]
 

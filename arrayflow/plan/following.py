@@ -50,7 +50,8 @@ def following(builder: Callable[P, Plan]) -> Callable[P, Plan]:
 
         def again() -> Plan:
             arguments = {
-                name: _renewed(value) if name in _PATHS and name != "mapping" else value for name, value in kept.items()
+                name: _renewed(value) if name in _PATHS and (name != "mapping" or isinstance(value, Plan)) else value
+                for name, value in kept.items()
             }
             if arguments.get("kwargs") and first.function:
                 arguments["kwargs"] = first.function.definition.kwargs()

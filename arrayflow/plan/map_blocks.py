@@ -188,6 +188,8 @@ def mapping_plan(
             "a plan that works in place cannot read a statistic or a step that has no target; store that first, "
             "or write to a different target"
         )
+    if in_place and call.function.is_tracked and any(view.producer for view in call.function.captured):
+        raise ConfigError("a plan that works in place cannot follow another step's table; write to a different target")
     settings = blocking.settings(call, request.rounding, mask and mask.parameters)
     operation = kind(
         **request.common(),

@@ -35,6 +35,13 @@ def check_table_options(request: Request, target: object) -> None:
         raise ConfigError(f"the target of {request.name} is a path or URL, not {type(target).__name__}")
 
 
+def table_beside(target: object, table: Location | None, reason: str) -> Location:
+    """Where a builder of an array keeps its table, unless the user has said."""
+    if table is None and not isinstance(target, str | os.PathLike):
+        raise ConfigError(f"{reason}; with no path as its target, give table=")
+    return f"{str(target).removeprefix('precomputed://').rstrip('/')}.parquet" if table is None else table
+
+
 def parquet_target(request: Request, target: Location, source: View) -> ParquetTarget:
     require_conditions(store := request.store(target), "a table", "write it to another store")
     return ParquetTarget(store, source.box, bool(request.options.get("overwrite")))

@@ -29,6 +29,8 @@ class Role(enum.Enum):
     TEMPLATE = "template"
     """An array of which only the metadata is used. `Annotated[Source, Role.TEMPLATE]` asks for this role."""
     PATH = "path"
+    TABLE = "table"
+    """A table to read: a path, or another step. `Annotated[Location, Role.TABLE]` asks for this role."""
     FUNCTION = "function"
 
 
@@ -113,6 +115,7 @@ _WORDS = {
     Role.ARRAY: "a path",
     Role.TEMPLATE: "a path",
     Role.PATH: "a path or URL",
+    Role.TABLE: "a path or 'step:NAME'",
     Role.FUNCTION: "'module:function'",
 }
 _SEQUENCES = (list, tuple, abc.Sequence, abc.Collection, abc.Iterable)

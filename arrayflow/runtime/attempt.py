@@ -18,6 +18,7 @@ from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.geometry import Box
 from arrayflow.runtime import claims, receipts, renewal, scratch
 from arrayflow.runtime.claims import Claim
+from arrayflow.runtime.edits import Edits, were_rewritten
 from arrayflow.runtime.operation import Arrays, Part, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.table import TableTarget
@@ -36,7 +37,7 @@ class Attempt:
         self.ctx = ctx
         ctx.aliases, ctx.files = workload.operation.aliases, self._files
         self.figures: dict[str, int] = {}
-        self._workload, self._claim = workload, claim
+        self._workload, self._claim, self._edits = workload, claim, list[Edits]()
 
     def begin(self, task: Task, earlier: Receipt | None) -> None:
         """The order matters: a commit is conditional on a version from before the epoch check and the reads."""
@@ -45,7 +46,9 @@ class Attempt:
             for output, keys in workload.operation.written(task):
                 self._pin(output.identity, output.versions(keys), earlier)
             self._pin(SCRATCH, workload.scratch.versions(task.saves), earlier)
-        claims.check(workload.home, self._claim)
+        record = claims.check(workload.home, self._claim)
+        if earlier and not workload.operation.in_place and not workload.operation.is_intermediate:
+            self._keep_edits(task, earlier, record)
         ctx.needs_latest = True
         ctx.held = [] if task.shard else None
 
@@ -55,6 +58,8 @@ class Attempt:
             token = self._claim.token if workload.operation.in_place else None
             complete = task.shard.is_whole and not token
             writable(task.writes[0][0].volume).apply(ctx.held, ctx, token=token, complete=complete)
+        for edits in self._edits:
+            edits.count(ctx)
         outputs = {workload.names[volume]: stamps for volume, stamps in ctx.stored.items()}
         return receipts.made(
             workload, task, self._claim, ctx, outputs, self.figures, receipts.context(workload, self._claim.run)
@@ -124,6 +129,14 @@ class Attempt:
             return scratch.fetched(lambda span: store.get(name, span).data, only)
         except ValueError:
             return {}
+
+    def _keep_edits(self, task: Task, earlier: Receipt, record: list[Claim]) -> None:
+        operation, boxes = self._workload.operation, task.written_boxes
+        if boxes and not were_rewritten(record, self._claim, earlier.epoch, operation.claimed(boxes[0])):
+            for output in (each for each in operation.outputs if each.identity in self.ctx.pinned):
+                present = {key: stamp.version for key, stamp in self.ctx.pinned[output.identity].items()}
+                self._edits.append(Edits(output, self._claim))
+                self._edits[-1].keep(earlier.outputs.get(self._workload.names[output.identity], {}), present)
 
     def _files(self) -> Mapping[str, str]:
         # Looked up once, before the first use, so a later change leaves the task stale.

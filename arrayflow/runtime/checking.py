@@ -125,7 +125,7 @@ def application(workload: Workload) -> tuple[Claim | None, str]:
 
 def _problems(workload: Workload, stage: Stage, task: Task, claim: Claim | None, run: str) -> list[str]:
     def is_current(owner: Task, receipt: Receipt) -> bool:
-        is_same_plan = receipt.signature == receipts.signature(workload, owner, claim)
+        is_same_plan = receipts.is_signed(workload, owner, receipt, claim)
         if workload.operation.in_place:
             return is_same_plan
         comparison = Comparison(workload, receipt, run, IOContext(threads=1, spare=0), need_scratch=False)

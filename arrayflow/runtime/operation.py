@@ -310,7 +310,17 @@ class Operation(Producer):
     @cached_property
     def portable(self) -> str:
         """Like `fingerprint`, with each input known by its position, so that it survives a move of the inputs."""
-        return self.hashed(self.aliases)
+        return self.hashed(self.aliases | self._tracked)
+
+    @cached_property
+    def general(self) -> str:
+        """Like `fingerprint`, without the versions that its tasks keep track of themselves, or "" if it has none."""
+        return self.hashed(self._tracked) if self._tracked else ""
+
+    @property
+    def _tracked(self) -> dict[str, str]:
+        versions = dict.fromkeys(each.version for each in self.functions if each.is_tracked)
+        return {version: f"tracked {number}" for number, version in enumerate(versions)}
 
     def hashed(self, aliases: Aliases | None = None, *, version: str | None = None, is_whole: bool = False) -> str:
         """The fingerprint, with some strings or the version replaced. With `is_whole`, the region is left out."""

@@ -13,6 +13,7 @@ from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 
 _MOST_NAMED = 5
+_OVERWRITING = "and a run will overwrite any edit there"
 
 
 class Reasons:
@@ -24,7 +25,7 @@ class Reasons:
 
     def of(self, task: Task, receipt: Receipt) -> list[str]:
         workload = self._workload
-        if receipt.signature == receipts.signature(workload, task, None):
+        if receipts.is_signed(workload, task, receipt):
             found = [*self._context(receipt), *self._objects(receipt)]
         elif receipt.portable == receipts.portable_signature(workload, task):
             found = [*self._context(receipt)] or [self._elsewhere()]
@@ -80,7 +81,11 @@ class Reasons:
                 yield f"the input {volume.url} changed" if volume else "an input was replaced"
         for name in receipt.changed_outputs(workload, need_scratch=False):
             volume = workload.operation.versioned.get(workload.identities.get(name, ""))
-            yield f"the output {volume.url} was changed or removed" if volume else "its scratch was changed"
+            yield (
+                f"the output {volume.url} was changed or removed, {_OVERWRITING}"
+                if volume
+                else "its scratch was changed"
+            )
 
     def _elsewhere(self) -> str:
         operation = self._workload.operation

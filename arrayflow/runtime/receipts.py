@@ -39,6 +39,7 @@ class Receipt:
     positions: dict[str, str] = field(default_factory=dict)
     checksums: dict[str, dict[str, str]] = field(default_factory=dict)  # by position
     first_seal: str = ""
+    general: str = ""
 
     @property
     def seal(self) -> str:
@@ -76,6 +77,16 @@ def signature(workload: Workload, task: Task, claim: Claim | None, fingerprint: 
     return digest(fingerprint, task.box, task.detail, task.written_boxes, claim.nonce if claim else None)
 
 
+def is_signed(workload: Workload, task: Task, receipt: Receipt, claim: Claim | None = None) -> bool:
+    """Whether this task left it, in this plan or in one that differs only in what the receipt itself notes."""
+    is_akin = bool(receipt.general) and receipt.general == _general_signature(workload, task)
+    return is_akin or receipt.signature == signature(workload, task, claim)
+
+
+def _general_signature(workload: Workload, task: Task) -> str:
+    return workload.operation.general and signature(workload, task, None, workload.operation.general)
+
+
 def portable_signature(workload: Workload, task: Task) -> str:
     return signature(workload, task, None, workload.operation.portable)
 
@@ -106,6 +117,7 @@ def made(
         context,
         {names[identity]: positions[identity] for identity in read if names[identity] != positions[identity]},
         {positions[identity]: reads.checksums[identity] for identity in read if reads.checksums.get(identity)},
+        general=_general_signature(workload, task),
     )
 
 
@@ -132,6 +144,7 @@ def load(workload: Workload, stage: Stage, task: Task) -> Receipt | None:
             dict(fields.get("positions", {})),
             {name: dict(table) for name, table in fields.get("checksums", {}).items()},
             fields.get("first_seal", ""),
+            fields.get("general", ""),
         )
     except (ValueError, LookupError, TypeError, AttributeError):
         return None

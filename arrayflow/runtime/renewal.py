@@ -54,7 +54,7 @@ class Comparison:
     def is_for(self, task: Task) -> bool:
         """Whether the receipt is of this task and this function, wherever the inputs were stored then."""
         workload, receipt = self._workload, self._receipt
-        is_same = receipt.signature == receipts.signature(workload, task, None)
+        is_same = receipts.is_signed(workload, task, receipt)
         return (is_same or receipt.portable == receipts.portable_signature(workload, task)) and receipt.has_context(
             workload, self._run
         )
@@ -160,7 +160,7 @@ def renewed(
 ) -> Receipt | None:
     """The receipt with the present versions, if all that the task read and wrote has the content that it had."""
     comparison = Comparison(workload, receipt, claim.run, ctx, need_scratch)
-    is_same_plan = receipt.signature == receipts.signature(workload, task, None)
+    is_same_plan = receipts.is_signed(workload, task, receipt)
     if (
         workload.operation.in_place
         or not comparison.is_for(task)
@@ -170,6 +170,8 @@ def renewed(
     if (outputs := comparison.outputs()) is None:
         return None
     made = receipts.made(workload, task, claim, ctx, outputs, receipt.figures, receipt.context)
+    if made.general and not receipt.general:  # It lists no ids, so it is good for this very mapping alone.
+        made = replace(made, general="", portable="")
     return replace(made, first_seal=receipt.seal)
 
 

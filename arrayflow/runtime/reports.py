@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 from arrayflow import markup
 from arrayflow.geometry.sizes import counted, format_bytes
@@ -30,6 +30,8 @@ class Report:
         seconds: How long the run took.
         results: The figures of each step that has any, such as a count of objects. The key is the step's name in the
             job file, or else its target.
+        overwritten: How many chunks or files the run replaced that someone had edited, damaged or removed since the
+            plan wrote them. The key is the folder, inside the target, that has copies of what was replaced.
 
     Example:
         >>> plan = af.plan.copy(np.ones((4, 4)), "copy.zarr", chunks=2, block=2)
@@ -50,6 +52,7 @@ class Report:
     retries: int
     seconds: float
     results: dict[str, dict[str, int]]
+    overwritten: dict[str, int] = field(default_factory=dict)
 
     @property
     def result(self) -> dict[str, int]:
@@ -64,7 +67,7 @@ class Report:
         ]
         for step, figures in self.results.items():
             lines.append(f"{step}: {_spelled(figures)}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *overwriting(self.overwritten)])
 
     def _repr_html_(self) -> str:
         facts = [
@@ -74,8 +77,17 @@ class Report:
             *([("scratch", format_bytes(self.scratch_bytes))] if self.scratch_bytes else []),
             *((name, f"{count:,}") for name in ("conflicts", "retries") if (count := getattr(self, name))),
             *((step, _spelled(figures)) for step, figures in self.results.items()),
+            *(("warning", text) for text in overwriting(self.overwritten)),
         ]
         return markup.card(f"Done in {self.seconds:.1f} s", markup.table(facts))
+
+
+def overwriting(overwritten: dict[str, int]) -> list[str]:
+    return [
+        f"the run overwrote {counted(count, 'stored object')} that had been edited, damaged or removed since the plan "
+        f"wrote there; what was there is kept in {folder}"
+        for folder, count in overwritten.items()
+    ]
 
 
 def _spelled(figures: dict[str, int]) -> str:

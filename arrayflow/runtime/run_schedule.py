@@ -9,17 +9,17 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
-from arrayflow.errors import NotFoundError
+from arrayflow.errors import NotFoundError, warn
 from arrayflow.expr.functions import UserFunction
 from arrayflow.geometry import Box
-from arrayflow.runtime import claims, descriptions, in_place, receipts, upgrading
+from arrayflow.runtime import claims, descriptions, edits, in_place, receipts, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.recorder import Recorder
 from arrayflow.runtime.records import RunRecord
-from arrayflow.runtime.reports import COUNTERS, Report
+from arrayflow.runtime.reports import COUNTERS, Report, overwriting
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
 from arrayflow.runtime.tally import Tally, total
 from arrayflow.runtime.task_runner import Assignment, Settings, current_or_renewed, run_tasks
@@ -53,6 +53,8 @@ class Run(Schedule[Report]):
             return report
         finally:
             self.recorder.finish(tally, report)
+            for text in () if report else overwriting(edits.overwritten(tally.counts)):
+                warn(text)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.workloads, self.settings, self._launch, self._attempt)
@@ -122,6 +124,7 @@ class Run(Schedule[Report]):
             tasks_skipped=sum(workload.task_count for workload in self.workloads) - tally.counts["tasks_run"],
             seconds=max(time.time() - min(tally.started, self.settings.started), 0.0),
             results=results,
+            overwritten=edits.overwritten(tally.counts),
         )
 
 
@@ -194,7 +197,8 @@ class _JobRun:
         for turn, stage in enumerate(workload.stages, 1):
             phase = over_tasks(title(workload, stage), workload, [stage], self._run, needed=self._has_work, turn=turn)
             resources = {} if stage.is_light else workload.operation.resources
-            phases.append(replace(phase, resources=resources, tasks_per_core=workload.tasks_per_core(stage)))
+            each = workload.tasks_per_core(stage)
+            phases.append(replace(phase, resources=resources, tasks_per_core=each, holds_gil=stage.holds_gil))
         return [*phases, Phase(f"{label} close", 1, self._close, has_tasks=False)]
 
     def figures(self, state: Tally) -> dict[str, int]:

@@ -43,6 +43,7 @@ class Phase:
     resources: Mapping[str, Any] = field(default_factory=dict)
     has_tasks: bool = True  # False for bookkeeping, which progress does not show
     tasks_per_core: int = 1  # how many tasks to run for each core, where they mostly wait
+    holds_gil: bool = False  # whether threads cannot share its work
     turn: int = 0  # In a bundle, the phases of one wave and turn run as one.
     place: Callable[[int], Place | None] = lambda _: None  # the task of an index, to name it in messages
 

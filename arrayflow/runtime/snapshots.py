@@ -33,7 +33,7 @@ def snapshot(workloads: list[Workload], *, deferred: bool = False) -> list[Workl
         )
     for operation in operations:
         # Workers get these ready-made. Pickle changes how a dtype spells its byte order, and that is hashed.
-        _ = operation.fingerprint, operation.portable
+        _ = operation.fingerprint, operation.portable, operation.general
     return [
         dataclasses.replace(workload, operation=operation)
         for operation, workload in zip(operations, workloads, strict=True)

@@ -153,7 +153,7 @@ def first_current(
 ) -> Receipt | None:
     """The receipt, if any, that shows its task done by the versions of its objects."""
     for task, receipt in found:
-        if receipt.signature != receipts.signature(workload, task, claim):
+        if not receipts.is_signed(workload, task, receipt, claim):
             continue
         if workload.operation.in_place:
             return receipt  # Whatever has happened to the objects since, the change was applied.
@@ -161,6 +161,7 @@ def first_current(
             continue
         # Scratch may have been cleaned away with no change to any receipt, so that is never taken on trust.
         trusted = settings.trust_receipts and claim and receipt.epoch > claim.trusted_after
+        trusted = trusted and receipt.signature == receipts.signature(workload, task, claim)
         if trusted and not (need_scratch and task.saves):
             return receipt
         if not any(receipt.changed_outputs(workload, need_scratch)) and not any(

@@ -88,8 +88,9 @@ class Workload:
     def names(self) -> dict[str, str]:
         """What receipts call each volume's table of versions, by its identity. No URL reaches a receipt."""
         # What lies under a view keeps its name when the view gains inputs.
+        placed = {identity for identity, volume in self.operation.volumes.items() if volume.is_known_by_position}
         return {
-            identity: f"base-{digest(identity)[:16]}" if "-base" in position else position
+            identity: f"base-{digest(identity)[:16]}" if "-base" in position and identity not in placed else position
             for identity, position in self.positions.items()
         }
 
@@ -127,6 +128,18 @@ class Workload:
         captured = {base.volume.identity for view in (function.captured if function else ()) for base in view.bases}
         targets = {each.volume.identity for each in operation.targets}
         return (captured & targets) - {each.volume.identity for each in operation.bases}
+
+    @property
+    def is_movable(self) -> bool:
+        """Whether its tasks do just the same in other processes on this machine."""
+        operation = self.operation
+        stores = [self.home, operation.scratch, *operation.files]
+        return (
+            all(store.is_shared for store in stores if store)
+            and all(function.is_movable for function in operation.functions)
+            and all(volume.is_movable for volume in operation.volumes.values())
+            and not operation.resources
+        )
 
     def tasks_per_core(self, stage: Stage | None = None) -> int:
         """How many tasks are worth running for each core, within one budget. With no stage, they only check."""

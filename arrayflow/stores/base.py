@@ -44,6 +44,9 @@ class Store(ABC):
 
     durable: bool = True
 
+    is_shared: bool = False
+    """Whether another process on this machine is sure to find the same objects in it."""
+
     conditional: bool = True
     """Whether `put` checks its condition atomically. If not, the commit loop refuses to merge into an object."""
 

@@ -31,6 +31,7 @@ class Page(NamedTuple):
 
 
 class BucketStore(RemoteStore):
+    is_shared = True
     scheme: str
     lists = True
 

@@ -40,6 +40,8 @@ class _HttpConnection(Connection):
 class HttpStore(RefusesWrites, RemoteStore):
     """The URL's user, password and query go with every request, and are left out of `url`."""
 
+    is_shared = True
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         try:
             parts = urlsplit(url)

@@ -31,6 +31,8 @@ _STALE_RETRIES = 8
 class LocalStore(Store):
     """`root` is spelled as by `system.real_path`, so it has "/" between its parts on Windows too."""
 
+    is_shared = True
+
     def __init__(self, root: str, durable: bool = True, draft: Draft | None = None) -> None:
         self.url = root
         self.durable, self._draft = durable, draft  # With a draft it is not durable, since the draft does the syncing.

@@ -18,6 +18,7 @@ from arrayflow.array.levels import MOST_LEVELS
 from arrayflow.datasets.opening import variable_of
 from arrayflow.errors import ConfigError, NotFoundError
 from arrayflow.formats.ome import usual_order
+from arrayflow.formats.precomputed.meshes import Meshes
 from arrayflow.geometry import Index
 from arrayflow.stores import Location
 from arrayflow.stores.urls import shared_options
@@ -31,6 +32,7 @@ class Layer:
     name: str
     levels: list[Array]  # finest first, each starting at index 0
     is_labels: bool
+    meshes: Meshes | None = None
 
     @property
     def base(self) -> Array:

@@ -15,7 +15,8 @@ from arrayflow.errors import ConfigError, require
 from arrayflow.formats.units import nanometers, symbol
 from arrayflow.geometry.axes import whole_numbers
 from arrayflow.stores import Location
-from arrayflow.viewing.layers import Layer, contrast, open_layers
+from arrayflow.viewing.layers import Layer, contrast
+from arrayflow.viewing.meshes import largest, layers_with_meshes, served
 
 _MOST_DOWNSAMPLING = 64  # beyond the coarsest stored level
 _SAMPLE = 256
@@ -29,6 +30,8 @@ def view(*sources: Array | Location, port: int = 0, storage_options: Mapping[str
 
     Args:
         *sources: Arrays, paths or URLs. Each becomes a layer: an image, or a segmentation if it holds labels.
+            A folder that `af.plan.mesh` wrote gives its meshes to the labels before it. A precomputed volume shows its
+            own. The largest objects are selected at the start, and a double click selects another.
         port: The port to listen on, or 0 for any free one.
         storage_options: Keywords for the fsspec file system of a remote URL, such as its credentials.
 
@@ -46,7 +49,7 @@ def view(*sources: Array | Location, port: int = 0, storage_options: Mapping[str
     neuroglancer = require("neuroglancer", "view", "The viewer")
     if whole_numbers("port", [port], 0)[0] > 65535:
         raise ConfigError(f"port={port} is over 65535; give a lower one, or 0 for any")
-    layers = open_layers(sources, storage_options)
+    layers = layers_with_meshes(sources, storage_options)
     neuroglancer.set_server_bind_address("127.0.0.1", port)
     try:
         viewer = neuroglancer.Viewer()
@@ -64,6 +67,7 @@ def view(*sources: Array | Location, port: int = 0, storage_options: Mapping[str
         state.layout, state.show_axis_lines = "4panel" if len(first.space) == 3 else "xy", False
         sizes = [abs(first.base.voxel_size[axis]) for axis in first.space]
         longest = max(size * first.base.shape[axis] for size, axis in zip(sizes, first.space, strict=True)) / min(sizes)
+        state.projection_scale = 2 * longest
         state.cross_section_scale = min(longest / 320, 4 * max(first.factors(first.levels[-1])))
     return viewer
 
@@ -74,6 +78,8 @@ def _layer(neuroglancer: Any, layer: Layer) -> Any:
     matrix = np.column_stack([np.diag(np.sign(base.voxel_size)), shifts * np.sign(base.voxel_size)])
     place = neuroglancer.CoordinateSpaceTransform(output_dimensions=space, matrix=matrix)
     source = neuroglancer.LayerDataSource(url=_volume(neuroglancer, layer, space), transform=place)
+    if layer.meshes is not None:
+        return neuroglancer.SegmentationLayer(source=source, segments=largest(layer.meshes), not_selected_alpha=0.2)
     if layer.is_labels:
         return neuroglancer.SegmentationLayer(source=source)
     coarsest = layer.levels[-1]
@@ -115,7 +121,11 @@ def _volume(neuroglancer: Any, layer: Layer, space: Any) -> Any:
             return neuroglancer.chunks.encode_npz(whole), "application/octet-stream"
 
         def get_object_mesh(self, object_id: int) -> bytes:
-            raise neuroglancer.local_volume.MeshesNotSupportedForVolume  # They would need the whole array in memory.
+            if layer.meshes is None:  # Making them here would need the whole array in memory.
+                raise neuroglancer.local_volume.MeshesNotSupportedForVolume
+            if object_id not in layer.meshes:
+                raise neuroglancer.local_volume.InvalidObjectIdForMesh
+            return served(layer, layer.meshes, object_id, space.scales)
 
     return Levels(
         Array(replace(view_of(layer.base), casts=(np.dtype(dtype),))),

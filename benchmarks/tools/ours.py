@@ -21,6 +21,7 @@ from benchmarks.case import (
     INTENSITY,
     LEAST_AFFINITY,
     LEVELS,
+    MESH_LEVELS,
     MONTHS,
     PERCENTILES,
     SERIES,
@@ -89,6 +90,11 @@ def resample(case: Case) -> Work:
 def agglomerate(case: Case) -> Work:
     options = {"affinities": case.source + AFFINITIES, "threshold": LEAST_AFFINITY, **_storage(case)}
     return lambda: _run(af.plan.agglomerate(case.source, case.target, **options), {})
+
+
+def mesh(case: Case) -> Work:
+    shutil.copytree(case.source, case.target)
+    return lambda: _run(af.plan.mesh(case.target, levels=MESH_LEVELS, durable=case.synced), {})
 
 
 def measure(case: Case) -> Work:

@@ -130,3 +130,27 @@ def test_large_chunks_fit_the_default_budget_and_a_refusal_names_one_that_works(
     with pytest.raises(af.PlanError) as refusal:
         af.plan.measure(labels, "t", memory="64MiB")
     assert af.plan.measure(labels, "t", memory=str(refusal.value).split("'")[1]).task_count
+
+
+@pytest.mark.parametrize("form", ["dict", "first", "last", "named"])
+def test_several_channels_have_the_columns_of_each_alone(form):
+    labels, image = noise((6, 6, 9), few=True), noise((3, 6, 6, 9), "uint16")
+    intensity = {
+        "dict": {"0": image[0], "1": stored(image[1], 4), "2": af.lazy(image[2])},
+        "first": image,
+        "last": np.moveaxis(image, 0, -1),
+        "named": stored(np.moveaxis(image, 0, 1)[None], 4, dims="tzcyx"),
+    }[form]
+    plan = af.plan.measure(stored(labels, 3, dims="zyx"), "all.parquet", intensity=intensity, block=3)
+    plan.run()
+    ids = np.unique(labels[labels != 0])
+    for number, channel in enumerate(image):
+        for name, method in {"mean": np.mean, "min": np.min, "max": np.max, "std": np.std}.items():
+            expected = [method(channel[labels == each]) for each in ids]
+            assert plan.output[f"{name}_{number}"].to_pylist() == pytest.approx(expected)
+    assert "mean" not in plan.output.column_names
+
+
+def test_channels_on_no_clear_axis_are_refused():
+    with pytest.raises(af.PlanError, match="name that axis 'c'"):
+        af.plan.measure(np.ones((3, 3), int), "all.parquet", intensity=np.ones((3, 3, 3)))

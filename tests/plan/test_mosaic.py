@@ -87,6 +87,23 @@ def test_an_edit_or_a_move_of_a_tile_redoes_only_its_blocks(monkeypatch):
     np.testing.assert_array_equal(af.open("out.zarr").read(), laid_out(tiles, starts, "linear"))
 
 
+@pytest.mark.long
+def test_of_ten_thousand_tiles_a_task_opens_only_those_that_it_touches(monkeypatch):
+    image, corners = (
+        np.arange(301 * 301, dtype="int32").reshape(301, 301),
+        [(3 * y, 3 * x) for y, x in np.ndindex(100, 100)],
+    )
+    for number, (y, x) in enumerate(corners):
+        np.save(f"{number}.npy", image[y : y + 4, x : x + 4])
+    plan = af.plan.mosaic([f"{n}.npy" for n in range(10_000)], "all.zarr", positions=corners, chunks=30, block=30)
+    plan.run()
+    np.testing.assert_array_equal(plan.output.read(), image)
+    np.save("5555.npy", -image[165:169, 165:169])
+    report = plan.run()
+    assert report.tasks_run == 1
+    assert 0 < report.bytes_read < 200 * 192
+
+
 def test_a_position_between_elements_warns():
     with pytest.warns(UserWarning, match="moved by up to 0.40"):
         af.plan.mosaic([np.ones(4)] * 2, "out.zarr", positions=[[0], [2.4]])

@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -101,3 +102,109 @@ def test_an_in_place_plan_that_stopped_is_finished_by_a_mended_one():
     assert labels.read()[::2].tolist() == [2, 1, 7, 4]
     with pytest.raises(af.PlanError, match="would erase"):
         af.plan.relabel(labels, labels, mapping=swap, mask=np.arange(8) < 3)
+
+
+def strips():
+    """Eight blocks of two ids each, and a last one that has id 1 again."""
+    labels = np.repeat([*range(1, 17), 1, 0], 2).astype("uint32")
+    return labels.astype(int), stored(labels, 4)
+
+
+@pytest.mark.parametrize("form", ["dict", "file", "fused"])
+def test_a_changed_mapping_reads_only_the_blocks_with_a_changed_id(form, engine):
+    labels, source = strips()
+
+    def plan(mapping):
+        if form == "file":
+            pd.DataFrame({"old": list(mapping), "new": list(mapping.values())}).to_parquet("map.parquet")
+        given = {"mapping": "map.parquet" if form == "file" else mapping}
+        if form == "fused":
+            return af.plan.copy(af.plan.relabel(source, **given), "out.zarr", chunks=4, block=4)
+        return af.plan.relabel(source, "out.zarr", block=4, **given)
+
+    first = plan({5: 6}).run(**engine)
+    changed = plan({5: 6, 1: 9})
+    assert changed.status() == af.Status(7, 2, 0)
+    assert "<the mapping" in str(changed.status())
+    report = changed.run(**engine)
+    assert (first.tasks_run, report.tasks_run) == (9, 2)
+    assert report.bytes_read < first.bytes_read / 2
+    assert_same(read_by_all("out.zarr"), np.select([labels == 5, labels == 1], [6, 9], labels).astype("uint32"))
+    assert changed.verify().ok
+    assert plan({1: 9}).run(check="receipts").tasks_run == 1
+    assert plan({1: 9, 0: 3}).run().objects_written == 1
+    assert_same(read_by_all("out.zarr"), np.select([labels == 0, labels == 1], [3, 9], labels).astype("uint32"))
+
+
+def test_two_mappings_of_one_array_stay_apart_in_an_expression():
+    labels, source = strips()
+    for one, other in (({1: 2}, {3: 4}), ({3: 4}, {1: 2}), ({3: 4}, {3: 4}), ({3: 4}, {3: 5})):
+        both = [af.lazy(af.plan.relabel(source, mapping=each)) for each in (one, other)]
+        af.plan.copy(100 * both[0] + both[1], "out.zarr", chunks=4, block=4).run()
+        expected = [100 * one.get(n, n) + other.get(n, n) for n in labels.tolist()]
+        assert af.open("out.zarr").read().tolist() == expected
+
+
+def test_min_size_counts_after_the_mapping_and_keeps_ids(engine):
+    labels = noise((20, 24), "uint16") % 40 * 1000
+    source, mapping = stored(labels, 8), {1000: 2000, 3000: 0}
+    mapped = np.vectorize(lambda n: mapping.get(n, n))(labels).astype("uint16")
+    for least in (12, 14):
+        plan = af.plan.relabel(source, "large.zarr", mapping=mapping, min_size=least)
+        plan.run(**engine)
+        expected = np.where(np.bincount(mapped.ravel())[mapped] >= least, mapped, 0)
+        assert 2000 in expected
+        assert len(np.unique(expected)) < 30
+        assert_same(read_by_all("large.zarr"), expected)
+    assert plan.run().tasks_run == 0
+
+
+def test_with_min_size_a_merge_still_reruns_only_its_blocks():
+    labels, source = strips()
+    af.plan.relabel(source, "large.zarr", mapping={}, min_size=3, block=4).run()
+    assert af.open("large.zarr").read().tolist() == (labels == 1).tolist()
+    report = af.plan.relabel(source, "large.zarr", mapping={3: 4}, min_size=3, block=4).run()
+    assert report.tasks_run == 3  # The block is measured, the table is written, and the block is relabelled.
+    assert af.open("large.zarr").read().tolist() == np.select([labels == 1, np.isin(labels, (3, 4))], [1, 4]).tolist()
+
+
+def test_the_mapping_may_come_from_another_step():
+    walls = np.zeros(8)
+    walls[4] = 1
+    fragments, coarse = stored(np.repeat([1, 2, 3, 4], 2), 2, "fragments.zarr"), stored(np.arange(5), url="coarse.zarr")
+    stored(walls, url="walls.zarr")
+    Path("job.yaml").write_text(
+        """
+steps:
+  small: {op: relabel, source: coarse.zarr, target: small.zarr, mapping: "step:merged"}
+  merged: {op: agglomerate, source: fragments.zarr, boundaries: walls.zarr, threshold: 0.5, target: merged.zarr}
+"""
+    )
+    af.plan.load("job.yaml").run()
+    assert af.open("small.zarr").read().tolist() == [0, 1, 1, 3, 3]
+    assert af.open("merged.zarr").read().tolist() == [1, 1, 1, 1, 3, 3, 3, 3]
+    sizes = af.plan.measure(fragments, "sizes.parquet")
+    plan = af.plan.relabel(coarse, "sizes.zarr", mapping=sizes, columns=("label", "size"), missing="zero")
+    plan.run()
+    fragments[1] = 4
+    plan.run()
+    assert plan.output.read().tolist() == [0, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({}, "mapping= or min_size="),
+        ({"min_size": -1}, "min_size"),
+        ({"min_size": 2, "target": None}, "give table="),
+        ({"min_size": 2, "target": "a.zarr"}, "in place"),
+        ({"mapping": {}, "table": "t.parquet"}, "is for min_size="),
+        ({"mapping": lambda: af.plan.copy("a.zarr", "c.zarr")}, "which copy does not"),
+    ],
+)
+def test_what_min_size_and_a_step_refuse(keywords, message):
+    stored(counting(4), 2, "a.zarr")
+    before, keywords = files(), {name: each() if callable(each) else each for name, each in keywords.items()}
+    with pytest.raises(af.PlanError, match=message):
+        af.plan.relabel("a.zarr", **{"target": "b.zarr", **keywords})
+    assert files() == before

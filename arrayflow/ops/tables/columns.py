@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from arrayflow.kernels.objects import Rows
 
 VERSION = 1
+_FIGURES = ("mean", "min", "max", "std")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +27,11 @@ class Columns:
     per: Index
     region: Box
     labels: np.dtype[Any]
-    values: np.dtype[Any] | None
+    values: dict[str, np.dtype[Any]]  # for each channel, by what the names of its columns end with
     has_gaps: bool = False  # whether values can be missing
 
     def __post_init__(self) -> None:
-        taken = {"label", "size", "physical_size", "mean", "min", "max", "std"}
+        taken = {"label", "size", "physical_size", *(name + end for name in _FIGURES for end in ("", *self.values))}
         if clash := taken & {self.frame.dims[axis] for axis in self.per}:
             raise ConfigError(f"the axis {clash.pop()!r} has the name of a column; rename it with dims=")
 
@@ -47,7 +48,7 @@ class Columns:
 
     def objects(self, rows: Rows) -> Iterator[tuple[int, Box]]:
         """Each one's label and box."""
-        columns = replace(self, values=None)._columns(rows)
+        columns = replace(self, values={})._columns(rows)
         ends = {axis: [columns[f"{end}_{self._name(axis)}"] for end in ("start", "stop")] for axis in self.axes}
         ends |= {axis: [own := columns[self.frame.dims[axis] or f"axis_{axis}"], own + 1] for axis in self.per}
         corners = np.array([ends[axis] for axis in sorted(ends)]).T.tolist()
@@ -60,7 +61,7 @@ class Columns:
     def _columns(self, rows: Rows) -> dict[str, NDArray[Any]]:
         from arrayflow.kernels import objects, totals
 
-        integers, floats = rows.integers.T, rows.floats.T
+        integers, floats = rows.integers.T, rows.channels[0].T
         columns: dict[str, NDArray[Any]] = {}
         index, size = integers[objects.INDEX], integers[objects.SIZE]
         for axis in sorted(self.per, reverse=True):
@@ -69,7 +70,7 @@ class Columns:
         labels = integers[objects.LABEL].astype(f"u{self.labels.itemsize}")
         columns |= {"label": labels if self.labels.kind == "b" else labels.view(self.labels), "size": size}
 
-        def total(method: str, first: int, count: NDArray[Any] = size) -> NDArray[Any]:
+        def total(method: str, first: int, count: NDArray[Any] = size, floats: NDArray[Any] = floats) -> NDArray[Any]:
             return totals.finish(method, np.vstack([count, floats[first : first + 4]]), np.dtype(float))
 
         starts, stops = np.split(integers[objects.START :], 2)
@@ -85,15 +86,14 @@ class Columns:
                 centres = each if kind == "centroid" else each - 0.5  # A box ends at the faces of its elements.
                 position = self.frame.translation[axis] + centres * self.frame.voxel_size[axis]
                 columns[f"physical_{kind}_{self._name(axis)}"] = position
-        if self.values is not None:
-            dtype = np.dtype(np.float32) if self.values == np.float16 else self.values
-            count = size - floats[-2] if self.has_gaps else size
-            if self.has_gaps:  # An object may have no value at all.
+        for (end, dtype), channel in zip(self.values.items(), rows.channels, strict=False):
+            count = size - channel[:, -2] if self.has_gaps else size
+            if self.has_gaps or dtype == np.float16:  # With gaps, an object may have no value at all.
                 dtype = np.result_type(dtype, np.float32)
-            extremes = (np.where(count, floats[row], np.nan) for row in (objects.LEAST, objects.GREATEST))
-            least, greatest = (each.astype(dtype) for each in extremes)
-            mean, std = total("mean", objects.SUM, count), total("std", objects.SUM, count)
-            columns |= {"mean": mean, "min": least, "max": greatest, "std": std}
+            extremes = (np.where(count, channel[:, row], np.nan) for row in (objects.LEAST, objects.GREATEST))
+            mean, std = (total(method, objects.SUM, count, channel.T) for method in ("mean", "std"))
+            figures = mean, *(each.astype(dtype) for each in extremes), std
+            columns |= {name + end: each for name, each in zip(_FIGURES, figures, strict=True)}
         return {name: np.ascontiguousarray(column) for name, column in columns.items()}
 
     def _name(self, axis: int) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from arrayflow.array.casting import cast
 from arrayflow.array.view import View
@@ -46,7 +47,7 @@ class Measure(SortedTable):
         source, keep = self.inputs[0], self.mask.keep(box, io.ctx) if self.mask else np.ones((), bool)
         if keep is None or (not source.fill_value and source.is_absent(box, io.ctx)):
             return
-        labels, values, has_gaps = source.read(box, io.ctx), None, self.columns.has_gaps
+        labels, channels, has_gaps = source.read(box, io.ctx), list[NDArray[Any]](), self.columns.has_gaps
         labels = masked(labels, keep & source.present(labels) if source.meaning else keep, 0)
         for view in self._measured[1:] if labels.any() else ():
             values = view.read(box, io.ctx)
@@ -55,15 +56,16 @@ class Measure(SortedTable):
                 values = cast(
                     np.where((labels != 0) & present, values, 0), np.dtype(float), f"the sums of {view.volume.url}"
                 )
-            values = masked(values.astype(np.result_type(values.dtype, np.float32), copy=False), present, np.nan)
+            channels.append(
+                masked(values.astype(np.result_type(values.dtype, np.float32), copy=False), present, np.nan)
+            )
         for part in each_index(box, tuple(sorted(self.columns.per))):
             own, index = np.ascontiguousarray(labels[part.within(box)]), self.columns.index(part)
-            keys, under = lookup.distinct(own), None if values is None else values[part.within(box)]
+            keys, under = lookup.distinct(own), [each[part.within(box)] for each in channels] or [None]
             for start in range(0, len(keys), PASS_PAGES * self._page):
                 some = keys[start : start + PASS_PAGES * self._page]
-                yield objects.measured(
-                    lookup.places(own, some), some, index, part.take(self.columns.axes), under, has_gaps
-                )
+                places, where = lookup.places(own, some), part.take(self.columns.axes)
+                yield objects.Rows.stack([objects.measured(places, some, index, where, v, has_gaps) for v in under])
 
     def _encoded(self, page: Rows) -> bytes:
         return self.columns.encode(page)
@@ -78,11 +80,15 @@ class Measure(SortedTable):
     def _none(self) -> Rows:
         from arrayflow.kernels.objects import Rows
 
-        return Rows.none(len(self.columns.axes), self.columns.has_gaps)
+        return Rows.none(len(self.columns.axes), self.columns.has_gaps, self._channels)
 
     @property
     def _row_bytes(self) -> int:
-        return 8 * (9 + 4 * len(self.columns.axes))
+        return 8 * (9 + 4 * len(self.columns.axes)) * self._channels
+
+    @property
+    def _channels(self) -> int:
+        return max(len(self._measured) - 1, 1)
 
     def _sizing(self) -> Sizing:
         source = self.inputs[0]

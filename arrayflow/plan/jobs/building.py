@@ -40,7 +40,7 @@ def _in_order(steps: dict[str, Call]) -> list[str]:
         if name in trail:
             raise ConfigError(f"steps read each other in a circle: {' -> '.join([*trail, name])}; break it")
         if name not in order:
-            for other in steps[name].steps(Role.ARRAY, Role.TEMPLATE):
+            for other in steps[name].steps(Role.ARRAY, Role.TEMPLATE, Role.TABLE):
                 if other not in steps:
                     raise ConfigError(f"steps.{name}: there is no step {other!r}; {suggest(other, steps)}")
                 visit(other, [*trail, name])

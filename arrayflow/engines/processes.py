@@ -1,0 +1,120 @@
+"""Worker processes for the local engine, where Python's global lock would keep threads from using all cores.
+
+They come from loky, which does not import the user's script again, so that needs no `if __name__ == "__main__"`.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import ExitStack
+from typing import Any
+
+import fsspec.config
+
+from arrayflow.buffers import reusing
+from arrayflow.engines.threads import Queue, work_through
+from arrayflow.errors import TaskError
+from arrayflow.runtime.schedule import Schedule
+from arrayflow.runtime.tally import Tally
+
+_MOST_PLAN_BYTES = 2**26  # Each process holds a copy.
+
+_schedule: Schedule[Any] | None = None  # in a worker
+_reusing = ExitStack()  # A worker keeps its buffers from one batch to the next.
+_shown: dict[Any, Any] = {}  # the workers' warnings that the parent has passed on
+
+
+class Processes:
+    """The workers of one run. If they cannot start, they never become ready, and the threads do the work."""
+
+    def __init__(self, schedule: Schedule[Any], count: int) -> None:
+        self.count, self._schedule = count, schedule
+        self._pool: Any = None
+        self._started: list[Future[bool]] | None = None
+
+    def start(self) -> None:
+        """It returns at once, and does nothing the second time."""
+        if self._started is not None:
+            return
+        self._started = []
+        try:
+            import loky
+
+            if len(plan := pickle.dumps(self._schedule)) <= _MOST_PLAN_BYTES:
+                self._pool = loky.ProcessPoolExecutor(
+                    self.count, initializer=_begin, initargs=(plan, fsspec.config.conf, os.getpid())
+                )
+                self._started = [self._pool.submit(_has_begun)]
+        except Exception:  # Such as a function that cannot be pickled, or a sandbox with no semaphores.
+            return
+
+    def are_ready(self, wait: bool = False) -> bool:
+        return any((wait or each.done()) and not each.exception() and each.result() for each in self._started or ())
+
+    def run(self, phase: int, indices: Sequence[int], state: Tally, threads: int) -> Tally:
+        try:
+            tally, raised = self._pool.submit(_run, phase, indices, state, threads).result()
+        except BrokenExecutor as error:
+            raise TaskError(
+                "a worker process died, as it does for want of memory; finished work is kept, so run the plan again "
+                "with fewer workers= or a smaller memory="
+            ) from error
+        for text, category, file, line in raised:
+            warnings.warn_explicit(text, category, file, line, registry=_shown)
+        assert isinstance(tally, Tally)
+        return tally
+
+    def close(self) -> None:
+        """A commit is safe from a kill at any moment, so there is nothing to wait for."""
+        if self._pool is not None:
+            self._pool.shutdown(kill_workers=True)
+
+
+def _begin(plan: bytes, storage_defaults: dict[str, Any], parent: int) -> None:
+    global _schedule
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all, and the parent ends us.
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    fsspec.config.conf.update(storage_defaults)  # A script may have set an endpoint or credentials there.
+    try:
+        schedule = pickle.loads(plan)
+        if all(each.is_alike_here() for workload in schedule.workloads for each in workload.operation.functions):
+            _schedule = schedule
+        _reusing.enter_context(reusing())
+    except Exception:  # Such as a module that only the parent has.
+        return
+
+
+def _has_begun() -> bool:
+    return _schedule is not None
+
+
+def _end_with(parent: int) -> None:
+    import psutil
+
+    try:
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    finally:
+        os._exit(1)
+
+
+def _run(number: int, indices: Sequence[int], state: Tally, threads: int) -> tuple[Tally, list[tuple[Any, ...]]]:
+    assert _schedule is not None
+    phase, queue = _schedule.phases[number], Queue(indices)
+
+    def work(_: int) -> None:
+        while index := queue.take():
+            queue.add(phase.run(index, state, queue.stop))
+
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("default")
+        tally = work_through(queue, work, min(threads, len(indices)))
+    return tally, [(str(each.message), each.category, each.filename, each.lineno) for each in raised]
