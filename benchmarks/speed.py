@@ -207,11 +207,13 @@ def _object_count(case: Case) -> Values:
 
 
 def _meshed_ids(case: Case) -> Values:
-    """Each tool simplifies in its own way."""
+    """Each tool simplifies in its own way, and Igneous may lose an object of a few voxels."""
+    import arrayflow as af
     from arrayflow.formats.precomputed.meshes import Meshes
     from arrayflow.stores import open_store
 
-    return np.array(sorted(Meshes(open_store(f"{case.target}/mesh"))))
+    ids, sizes = np.unique(af.open(case.source).read(), return_counts=True)
+    return np.intersect1d(ids[sizes >= 27], list(Meshes(open_store(f"{case.target}/mesh"))))
 
 
 _SUMMARIES: dict[str, Callable[[Case], list[str] | Values]] = {

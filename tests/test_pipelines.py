@@ -17,6 +17,8 @@ import xarray as xr
 import yaml
 
 import arrayflow as af
+from arrayflow.formats.precomputed.meshes import Meshes
+from arrayflow.stores import open_store
 from tests.datasets import OSTIA, assert_close, ostia, read
 from tests.support import CHECKOUT, assert_same, downsampled, noise, outside_data, python, read_by_all
 from tests.xarray.cases import assert_equal_to_rounding, weather
@@ -156,3 +158,5 @@ def test_the_neurons_of_flyem_score_as_the_docs_say():
         for name in ("fragments", "neurons")
     ]
     np.testing.assert_allclose(scores, [[2.35, 0.56], [1.37, 0.84]], atol=0.02)
+    ids, sizes = np.unique(af.open("out/neurons.zarr").read(), return_counts=True)
+    assert sorted(Meshes(open_store("out/meshes"))) == ids[(sizes >= 1000) & (ids > 0)].tolist()

@@ -24,7 +24,7 @@ SETTING = "ARRAYFLOW_PROCESSES"
 _MOST_WAITING = 64
 _FEW_CORES = 4  # Threads keep this many busy in any stage but those that hold the global lock throughout.
 _PATIENCE_SECONDS, _WORTH_SECONDS = 0.5, 3.0  # Processes start after the first, if the second is left of a phase.
-_BATCH_SECONDS = 0.2
+_BATCH_SECONDS, _POLL_SECONDS = 0.2, 0.02
 
 
 def execute(schedule: Schedule[R], placement: Placement) -> R:
@@ -56,9 +56,12 @@ def _run_phase(
 
     def work(thread: int) -> None:
         while not (helpers and helpers.are_ready()):
-            if not (index := queue.take()):
+            if helpers and phase.holds_gil and thread and queue.taken < phase.count and not queue.is_over:
+                time.sleep(_POLL_SECONDS)  # It would only slow the first thread down, and then be late for its process.
+            elif index := queue.take():
+                queue.add(phase.run(index, state, queue.stop, advance))
+            else:
                 return
-            queue.add(phase.run(index, state, queue.stop, advance))
         if thread < helpers.count:
             feed(helpers, len(range(thread, workers, helpers.count)))
 

@@ -20,11 +20,14 @@ class Queue:
         self.tally, self.stop, self.taken = Tally(), threading.Event(), 0
         self._indices, self._lock = iter(indices), threading.Lock()
 
+    @property
+    def is_over(self) -> bool:
+        """Whether the phase has been stopped, or has had too many failures."""
+        return self.stop.is_set() or len(self.tally.failures) >= MOST_FAILURES
+
     def take(self, count: int = 1) -> list[int]:
-        """It gives none once the phase has been stopped, or has had too many failures."""
         with self._lock:
-            is_over = self.stop.is_set() or len(self.tally.failures) >= MOST_FAILURES
-            found = [] if is_over else list(itertools.islice(self._indices, count))
+            found = [] if self.is_over else list(itertools.islice(self._indices, count))
             self.taken += len(found)
             return found
 

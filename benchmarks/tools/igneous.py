@@ -11,7 +11,7 @@ from tests.servers import OFFLINE
 
 def mesh(case: Case) -> Work:
     """Its default simplification keeps about as many triangles as ours. Draco has the same, quick, level."""
-    os.environ.update(OFFLINE)  # Its cloud clients would look for credentials at a metadata address.
+    os.environ.update(OFFLINE, TQDM_DISABLE="1")  # Its cloud clients would look for credentials at a metadata address.
     import igneous.task_creation as creation
     from taskqueue import LocalTaskQueue
 

@@ -293,6 +293,14 @@ def test_objects_are_measured_into_parquet():
     assert_allclose(table["mean"].to_pylist(), ndi.mean(SCAN, labels, np.arange(1, count + 1)))
 
 
+@needs("mesh")
+def test_an_object_is_meshed_in_worker_processes(monkeypatch):
+    monkeypatch.setenv("ARRAYFLOW_PROCESSES", "1")
+    plan = af.plan.mesh(np.ones((20, 20, 20), "uint8"), "meshes", chunks=16)
+    plan.run(workers=2)
+    assert_allclose(np.ptp(plan.output[1].vertices, axis=0), 20, atol=1)
+
+
 @needs("checkpoint")
 def test_a_checkpoint_keeps_bfloat16_and_float8():
     import ml_dtypes
