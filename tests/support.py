@@ -156,3 +156,7 @@ def python(*arguments, check=True, **options):
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+repairs = pytest.mark.filterwarnings("ignore:the run overwrote")
+"""For a test that damages an output, and has a run put that right."""

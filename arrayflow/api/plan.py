@@ -37,9 +37,11 @@ from arrayflow.runtime.run_schedule import Run
 from arrayflow.runtime.snapshots import snapshot
 from arrayflow.runtime.task_runner import Settings
 from arrayflow.runtime.termination import stopping_on_sigterm
+from arrayflow.runtime.thinning import thinned
 from arrayflow.runtime.workload import Workload
 
 Check = Literal["versions", "receipts"]
+_LISTED_FOR_EXPLAIN = 2000  # objects, which is two requests
 
 
 class Plan(Summarised):
@@ -80,13 +82,14 @@ class Plan(Summarised):
 
     @property
     def task_count(self) -> int:
-        """The tasks of all stages, with those of the plans that this one reads, before masking."""
+        """The tasks of all stages, with those of the plans that this one reads, before empty ones are left out."""
         return sum(workload.task_count for workload in self._workloads)
 
     def explain(self) -> str:
         """The stages, with their tasks, block shape, bytes, requests, scratch and peak memory a task."""
         self._renewed()
-        return explain(self._workloads)
+        workloads = self._workloads
+        return explain(workloads, thinned(workloads, _LISTED_FOR_EXPLAIN))
 
     def run(
         self,
@@ -155,7 +158,7 @@ class Plan(Summarised):
             >>> plan.status().missing
             3
         """
-        check = StatusCheck(self._snapshot(), Settings(uuid.uuid4().hex))
+        check = StatusCheck(self._busy(), Settings(uuid.uuid4().hex))
         return execute(check, engine, Placement(workers, False, client, options))
 
     def runs(self) -> list[RunRecord]:
@@ -181,7 +184,7 @@ class Plan(Summarised):
             >>> plan.verify().ok
             True
         """
-        check = Verify(self._snapshot(), Settings(uuid.uuid4().hex))
+        check = Verify(self._busy(), Settings(uuid.uuid4().hex))
         return execute(check, engine, Placement(workers, None, client, options))
 
     def clean(self, *, marker_days: float = 7) -> Cleaning:
@@ -281,6 +284,10 @@ class Plan(Summarised):
             operations[0].whole_step.step = self._operations[0].whole_step.step
         self._operations, self._ordered = operations, plan._ordered
 
+    def _busy(self, deferred: bool = False) -> list[Workload]:
+        """A snapshot without the tasks that have no work. A run that comes later may find other chunks, so has all."""
+        return self._snapshot(True) if deferred else thinned(self._snapshot())
+
     def _snapshot(self, deferred: bool = False) -> list[Workload]:
         """The workloads for one use of the plan, with its sources and functions as they are now."""
         self._renewed()
@@ -304,7 +311,7 @@ class Plan(Summarised):
         settings = Settings(
             uuid.uuid4().hex, retries, check == "receipts", again, math.inf if deferred else time.time()
         )
-        return Run(self._snapshot(deferred), settings, launched(settings.run, engine))
+        return Run(self._busy(deferred), settings, launched(settings.run, engine))
 
 
 def follow_with(plan: Plan, again: Callable[[], Plan]) -> Plan:

@@ -6,12 +6,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
+
+from numpy.typing import NDArray
 
 from arrayflow.array.access_log import AccessLog, Stamp
 from arrayflow.array.limits import Limits
 from arrayflow.array.patches import Edit
 from arrayflow.array.relay import Relay
-from arrayflow.geometry import Index
+from arrayflow.geometry import Box, Index, Ranges
 from arrayflow.stores import Buffer
 
 _ambient: ContextVar[IOContext | None] = ContextVar("io_context", default=None)
@@ -30,6 +33,10 @@ class IOContext(AccessLog, Limits):
         self.held: list[Edit] | None = None  # Writes to a hashed shard wait here, to be committed together.
         self.needs_latest = False  # whether a cache has to check its chunks, whatever staleness it allows
         self.shapes: dict[object, Index] = {}  # of the arrays that have been confirmed
+        self.is_unlisted: Callable[[Any, Ranges], bool] | None = None
+        """If set, it answers from listings whether a stored array has nothing there, and nothing is read."""
+        self.staged: Callable[[Any, Box, NDArray[Any] | None], NDArray[Any] | None] | None = None
+        """If set, it gets each read of a view first, and gives the values if it has them in scratch."""
         self.files: Callable[[], Mapping[str, str]] = dict
         """Gives the versions of the files in `depends_on`, which a task then depends on."""
 

@@ -140,6 +140,8 @@ class StoredVolume(Volume):
     def holds_only_fill(self, ranges: Ranges, ctx: IOContext) -> bool:
         if self.strict:
             return False
+        if ctx.is_unlisted:
+            return ctx.is_unlisted(self, ranges)
         self.confirm((), ctx)
         found: dict[str, Version] = {}
         keys, count = iter(self.keys(ranges)), 1

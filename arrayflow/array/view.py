@@ -190,6 +190,8 @@ class View:
         return borrow(tuple(box.shape[axis] for axis in axes), self.dtype).transpose(np.argsort(axes))
 
     def read(self, box: Box, ctx: IOContext, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        if ctx.staged and box.size and (staged := ctx.staged(self, box, out)) is not None:
+            return staged
         data = np.empty(box.shape, self.volume.spec.dtype) if out is None or self.casts else out
         if box.size:
             part = self.map.crop(box)

@@ -28,7 +28,7 @@ _EPILOG = (
 
 
 def command_for(definition: Definition) -> Any:
-    """The positional parameters are its arguments, and all are required. The others are flags."""
+    """The positional parameters are its arguments. The others are flags."""
     # Numbers stand for the parameters' names, which might be those of the flags that every command has.
     slots = {f"value_{number}": each for number, each in enumerate(definition.parameters)}
 
@@ -76,6 +76,8 @@ def _declaration(definition: Definition, parameter: Parameter) -> tuple[Any, Any
     name, kind, text = _spelling(definition, parameter), parameter.kind, parameter.description
     text = text[:1].upper() + text[1:]
     if parameter.is_positional:
+        if parameter.command_default is None:
+            return Annotated[str | None, typer.Argument(metavar=f"[{name}]", help=text)], None
         return Annotated[str, typer.Argument(metavar=name, help=text)], NO_DEFAULT
     shown = parameter.default if parameter.command_default is NO_DEFAULT else parameter.command_default
     if shown is not NO_DEFAULT and shown is not None and shown is not False:

@@ -47,7 +47,7 @@ class Processes:
         try:
             import loky
 
-            if len(plan := pickle.dumps(self._schedule)) <= _MOST_PLAN_BYTES:
+            if len(plan := pickle.dumps((self._schedule, warnings.filters))) <= _MOST_PLAN_BYTES:
                 self._pool = loky.ProcessPoolExecutor(
                     self.count, initializer=_begin, initargs=(plan, fsspec.config.conf, os.getpid())
                 )
@@ -83,7 +83,9 @@ def _begin(plan: bytes, storage_defaults: dict[str, Any], parent: int) -> None:
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     fsspec.config.conf.update(storage_defaults)  # A script may have set an endpoint or credentials there.
     try:
-        schedule = pickle.loads(plan)
+        schedule, filters = pickle.loads(plan)
+        warnings.resetwarnings()
+        warnings.filters += filters
         if all(each.is_alike_here() for workload in schedule.workloads for each in workload.operation.functions):
             _schedule = schedule
         _reusing.enter_context(reusing())
@@ -115,6 +117,5 @@ def _run(number: int, indices: Sequence[int], state: Tally, threads: int) -> tup
             queue.add(phase.run(index, state, queue.stop))
 
     with warnings.catch_warnings(record=True) as raised:
-        warnings.simplefilter("default")
         tally = work_through(queue, work, min(threads, len(indices)))
     return tally, [(str(each.message), each.category, each.filename, each.lineno) for each in raised]

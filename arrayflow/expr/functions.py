@@ -129,8 +129,8 @@ class UserFunction:
         self.captured = tuple(each._captured() for each in arrays if isinstance(each, Capturable))
         function, setup, kwargs = look.callables
         is_ours = package_of(getattr(function, "__module__", None)) == "arrayflow"
-        may_change = any(survey.may_leave_traces(look.uses, kwargs.values()) for survey in look.surveys)
-        self.is_movable = setup is None and (is_ours or not may_change)
+        is_tied = any(survey.is_tied_to_process(look.uses, kwargs.values()) for survey in look.surveys)
+        self.is_movable = setup is None and (is_ours or not is_tied)
         self.reads_attributes = "attrs" in look.uses.names
         self._has_cache: bool = any(survey.may_cache for survey in look.surveys)
         self._reads = CapturedReads(self.captured, self._has_cache)

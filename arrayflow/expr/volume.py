@@ -100,6 +100,7 @@ class Computed(FunctionVolume):
         is_known = root.fill is not None and self.spec.is_fill(root.spec.filled(()))
         # These make one broadcast value of such values at no cost, so the answer may also depend on a statistic.
         is_free = all(isinstance(node, Read | Fused | Slice | Described | Broadcast) for node in self.graph.nodes)
+        is_free = is_free and not ctx.is_unlisted  # That is before the run, when no statistic is there yet.
         parts = (part for part in self.under(ranges) if part[1].size > (not is_known))
         if not (is_known or is_free) or not all(view.is_absent(part, ctx) for view, part in parts):
             return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -96,6 +97,11 @@ class Layout(ABC):
     @abstractmethod
     def key(self, cell: Index) -> str:
         """The key of the chunk or shard at `cell`."""
+
+    def cell(self, key: str) -> Index | None:
+        """The inverse of `key`, or None for a key that is no chunk's or shard's. It is not for hashed shards."""
+        numbers = self.turned(tuple(map(int, re.findall(r"[0-9]+", key))))
+        return numbers if len(numbers) == len(self.spec.shape) and self.key(numbers) == key else None
 
     @abstractmethod
     def reshape(self, document: Document, shape: Index) -> None:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+
+import xxhash
 
 from arrayflow.geometry.box import Box, Index
 
@@ -84,6 +87,51 @@ class Grid:
                 found += max((stop - 1 - anchor) // size - (start - anchor) // size + 1, 0)
             total *= found * count / max(sample, 1)
         return math.ceil(total)
+
+
+@dataclass(frozen=True)
+class SparseGrid(Grid):
+    """A grid of which only the cells at the `kept` positions exist."""
+
+    kept: frozenset[Index]
+
+    HASHED_AS = "SparseGrid(bounds={bounds}, cell={cell}, anchor={anchor}, kept={summary})"
+
+    @classmethod
+    def around(cls, grid: Grid, boxes: Iterable[Box]) -> SparseGrid:
+        """The cells of `grid` that these boxes touch."""
+        kept = frozenset(position for box in boxes for position in grid.restrict(box).positions())
+        return cls(grid.bounds, grid.cell, grid.anchor, kept)
+
+    @cached_property
+    def summary(self) -> str:
+        return xxhash.xxh3_128_hexdigest(repr(self._ordered).encode())
+
+    @cached_property
+    def _ordered(self) -> list[Index]:
+        return sorted(self.kept)
+
+    @property
+    def count(self) -> int:
+        return len(self.kept)
+
+    def restrict(self, box: Box) -> SparseGrid:
+        dense = Grid.restrict(self, box)
+        cells = dense.cells
+        if cells.size < len(self.kept):
+            kept = self.kept.intersection(dense.positions())
+        else:
+            kept = frozenset(each for each in self.kept if cells.contains(Box.of((1,) * len(each), each)))
+        return SparseGrid(dense.bounds, self.cell, self.anchor, kept)
+
+    def position(self, index: int) -> Index:
+        return self._ordered[index]
+
+    def positions(self) -> Iterator[Index]:
+        return iter(self._ordered)
+
+    def box(self, position: Index) -> Box:
+        return Grid.box(self, position) if position in self.kept else Box(self.bounds.start, self.bounds.start)
 
 
 def round_up(shape: Index, unit: Index) -> Index:

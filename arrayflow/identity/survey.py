@@ -17,7 +17,9 @@ from arrayflow.identity.packages import is_installed, is_installed_module, is_st
 from arrayflow.identity.walk import CACHING_WRAPPERS, Bound, Checksums, Walk
 
 _OPTIONS = ("targetoptions", "otypes", "excluded", "signature")  # of Numba's functions and of np.vectorize
-_FIXED = types.ModuleType | types.FunctionType | types.BuiltinFunctionType | np.ufunc | np.generic | type | Tracked
+_FIXED = types.ModuleType | types.FunctionType | np.ufunc | np.generic | type | Tracked
+_STATELESS = {"arrayflow", "numpy", "scipy", "skimage"}  # Other packages have settings that we know nothing of.
+_STATEFUL = {"hash", "id", "logging", "print", "random", "sys"}
 _DATA = {list, tuple, dict, np.ndarray}
 _HOLDS_DATA = {"xarray.core.variable.Variable": "_data", "xarray.core.indexing.MemoryCachedArray": "array"}
 
@@ -111,6 +113,7 @@ class Survey(Parts):
         self.hidden: list[object] = []  # the objects that we cannot see into
         self.caches: list[tuple[Any, str]] = []  # the wrappers that keep results or compiled code, with their hashes
         self.lazy_data: list[tuple[object, str, object]] = []  # xarray's attributes that lead to one of the arrays
+        self.methods: list[object] = []  # compiled functions, which may be bound to an object
         self._is_library_code = False
 
     @property
@@ -121,15 +124,23 @@ class Survey(Parts):
         stores = any(uses_of(each.__code__).stored for each in self.functions if not each.__name__.endswith("init__"))
         return has_lru or stores or not names.isdisjoint(self.uses.filled)
 
-    def may_leave_traces(self, uses: Uses, given: Iterable[object] = ()) -> bool:
-        """Whether a call may change something in this process, as by appending to a list or by calling a model.
+    def is_tied_to_process(self, uses: Uses, given: Iterable[object] = ()) -> bool:
+        """Whether a call may change something in this process, or depend on a state that a new one would not have.
 
         `uses` are those of all the code that is called, and `given` the values that it gets as keywords.
         """
-        values = [*(each.value for each in self.bindings), *given]
-        kinds = {type(each) for each in values if not objects.is_plain(each) and not issubclass(type(each), _FIXED)}
+        values: list[Any] = [*(each.value for each in self.bindings), *given]
+        kinds = {type(each) for each in values if not _is_fixed(each)}
         may_edit = bool(kinds or self.containers[1:]) and (uses.mutates or uses.augments)
-        return bool(self.opaque or self.attributes or uses.stored or kinds - _DATA or may_edit)
+        has_objects = bool(self.opaque or self.attributes or kinds - _DATA) or not all(map(_is_fixed, self.methods))
+        used = {name.removeprefix("package ") for name in self.context if name.startswith("package ")}
+        # A script may have put a function of its own in place of a package's.
+        modules = [each for each in values if issubclass(type(each), types.ModuleType) and is_installed_module(each)]
+        found = (vars(module).get(name) for module in modules for name in uses.names)
+        is_patched = any(
+            type(each) is types.FunctionType and not is_installed(each.__globals__.get("__name__")) for each in found
+        )
+        return bool(has_objects or may_edit or is_patched or uses.stored or uses.names & _STATEFUL or used - _STATELESS)
 
     @property
     def is_builtin(self) -> bool:
@@ -157,6 +168,7 @@ class Survey(Parts):
             is_scipys = getattr(sys.modules.get("scipy.special"), "__dict__", {}).get(value.__name__) is value
             self._note_package("scipy" if is_scipys else "numpy")
         elif issubclass(kind, types.BuiltinFunctionType) or "cython" in kind.__name__:
+            self.methods += [value] * issubclass(kind, types.BuiltinFunctionType)
             self._note_compiled(getattr(value, "__module__", None))
         return found
 
@@ -224,6 +236,13 @@ class Survey(Parts):
         for name in sorted(names):
             if objects.is_plain(value := vars(module).get(name)) and value is not None:
                 self._note(str(Part(module.__name__, name)), self.visit(value))
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether no call can change it. A method such as a list's `append` changes the object that it is bound to."""
+    if issubclass(type(value), types.BuiltinFunctionType):
+        return value.__self__ is None or issubclass(type(value.__self__), types.ModuleType)
+    return objects.is_plain(value) or issubclass(type(value), _FIXED)
 
 
 def is_public(value: Any) -> bool:

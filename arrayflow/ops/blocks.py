@@ -13,6 +13,7 @@ from arrayflow.geometry.grid import round_up
 from arrayflow.geometry.sizes import format_bytes
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.operation import Cost, Operation, Stage, Task
+from arrayflow.runtime.staging import MOST_REREADS, SLAB_COPIES
 
 BLOCK_BYTES = 32 * 2**20
 FEWEST_TASKS = 64
@@ -52,9 +53,12 @@ class Sizing:
         block = self.unit.cell if given is None else round_up(given, self.unit.cell)
         if self.peak(block) > budget:
             smaller = "smaller chunks or shards" if block == self.unit.cell else "a smaller block="
+            # With less than this, each block would read a large source chunk for a small part of it.
+            chunk = math.prod(self.cut(self.source.cell)) * self.itemsize
+            advised = self.peak(block) + SLAB_COPIES * chunk * (self.rereads(block) > MOST_REREADS)
             raise PlanError(
                 f"a task needs {format_bytes(self.peak(block))} for a block of {block}, but its budget is "
-                f"{format_bytes(budget)}; pass memory='{format_bytes(self.peak(block))}' or more, or use {smaller}"
+                f"{format_bytes(budget)}; pass memory='{format_bytes(advised)}' or more, or use {smaller}"
             )
         if given is not None:
             return block

@@ -10,6 +10,8 @@ import functools
 import itertools
 import math
 import operator
+import typing
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +25,8 @@ from arrayflow.array.view import View
 from arrayflow.expr.mask import Mask, masked
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.ops.blocks import Sizing
-from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
+from arrayflow.runtime.occupancy import Occupancy
+from arrayflow.runtime.operation import Cost, Idleness, Reading, Stage, Task, TaskIO
 
 _TILE_BYTES = 4 * 2**20
 
@@ -85,7 +88,23 @@ class Cascade:
             requests=requests
             + sum(view.objects.restrict(region).count for (view, _), region in zip(self.outputs, regions, strict=True)),
         )
-        return Stage(name, positions.count, task, cost, blocks=grids[0] if len(grids) == 1 else None)
+
+        def is_idle(cells: Box, occupancy: Occupancy) -> bool:
+            owned = [cells.scale(grid.cell).shift(grid.anchor).intersect(grid.bounds) for grid in grids]
+            is_blank = self._is_all_fill(owned, occupancy.is_masked, occupancy.is_absent)
+            return is_blank and all(map(occupancy.is_unwritten, (view for view, _ in self.outputs), owned))
+
+        return Stage(
+            name,
+            positions.count,
+            task,
+            cost,
+            blocks=grids[0] if len(grids) == 1 else None,
+            idleness=Idleness(positions.bounds, is_idle),
+            readings=lambda: [
+                Reading(self.source, reads, (0,) * len(block), lambda task: typing.cast(Box, task.detail))
+            ],
+        )
 
     def reads(self, owned: list[Box]) -> Box:
         """The box of the source that these boxes of the outputs are made from."""
@@ -102,7 +121,10 @@ class Cascade:
         )
 
     def _run(self, owned: list[Box], tile: Index, io: TaskIO) -> None:
-        if self._is_all_fill(owned, tile, io):
+        def is_masked(mask: Mask | None, box: Box) -> bool:
+            return mask is not None and mask.is_empty(box, io.ctx, math.prod(tile))
+
+        if self._is_all_fill(owned, is_masked, lambda view, box: view.is_absent(box, io.ctx)):
             for (view, _), box in zip(self.outputs, owned, strict=True):
                 io.write(view, box, view.volume.spec.all_fill(box.shape))
             return
@@ -118,15 +140,17 @@ class Cascade:
             if box.size:
                 io.write(view, box, data[box.within(needed[n])])
 
-    def _is_all_fill(self, owned: list[Box], tile: Index, io: TaskIO) -> bool:
+    def _is_all_fill(
+        self, owned: list[Box], is_masked: Callable[[Mask | None, Box], bool], is_absent: Callable[[View, Box], bool]
+    ) -> bool:
         reads, views = self.reads(owned), [view for view, _ in self.outputs]
-        if self.result_mask and self.result_mask.is_empty(owned[0], io.ctx, math.prod(tile)):
+        if is_masked(self.result_mask, owned[0]):
             return True
         if not all(_keeps_fill(views[0], view) for view in views):
             return False
-        if self.source_mask and self.source_mask.is_empty(reads, io.ctx, math.prod(tile)):
+        if is_masked(self.source_mask, reads):
             return True
-        return _keeps_fill(self.source, views[0]) and self.source.is_absent(reads, io.ctx)
+        return _keeps_fill(self.source, views[0]) and is_absent(self.source, reads)
 
     def _stream(self, copied: Box | None, first: Box | None, tile: Index, io: TaskIO) -> NDArray[Any]:
         """Write `copied` to the copy, and return the box `first` of the first level."""

@@ -25,9 +25,8 @@ from arrayflow.ops.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.ops.write import Write, stored_in
 from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
 from arrayflow.runtime.receipts import box_key
+from arrayflow.runtime.staging import MOST_REREADS
 
-# Going through scratch reads the data twice and writes it once more.
-MOST_REREADS = 3
 # A task that would cut its block into more pieces than this, of under this size, gets a stage between.
 MOST_PIECES, _PIECE_BYTES = 256, 2**20
 

@@ -14,9 +14,9 @@ from arrayflow.formats.spec import Spec
 from arrayflow.geometry import Box, Frame, Index
 from arrayflow.geometry.grid import round_up
 from arrayflow.ops.barriers import Barriers, chunks_for
-from arrayflow.ops.copy import MOST_REREADS
 from arrayflow.ops.write import Sink, Write
 from arrayflow.runtime.operation import Operation, TaskIO
+from arrayflow.runtime.staging import MOST_REREADS
 from arrayflow.runtime.target import new_target
 from arrayflow.stores import Store
 

@@ -118,7 +118,8 @@ class Lookup:
         occurs = (old >= limits.min) & (old <= limits.max)
         old, new = old[occurs].astype(self._source).view(f"u{self._source.itemsize}").astype(np.uint64), new[occurs]
         fits = limits.min <= new.min(initial=0) and new.max(initial=0) <= limits.max
-        new = cast(new, self._source if fits else np.dtype(f"{self._source.kind}8"), "the labels")
+        wide = "i8" if new.min(initial=0) < 0 and self._source.itemsize < 8 else f"{self._source.kind}8"
+        new = cast(new, self._source if fits else np.dtype(wide), "the labels")
         order = np.argsort(old, kind="stable")
         return old[order], np.insert(new[order], 0, 0)
 

@@ -22,7 +22,8 @@ from arrayflow.geometry.estimates import Costs, estimated, summed
 from arrayflow.geometry.grid import round_up
 from arrayflow.ops.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.runtime.claims import stored_tiling
-from arrayflow.runtime.operation import Cost, Operation, Stage, Task, TaskIO
+from arrayflow.runtime.occupancy import Occupancy
+from arrayflow.runtime.operation import Cost, Idleness, Operation, Reading, Stage, Task, TaskIO
 
 _TILE_BYTES = 2**22
 
@@ -133,7 +134,14 @@ class Write(Operation):
         cost = replace(cost, written=0, scratch=size) if self.is_intermediate else cost
         task = functools.partial(self._task, tile)
         stage = grid_stage(self.stage_name, self.in_target(blocks), region, task, cost)
-        return [replace(stage, place=blocks.restrict(self.in_domain(region)).cells)]
+        own = blocks.restrict(self.in_domain(region))
+        is_plain = type(self).sink is Write.sink and isinstance(self.node, AsStored)
+        idleness = Idleness(own.cells, functools.partial(self._is_idle, own)) if is_plain else None
+        return [replace(stage, place=own.cells, idleness=idleness, readings=lambda: self._readings(own, tile))]
+
+    @property
+    def runs_alone(self) -> bool:
+        return super().runs_alone and not self.others
 
     def fused(self) -> Node | None:
         return None if self.is_pinned or self.resources else self.node
@@ -166,6 +174,43 @@ class Write(Operation):
     @cached_property
     def _pass(self) -> _Pass:
         return _Pass([self, *self.others])
+
+    def _is_idle(self, blocks: Grid, cells: Box, occupancy: Occupancy) -> bool:
+        node, box = self.node, cells.scale(blocks.cell).shift(blocks.anchor).intersect(blocks.bounds)
+        assert isinstance(node, AsStored)
+        is_blank = occupancy.is_masked(node.mask, box.shift(node.spec.origin))
+        if not is_blank and node.fill is not None and self.main.spec.is_fill(node.spec.filled(())):
+            is_blank = all(occupancy.is_absent(*part) for part in self._unmasked.reads([(node.inputs[0], box)]))
+        return is_blank and occupancy.is_unwritten(self.main, box.shift(self.main.box.start))
+
+    @cached_property
+    def _unmasked(self) -> Graph:
+        return Graph(self.node.inputs[:1])
+
+    def _readings(self, blocks: Grid, tile: Index) -> Iterator[Reading]:
+        cell, halo = tuple(map(min, tile, blocks.cell)), self.layout[1]
+        tiles = Grid(blocks.bounds, cell, blocks.anchor if cell == blocks.cell else self._pass.tile_anchor)
+
+        def reads(box: Box) -> dict[View, Box]:
+            found: dict[View, Box] = {}
+            for view, part in self.graph.reads(self.wanted(box)):
+                found[view] = part.hull(found.get(view, part))
+            return found
+
+        def under(view: View, task: Task) -> Box:
+            return reads(self.in_domain(task.box)).get(view, Box(view.box.start, view.box.start))
+
+        whole, second = (
+            reads(blocks.bounds),
+            tuple(a + (b - a > 2) for a, b in zip(tiles.cells.start, tiles.cells.stop, strict=True)),
+        )
+        for view, part in reads(tiles.box(second)).items():
+            if view.box.shape == self.domain.bounds.shape and any(halo):
+                anchor = tuple(map(int.__add__, tiles.anchor, view.box.start))
+                grid, margin = Grid(blocks.bounds.shift(view.box.start), cell, anchor), halo
+            else:  # It may be sliced, turned or reduced on the way. What one whole tile reads stands for all.
+                grid, margin = Grid(whole[view], part.shape, part.start), (0,) * part.ndim
+            yield Reading(view, grid, margin, functools.partial(under, view))
 
     def _task(self, tile: Index, box: Box) -> Task:
         def run(io: TaskIO) -> None:

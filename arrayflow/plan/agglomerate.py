@@ -147,7 +147,7 @@ def _graph_plan(
         **request.common(),
         **own,
         sources=(*inputs, mask.view) if mask else inputs,
-        table=parquet_target(request, table, view),
+        table=parquet_target(request, table, view, request.name * (kind is Agglomerate)),
         region=region,
         parameters=Named(region=region, boundaries=boundaries is not None, mask=mask and mask.parameters),
         scratch_use="kept",

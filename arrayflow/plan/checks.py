@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 
 from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, warn
 from arrayflow.geometry.sizes import format_bytes
+from arrayflow.runtime import staging
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.ordering import overlap
 from arrayflow.runtime.output import Output
@@ -39,6 +41,15 @@ def warn_of_tiny_chunks(operation: Operation) -> None:
             "each a file and a request; use larger chunks=, or shards="
         )
         warnings.warn(operation.notes[-1], stacklevel=4)
+
+
+def warn_of_rereads(operation: Operation) -> None:
+    # Working out the stages takes a moment, and only a source with large chunks can be too large for scratch.
+    views = [*operation.sources, *operation.bases]
+    if any(8 * math.prod(view.chunks.cell) * view.dtype.itemsize > operation.budget for view in views):
+        for text in staging.warnings(operation, operation.stages(operation.region)):
+            operation.notes.append(text)
+            warn(text)
 
 
 def warn_unless_ome(target: Store, reason: str) -> None:

@@ -75,6 +75,8 @@ def _channels(request: Request, labels: View, intensity: Source | Mapping[str, S
     if isinstance(intensity, Mapping) and not is_labelled(intensity):
         if not 0 < len(intensity) <= _MOST_CHANNELS:
             raise ConfigError(f"intensity= takes 1 to {_MOST_CHANNELS} channels, not {len(intensity)}")
+        if len(set(map(str, intensity))) < len(intensity):
+            raise ConfigError(f"the channels {list(intensity)} would share columns; give each a name of its own")
         return {f"_{name}": request.view(each, "intensity") for name, each in intensity.items()}
     view = request.view(intensity, "intensity")  # type: ignore[arg-type]
 

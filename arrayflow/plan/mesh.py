@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Unpack
+from typing import Annotated, Unpack
 
 from arrayflow.api.plan import Plan
 from arrayflow.array.commit import require_conditions
@@ -24,6 +24,7 @@ from arrayflow.ops.meshing.target import FOLDER, MeshTarget, stored_shard_bits
 from arrayflow.plan.following import following
 from arrayflow.plan.request import Options, Request, Source
 from arrayflow.plan.tables import refuse_array_options, table_frame, tabulating
+from arrayflow.plan.value_types import CommandDefault
 from arrayflow.stores import Location, Store
 
 _NODE, _LARGEST_NODE = 128, 1024
@@ -33,7 +34,7 @@ _SHARD_VOXELS, _USUAL_SHARD_BITS, _MOST_SHARD_BITS, _MINISHARD_BITS = 2**23, 12,
 @following
 def mesh(
     labels: Source,
-    target: Location | None = None,
+    target: Annotated[Location | None, CommandDefault(None)] = None,
     *,
     simplify: int = 8,
     levels: int | None = None,

@@ -12,14 +12,15 @@ from arrayflow.array.view import View
 from arrayflow.errors import ConfigError, suggest
 from arrayflow.expr.calling import Call
 from arrayflow.geometry.axes import whole_numbers
-from arrayflow.ops.lookup import LaterLookup, Lookup
+from arrayflow.ops.lookup import LaterLookup, Lookup, LookupVolume
 from arrayflow.ops.relabel import Relabel, Relabelling
+from arrayflow.ops.tables.measure import Measure
 from arrayflow.plan.following import following
 from arrayflow.plan.map_blocks import mapping_plan
-from arrayflow.plan.measure import measure
+from arrayflow.plan.measure import labelled_inputs, measure, measuring_plan
 from arrayflow.plan.overlay import overlaid
 from arrayflow.plan.request import Destination, Options, Request, Source
-from arrayflow.plan.tables import table_beside
+from arrayflow.plan.tables import check_table_options, parquet_target, table_beside
 from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.table import ParquetTarget
 from arrayflow.stores import Location, open_store
@@ -107,8 +108,15 @@ def _of_sizes(
     request: Request, view: View, target: Destination | None, min_size: int, table: Location | None
 ) -> Relabelling:
     table = table_beside(target, table, "min_size= keeps a table of the objects' sizes")
-    shared: dict[str, Any] = {name: request.options[name] for name in _FOR_THE_TABLE if name in request.options}
-    producer = only_step(measure(Array(view), table, storage_options=request.options_for(table), **shared))
+    shared = {name: request.options.get(name) for name in _FOR_THE_TABLE if name in request.options}
+    own = Request(measure, {**shared, "storage_options": request.options_for(table)}, table)
+    check_table_options(own, table)
+    (labels,) = labelled_inputs(own, Array(view), None, "intensity")
+    out = parquet_target(own, table, labels, request.name)
+    for lookup in (each.volume.lookup for each in view.bases if isinstance(each.volume, LookupVolume)):
+        if lookup.store and out.store.holds(lookup.store):
+            raise ConfigError(f"the table of sizes would replace the mapping {lookup.store.url}; give another table=")
+    producer = only_step(measuring_plan(own, Measure, (labels,), labels.frame, out))
     assert isinstance(producer, Operation)
     assert producer.table is not None
     (least,) = whole_numbers("min_size", [min_size], 0)

@@ -62,7 +62,10 @@ def repaired(
                 return replace(target, redescribes=True)
             if options.get("region") is not None:  # Starting afresh would lose what lies outside it.
                 return target
-            warn(f"the source now gives {target.store.url} another {min(differing & _STORAGE)}, so it is written again")
+            warn(
+                f"the source now gives {target.store.url} another {min(differing & _STORAGE)}, so it is written again; "
+                "the run first deletes it, with any edits that were made there"
+            )
             return replace(target, overwrite=True, group=None)
         stages = [stage for home in homes for stage in _stages_that_read(home, sources)]
         if stages and differing <= COORDINATES and not target.volume.layout.path and not target.grows():

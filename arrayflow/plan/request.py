@@ -41,7 +41,7 @@ from arrayflow.geometry.axes import Axes, PerAxis, Region, cell_shape, find_axes
 from arrayflow.geometry.sizes import parse_bytes
 from arrayflow.identity.encoding import digest
 from arrayflow.ops.barriers import Barriers
-from arrayflow.plan.checks import check_overlap, warn_of_tiny_chunks, warn_unless_ome
+from arrayflow.plan.checks import check_overlap, warn_of_rereads, warn_of_tiny_chunks, warn_unless_ome
 from arrayflow.plan.fills import spec_of_expression, with_default_fill
 from arrayflow.plan.repairing import repaired
 from arrayflow.plan.targets import existing_array, planned_array
@@ -133,7 +133,9 @@ class Request:
             series = self.options.get("series") if role == "source" else None
             value = open(value, series=series, storage_options=self.options_for(value))
         if not isinstance(value, Array):
-            raise ConfigError(f"a {role} is a path, URL, Array, Lazy, plan or NumPy array, not {type(value).__name__}")
+            raise ConfigError(
+                f"the {role} is a path, URL, Array, Lazy, plan or NumPy array, not {type(value).__name__}"
+            )
         if is_bound(view_of(value)):
             raise ConfigError(f"a plan cannot use {value.url} through a transaction; commit that, and give the array")
         self.sources.append(view_of(value))
@@ -290,6 +292,7 @@ class Request:
             named_intermediate(operation, f"{self.name} has no target, and cannot be fused into what reads it")
             return UnstoredPlan((operation,))
         warn_of_tiny_chunks(operation)
+        warn_of_rereads(operation)
         return Plan((operation,))
 
 

@@ -14,7 +14,7 @@ from arrayflow.formats.parquet import libraries
 from arrayflow.geometry import Frame
 from arrayflow.geometry.axes import cell_shape
 from arrayflow.ops.tables.sorting import SortedTable
-from arrayflow.plan.checks import check_overlap
+from arrayflow.plan.checks import check_overlap, warn_of_rereads
 from arrayflow.plan.request import Request
 from arrayflow.runtime.table import ParquetTarget
 from arrayflow.stores import Location
@@ -42,9 +42,9 @@ def table_beside(target: object, table: Location | None, reason: str) -> Locatio
     return f"{str(target).removeprefix('precomputed://').rstrip('/')}.parquet" if table is None else table
 
 
-def parquet_target(request: Request, target: Location, source: View) -> ParquetTarget:
+def parquet_target(request: Request, target: Location, source: View, kept_by: str = "") -> ParquetTarget:
     require_conditions(store := request.store(target), "a table", "write it to another store")
-    return ParquetTarget(store, source.box, bool(request.options.get("overwrite")))
+    return ParquetTarget(store, source.box, bool(request.options.get("overwrite")), kept_by)
 
 
 def table_frame(request: Request, source: View) -> Frame:
@@ -60,4 +60,5 @@ def tabulating(request: Request, operation: SortedTable) -> Plan:
     operation.table.check()
     dims, shape = view.frame.dims, view.box.shape
     operation.tile(None if block is None else cell_shape("block", block, dims, shape, view.chunks.cell))
+    warn_of_rereads(operation)
     return Plan((operation,))

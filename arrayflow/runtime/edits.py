@@ -45,8 +45,8 @@ class Edits:
 
 
 def were_rewritten(claims: Iterable[Claim], mine: Claim, since: int, box: Box) -> bool:
-    """Whether a run with other tasks has had this box since that epoch. Its writes are not edits by hand."""
-    others = (each for each in claims if since < each.epoch < mine.epoch and each.box.overlaps(box))
+    """Whether a run with other tasks, and not in place, has had this box since that epoch. Its writes are no edits."""
+    others = (each for each in claims if since < each.epoch < mine.epoch and each.box.overlaps(box) and not each.nonce)
     return any(each.box != mine.box or _blocks(each) != _blocks(mine) for each in others)
 
 

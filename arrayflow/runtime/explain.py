@@ -6,15 +6,17 @@ import itertools
 
 from arrayflow.array.volume import Volume
 from arrayflow.expr.volume import Computed, summary
-from arrayflow.geometry.sizes import format_bytes, format_shape
+from arrayflow.geometry.sizes import counted, format_bytes, format_shape
 from arrayflow.runtime.intermediate import Intermediate
+from arrayflow.runtime.staging import as_run
 from arrayflow.runtime.workload import Workload
 
 _MOST_SOURCES = 12
 _HEADINGS = ("stage", "tasks", "block", "read", "write", "requests", "scratch", "peak memory a task")
 
 
-def explain(jobs: list[Workload]) -> str:
+def explain(jobs: list[Workload], busy: list[Workload]) -> str:
+    """`busy` are the same workloads without the tasks that have no work."""
     steps = by_step(jobs)
     tables = [rows(step) for step in steps]
     widths = [max(map(len, column)) for column in zip(*(row for table in tables for row in table), strict=True)]
@@ -24,8 +26,10 @@ def explain(jobs: list[Workload]) -> str:
         lines += ["    " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         lines += [f"  warning: {note}" for job in step for note in job.operation.notes]
         lines.append("")
-    tasks, stages = sum(job.task_count for job in jobs), sum(len(job.stages) for job in jobs)
+    tasks, stages = sum(job.task_count for job in jobs), sum(len(job.stages) + len(job.stagings) for job in jobs)
     lines.append(f"{tasks:,} tasks in {stages} stage{'s' * (stages != 1)}. Sizes are estimates, before compression.")
+    if (left := sum(job.task_count for job in busy)) < tasks:
+        lines.append(f"The arrays are mostly empty now, so a run needs only {counted(left, 'task')}.")
     return "\n".join(lines)
 
 
@@ -69,7 +73,7 @@ def _name(volume: Volume) -> str:
 def rows(step: list[Workload]) -> list[tuple[str, ...]]:
     table: list[tuple[str, ...]] = [_HEADINGS]
     for job in sorted(step, key=lambda job: (job.operation.wave, -job.region.size)):
-        for stage in job.stages:
+        for stage in as_run(job.stagings, job.stages):
             cost, name = stage.cost, f"{job.operation.member} {stage.name}".strip()
             read, written, scratch = (format_bytes(n) if n else "-" for n in (cost.read, cost.written, cost.scratch))
             memory = "depends on the data" if cost.memory is None else format_bytes(cost.memory)

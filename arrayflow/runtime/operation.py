@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from numpy.typing import NDArray
 
@@ -22,6 +23,7 @@ from arrayflow.expr.volume import Computed
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.identity.encoding import Aliases, digest
 from arrayflow.runtime.bundle import Bundle
+from arrayflow.runtime.occupancy import Occupancy
 from arrayflow.runtime.output import Output
 from arrayflow.runtime.table import TableTarget
 from arrayflow.runtime.target import Target
@@ -47,10 +49,11 @@ class TaskIO(Protocol):
         A store that cannot delete safely gets `blank` in place of a file that should go.
         """
 
-    def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None) -> None:
+    def save(self, name: str, arrays: Arrays, carrying: list[Part] | None = None, *, is_ranged: bool = False) -> None:
         """Store scratch. Whoever loads it depends on the parts that it is `carrying`, or else on the scratch.
 
         A name that is not among the task's `saves` is written unconditionally, so its reader has to check it.
+        If it `is_ranged`, each array gets a checksum of its own, for readers that fetch only some.
         """
 
     def load(self, name: str) -> Arrays: ...
@@ -58,7 +61,7 @@ class TaskIO(Protocol):
     def peek(self, name: str, only: Sequence[str] | None = None) -> Arrays:
         """Scratch that the receipt will not depend on, or nothing if that is missing or damaged.
 
-        With `only`, just those arrays are fetched, and the caller has to check them.
+        With `only`, just those arrays are fetched.
         """
 
 
@@ -107,6 +110,22 @@ class Cost:
     scratch: int = 0
 
 
+class Idleness(NamedTuple):
+    """Lets a run leave out the tasks of a stage that have nothing to read and nothing to write."""
+
+    cells: Box  # a position for each task, in C order
+    is_idle: Callable[[Box, Occupancy], bool]  # whether that is sure of all the tasks at some positions
+
+
+class Reading(NamedTuple):
+    """How a stage reads a source. If that would read it many times over, the run takes it through scratch."""
+
+    view: View
+    grid: Grid  # the boxes that are read at a time, in the view's coordinates
+    halo: Index
+    under: Callable[[Task], Box]  # all that a task reads of it
+
+
 @dataclass(frozen=True, slots=True)
 class Stage:
     """Tasks that may run in any order, once the stage before has finished."""
@@ -126,6 +145,12 @@ class Stage:
     """Whether it calls no function of the user's, and so needs none of the operation's resources."""
     holds_gil: bool = False
     """Whether its tasks hold Python's global lock nearly all the time, so that threads cannot share the work."""
+    idleness: Idleness | None = None
+    readings: Callable[[], Iterable[Reading]] = tuple
+
+    def only(self, numbers: Sequence[int]) -> Stage:
+        """The stage with just those of its tasks."""
+        return replace(self, count=len(numbers), task=lambda index: self.task(numbers[index]), blocks=None)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -193,6 +218,24 @@ class Operation(Producer):
     def fused(self) -> Node | None:
         """For an operation with no target: the node that its readers can compute in its place, if there is one."""
         return None
+
+    def thinned(self, occupancy: Occupancy) -> Operation | None:
+        """For an operation that merges blocks in a tree: a copy without the blocks that are empty, if most are."""
+        return None
+
+    def without_caches(self, **changes: Any) -> Self:
+        """A copy with other values of these fields, which must not bear on its fingerprints."""
+        made = copy.copy(self)
+        for name in [name for name in vars(made) if name not in vars(Operation)]:
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(made, name)
+        vars(made).update(changes)
+        return made
+
+    @property
+    def runs_alone(self) -> bool:
+        """False if its phases are shared with those of other operations."""
+        return not (self.bundle or self.leader)
 
     def join(self, others: Sequence[Operation]) -> list[Operation]:
         """Take on those of the others whose tasks can share its reads, and return them. All then have one tiling."""

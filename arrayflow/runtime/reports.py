@@ -30,8 +30,8 @@ class Report:
         seconds: How long the run took.
         results: The figures of each step that has any, such as a count of objects. The key is the step's name in the
             job file, or else its target.
-        overwritten: How many chunks or files the run replaced that someone had edited, damaged or removed since the
-            plan wrote them. The key is the folder, inside the target, that has copies of what was replaced.
+        overwritten: How many chunks or files the run replaced that had been changed or removed since the plan
+            wrote them. The key is the folder, inside the target, that has copies of what was replaced.
 
     Example:
         >>> plan = af.plan.copy(np.ones((4, 4)), "copy.zarr", chunks=2, block=2)
@@ -84,8 +84,8 @@ class Report:
 
 def overwriting(overwritten: dict[str, int]) -> list[str]:
     return [
-        f"the run overwrote {counted(count, 'stored object')} that had been edited, damaged or removed since the plan "
-        f"wrote there; what was there is kept in {folder}"
+        f"the run overwrote {counted(count, 'stored object')} that had been changed or removed since the plan wrote "
+        f"there, as by an edit by hand; what was there is kept in {folder}"
         for folder, count in overwritten.items()
     ]
 

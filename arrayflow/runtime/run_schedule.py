@@ -12,7 +12,7 @@ from typing import Self
 from arrayflow.errors import NotFoundError, warn
 from arrayflow.expr.functions import UserFunction
 from arrayflow.geometry import Box
-from arrayflow.runtime import claims, descriptions, edits, in_place, receipts, upgrading
+from arrayflow.runtime import claims, descriptions, edits, in_place, receipts, summary, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.operation import Stage, Task
@@ -21,10 +21,14 @@ from arrayflow.runtime.recorder import Recorder
 from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import COUNTERS, Report, overwriting
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
+from arrayflow.runtime.staging import FOLDER as STAGED
+from arrayflow.runtime.staging import Staging
 from arrayflow.runtime.tally import Tally, total
 from arrayflow.runtime.task_runner import Assignment, Settings, current_or_renewed, run_tasks
 from arrayflow.runtime.workload import Workload
 from arrayflow.stores.concurrency import each_result
+
+_INPUTS, _UNCHANGED = "inputs", "unchanged"  # In the counts, after a workload's number: see `summary`.
 
 
 class Run(Schedule[Report]):
@@ -195,11 +199,38 @@ class _JobRun:
             survey = over_tasks(f"{label} survey", workload, workload.stages, self._survey, needed=self._resumed)
             phases.append(replace(survey, has_tasks=False, tasks_per_core=workload.tasks_per_core()))
         for turn, stage in enumerate(workload.stages, 1):
+            phases += [
+                phase for each in workload.stagings if each.reader == stage.name for phase in self._staging(each, stage)
+            ]
             phase = over_tasks(title(workload, stage), workload, [stage], self._run, needed=self._has_work, turn=turn)
             resources = {} if stage.is_light else workload.operation.resources
             each = workload.tasks_per_core(stage)
             phases.append(replace(phase, resources=resources, tasks_per_core=each, holds_gil=stage.holds_gil))
         return [*phases, Phase(f"{label} close", 1, self._close, has_tasks=False)]
+
+    def _staging(self, staging: Staging, reader: Stage) -> list[Phase]:
+        """Find the part of the source that the reader's tasks are going to need, and put that in scratch."""
+        workload, key = self.workload, (self.number, staging.name)
+
+        def look(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
+            found, claim = receipts.candidates(workload, stage, task), state.claims[self.number]
+            if not current_or_renewed(workload, stage, found, claim, self.settings, tally.counts, stop):
+                tally.add(Tally(stale={key: staging.reading.under(task)}))
+
+        def store(stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
+            if task.box.overlaps(state.stale[key]):
+                run_tasks(
+                    [Assignment(workload, stage, task, state.claims[self.number])], self.settings, tally.counts, stop
+                )
+
+        name, own = f"{workload.operation.label} {staging.name}", staging.stage
+        looking = over_tasks(f"{name} survey", workload, [reader], look, needed=self._has_work, has_tasks=False)
+        storing = over_tasks(name, workload, [own], store, needed=lambda state: key in state.stale)
+        resources = {} if own.is_light else workload.operation.resources
+        return [
+            replace(looking, tasks_per_core=workload.tasks_per_core()),
+            replace(storing, resources=resources, tasks_per_core=workload.tasks_per_core(own)),
+        ]
 
     def figures(self, state: Tally) -> dict[str, int]:
         prefix = (self.number, "run" if self._has_work(state) else "survey")
@@ -234,9 +265,17 @@ class _JobRun:
             operation, workload.region, settings.run, settings.again, recognise
         )
         descriptions.save(operation, claim.fingerprint, in_place.described(workload) if operation.in_place else None)
+        if self._has_summary and (inputs := summary.of_inputs(workload)):
+            figures = summary.figures_if_unchanged(workload, inputs) if claim.resumed else None
+            tally.counts[self.number, _INPUTS if figures is None else _UNCHANGED] = inputs
+            tally.counts.update({(self.number, "survey", name): value for name, value in (figures or {}).items()})
+
+    @cached_property
+    def _has_summary(self) -> bool:
+        return not self.settings.trust_receipts and summary.is_possible(self.workload)
 
     def _resumed(self, state: Tally) -> bool:
-        return state.claims[self.number].resumed
+        return state.claims[self.number].resumed and not state.counts[self.number, _UNCHANGED]
 
     def _survey(self, stage: Stage, task: Task, state: Tally, tally: Tally, stop: Stop) -> None:
         found, claim = receipts.candidates(self.workload, stage, task), state.claims[self.number]
@@ -251,6 +290,8 @@ class _JobRun:
     def _stale(self, state: Tally) -> Box | bool:
         """Where tasks may have to run: in a box, everywhere or nowhere."""
         claim, use = state.claims[self.number], self.workload.operation.scratch_use
+        if state.counts[self.number, _UNCHANGED]:
+            return False
         if use is None or not claim.resumed:
             return not claim.finished
         if use == "temporary":
@@ -273,8 +314,15 @@ class _JobRun:
         workload.operation.finish()
         for function in workload.operation.functions:
             function.provider.release()
-        claims.finish(workload.home, claim, self._seal(state, "run" if self._has_work(state) else "survey"))
+        source = "run" if self._has_work(state) else "survey"
+        claims.finish(
+            workload.home, claim, claim.seal if state.counts[self.number, _UNCHANGED] else self._seal(state, source)
+        )
+        if inputs := state.counts[self.number, _INPUTS]:
+            summary.save(workload, inputs, state.counts[self.number, f"{source} wrote"], self.figures(state))
         if record[-1].epoch == claim.epoch:  # A later twin may still be using the scratch.
+            if workload.stagings:
+                workload.scratch.clear(STAGED)
             kept = workload.scratch.name if workload.operation.scratch_use == "kept" else None
             for name in set(workload.scratch_area.names()) - {kept}:
                 if workload.scratch_area.locate(name) not in self._intermediates:
@@ -284,6 +332,8 @@ class _JobRun:
         tally.counts.update({(self.number, source, name): value for name, value in receipt.figures.items()})
         if self.workload.operation.scratch_use == "kept":
             tally.counts[self.number, source] += int(receipt.seal, 16)
+        if self._has_summary:
+            tally.counts[self.number, f"{source} wrote"] += summary.of_receipt(receipt)
 
     def _seal(self, state: Tally, source: str) -> str:
         return f"{state.counts[self.number, source]:x}"

@@ -6,27 +6,34 @@ An object is a 32-character checksum of the rest, a line of JSON, and the arrays
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.identity.encoding import checksum
-from arrayflow.stores import Version
+from arrayflow.stores import Store, Version
 
 VERSION = 1
 
-_FIRST_PIECE = 2**16
+_FIRST_PIECE, _NEAR = 2**13, 2**16  # The second is how many bytes are cheaper to pass over than another request.
 
 Carried = dict[str, dict[str, Version]]
 """The versions or the checksums of the objects that the arrays came from, by volume and then by key."""
 
 
-def pack(arrays: Mapping[str, NDArray[Any]], carried: Carried | None, checksums: Carried | None = None) -> bytes:
+def pack(
+    arrays: Mapping[str, NDArray[Any]],
+    carried: Carried | None,
+    checksums: Carried | None = None,
+    is_ranged: bool = False,
+) -> bytes:
     from numcodecs import zstd  # slow to import
 
-    parts = {name: zstd.compress(array.tobytes(), 1) if array.size else b"" for name, array in arrays.items()}
+    parts = {
+        name: zstd.compress(array.tobytes(), 1, is_ranged) if array.size else b"" for name, array in arrays.items()
+    }
     listed = {name: [array.dtype.str, array.shape, len(parts[name])] for name, array in arrays.items()}
     more = {"checksums": checksums} if checksums else {}
     header = json.dumps({"version": VERSION, "arrays": listed, "carried": carried, **more}).encode()
@@ -67,21 +74,44 @@ class Unpacked(Mapping[str, NDArray[Any]]):
         return len(self._arrays)
 
 
-def fetched(fetch: Callable[[slice], bytes], names: Sequence[str]) -> dict[str, NDArray[Any]]:
-    """Some arrays of a packed object, from ranges of its bytes. It may raise ValueError, but checks no checksum."""
-    start = fetch(slice(_FIRST_PIECE))
-    while b"\n" not in start and (more := fetch(slice(len(start), 4 * len(start)))):
-        start += more
-    at = start.index(b"\n") + 1
-    listed, spans = json.loads(start[32:at])["arrays"], {}
-    for name, (_, _, size) in listed.items():
-        spans[name], at = (at, at + size), at + size
-    try:
-        first, last = min(spans[name][0] for name in names), max(spans[name][1] for name in names)
-        data = memoryview(start[first:last] if last <= len(start) else fetch(slice(first, last)))
-        return {n: _decoded(listed[n][0], listed[n][1], data[spans[n][0] - first : spans[n][1] - first]) for n in names}
-    except (KeyError, RuntimeError) as error:
-        raise ValueError("it has changed") from error
+class Ranged:
+    """A packed object of which only some arrays are fetched. It raises ValueError if that is missing or damaged."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._store, self._key, first = store, key, store.get(key, slice(_FIRST_PIECE))
+        self._version, self._start = first.version, first.data
+        while b"\n" not in self._start and len(self._start) < first.size:
+            self._start += self._fetch(len(self._start), 8 * len(self._start))
+        at = self._start.index(b"\n") + 1
+        try:
+            header = json.loads(self._start[32:at])
+            self.carried: Carried = header["carried"] or {}
+            self.checksums: Carried = header.get("checksums", {})
+            self._arrays = {}
+            for name, (dtype, shape, size) in header["arrays"].items():
+                self._arrays[name], at = (at, at + size, dtype, shape), at + size
+        except (LookupError, TypeError) as error:
+            raise ValueError("its header is damaged") from error
+
+    def arrays(self, names: Sequence[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """In the order in which they are stored."""
+        try:
+            places = sorted((*self._arrays[name], name) for name in names)
+            data, at = memoryview(self._start), 0
+            for number, (start, stop, dtype, shape, name) in enumerate(places):
+                if stop > at + len(data):
+                    end = stop
+                    for later in places[number + 1 :]:
+                        end = later[1] if later[0] - end <= _NEAR else end
+                    data, at = memoryview(self._fetch(start, end)), start
+                yield name, _decoded(dtype, shape, data[start - at : stop - at])
+        except (KeyError, RuntimeError, TypeError) as error:
+            raise ValueError("it is damaged, or lacks an array") from error
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        if (entry := self._store.get(self._key, slice(start, stop))).version != self._version:
+            raise ValueError("it changed while it was read")
+        return entry.data
 
 
 def _decoded(dtype: str, shape: Sequence[int], data: memoryview) -> NDArray[Any]:

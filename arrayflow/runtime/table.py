@@ -71,10 +71,12 @@ class TableTarget(Output):
         return region.shift(-first for first in self.domain.start)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class ParquetTarget(TableTarget):
     """A folder of Parquet files, with the plan's records beside them."""
 
-    __slots__ = ()
+    kept_by: str = ""
+    """The builder of an array that keeps it on the side, if one does. It then replaces no other table unasked."""
 
     @staticmethod
     def key(number: int) -> str:
@@ -97,9 +99,11 @@ class ParquetTarget(TableTarget):
         mark = read_document(self.store, MARK)
         if mark is None:
             return "data that no arrayflow plan created" if names else None
-        return None if mark.get("table") else "an array, or another kind of table"
+        if not mark.get("table"):
+            return "an array, or another kind of table"
+        return "another step's table" if self.kept_by not in ("", mark.get("kept_by")) else None
 
     def prepare(self) -> None:
         if self.check():
             erase(self.store)
-        edit_document(self.store, MARK, lambda mark: mark.update(version=1, table=True))
+        edit_document(self.store, MARK, lambda mark: mark.update(version=1, table=True, kept_by=self.kept_by))

@@ -22,7 +22,7 @@ class Tally:
 
     counts: Counter[Hashable] = field(default_factory=Counter)
     claims: dict[int, Claim] = field(default_factory=dict)
-    stale: dict[int, Box] = field(default_factory=dict)  # around the tasks that a survey found not done
+    stale: dict[Hashable, Box] = field(default_factory=dict)  # around the tasks that a survey found not done
     done: Counter[int] = field(default_factory=Counter)  # the tasks that did not fail, by the number of their phase
     failures: list[Failure] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)

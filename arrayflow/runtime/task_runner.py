@@ -84,7 +84,7 @@ def run_tasks(
             for number, receipt in earlier.items():
                 workload, stage, task, claim = assignments[number]
                 tries[number] = Attempt(workload, claim, IOContext(threads=1, spare=_spare(workload, stage), stop=stop))
-                tries[number].begin(task, receipt)
+                tries[number].begin(stage, task, receipt)
             together = [(assignments[n].workload.operation, assignments[n].task, io) for n, io in tries.items()]
             if len(together) > 1:
                 together[0][0].run_together(together)

@@ -12,6 +12,7 @@ from arrayflow.identity.encoding import digest
 from arrayflow.runtime.context import context_of, hidden
 from arrayflow.runtime.operation import Operation, Stage
 from arrayflow.runtime.regrouping import by_shard
+from arrayflow.runtime.staging import Staging, stagings
 from arrayflow.stores import Store, Version
 
 SCRATCH = "scratch"
@@ -28,15 +29,23 @@ class Workload:
     """In a plan with intermediate arrays or a `store`: equal for the workloads that make one step together."""
     turn: int = 0
     """Equal for the workloads of such a step that are joined."""
+    kept: dict[str, tuple[int, ...]] | None = None
+    """Set if it leaves out tasks that have no work. It has the numbers of the others, by the name of their stage."""
 
     @cached_property
     def stages(self) -> list[Stage]:
-        stages = self.operation.stages(self.region)
+        stages, kept = self.operation.stages(self.region), self.kept or {}
+        stages = [stage.only(kept[stage.name]) if stage.name in kept else stage for stage in stages]
         return list(map(by_shard, stages)) if self.operation.scatters else stages
+
+    @cached_property
+    def stagings(self) -> list[Staging]:
+        """The sources that it takes through scratch."""
+        return [] if self.kept is not None else stagings(self.operation, self.stages)
 
     @property
     def task_count(self) -> int:
-        return sum(stage.count for stage in self.stages)
+        return sum(stage.count for stage in (*(each.stage for each in self.stagings), *self.stages))
 
     @property
     def home(self) -> Store:
@@ -158,4 +167,4 @@ class Workload:
         return {digest(file.url)[:16]: digest(sorted(file.walk())) for file in self.operation.files}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Workload, (self.operation, self.region, self.step, self.turn)
+        return Workload, (self.operation, self.region, self.step, self.turn, self.kept)

@@ -60,6 +60,9 @@ class Store(ABC):
     old version, and a conditional write does not notice that only the tag has changed.
     """
 
+    walks_all: bool = False
+    """Whether a key that `walk` does not give is sure to be absent."""
+
     lists: bool = False
     """Whether `versions` uses listings, so that many neighbouring keys take far fewer requests than a `head` of each.
     """

@@ -31,7 +31,7 @@ class Page(NamedTuple):
 
 
 class BucketStore(RemoteStore):
-    is_shared = True
+    is_shared = walks_all = True
     scheme: str
     lists = True
 

@@ -31,7 +31,7 @@ _STALE_RETRIES = 8
 class LocalStore(Store):
     """`root` is spelled as by `system.real_path`, so it has "/" between its parts on Windows too."""
 
-    is_shared = True
+    is_shared = walks_all = True
 
     def __init__(self, root: str, durable: bool = True, draft: Draft | None = None) -> None:
         self.url = root

@@ -22,6 +22,8 @@ on_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_loc
 
 
 class MemoryStore(Store):
+    walks_all = True
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._home = (_process, os.getpid())

@@ -64,6 +64,8 @@ def served(layer: Layer, meshes: Meshes, number: int, scales: Sequence[float]) -
 
 
 def _meshes_at(source: object, options: Mapping[str, Any] | None) -> Meshes | None:
+    if isinstance(source, Meshes):
+        return source
     with suppress(ArrayflowError):  # Opening it as an array says what is wrong.
         store = open_store(source, options=options) if isinstance(source, str | os.PathLike) else None
         if store is None or (read_document(store, "info") or {}).get("@type") != TYPE:

@@ -1,5 +1,6 @@
 """The local engine's worker processes."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
@@ -90,6 +92,12 @@ def test_whatever_could_tell_stays_in_this_process():
     with pytest.warns(UserWarning, match="changed during the run"):
         assert ran_in(in_place) == here
     assert ran_in(lambda b, log: log.append(1) or process_id(b), target="kwargs.zarr", kwargs={"log": calls}) == here
+    add, table = calls.append, {"add": calls.append}
+    assert ran_in(lambda b: add(1) or process_id(b), target="bound.zarr") == here
+    assert ran_in(lambda b: table["add"](1) or process_id(b), target="held.zarr") == here
+    assert ran_in(lambda b: logging.info("a block") or process_id(b), target="logged.zarr") == here
+    assert ran_in(lambda b: process_id(b) + int(np.random.rand()), target="seeded.zarr") == here  # noqa: NPY002
+    assert ran_in(lambda b: process_id(b) + 0 * pd.get_option("display.precision"), target="pandas.zarr") == here
     assert ran_in(lambda b, state: process_id(b), target="setup.zarr", setup=dict) == here
     assert ran_in(process_id, target="memory://processes/out.zarr", overwrite=True) == here
 
@@ -97,6 +105,17 @@ def test_whatever_could_tell_stays_in_this_process():
 def test_a_setting_of_a_package_keeps_the_run_here(monkeypatch):
     monkeypatch.setattr(np, "euler_gamma", 1.0)
     assert ran_in(lambda block: process_id(block) * int(np.euler_gamma)) == {os.getpid()}
+
+
+def test_a_patched_package_keeps_the_run_here(monkeypatch):
+    monkeypatch.setattr(np, "fliplr", process_id)
+    assert ran_in(lambda block: np.fliplr(block)) == {os.getpid()}
+
+
+def test_a_warning_that_is_made_an_error_stops_the_write():
+    with warnings.catch_warnings(action="error"), pytest.raises(af.TaskError, match="RuntimeWarning"):
+        ran_in(lambda block: block / 0, dtype="float64")
+    assert not af.open("out.zarr").read().any()
 
 
 def test_failures_and_warnings_come_back():

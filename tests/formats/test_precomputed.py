@@ -25,6 +25,7 @@ from tests.support import (
     files,
     fresh,
     noise,
+    repairs,
     sizes,
     stored,
     tensorstore_open,
@@ -218,6 +219,7 @@ def test_a_plan_keeps_off_other_volumes():
         assert_same(by_tensorstore(path), source.read())
 
 
+@repairs
 @settings(max_examples=25)
 @given(sizes(3, 5, 12), HASHINGS.filter(bool), st.data())
 def test_a_task_writes_each_hashed_shard_once(size, hashing, data):

@@ -16,7 +16,7 @@ from arrayflow.geometry.selection import Line
 from arrayflow.identity.arrays import array_checksum
 from arrayflow.identity.encoding import Named, checksum, digest, encode
 from arrayflow.identity.fingerprint import fingerprint
-from arrayflow.ops.xarray_map.operation import ResultVariable
+from arrayflow.ops.xarray_map.results import ResultVariable
 from arrayflow.samples.schema import Field
 
 BOX = Box((0, -2), (4, 6))

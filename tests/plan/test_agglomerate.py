@@ -12,6 +12,7 @@ from skimage.measure import label
 
 import arrayflow as af
 from arrayflow.array.stored import StoredVolume
+from tests.support import repairs
 
 
 def fragments(rng, shape, size=12):
@@ -177,6 +178,7 @@ def test_refusals(options, message):
         af.plan.agglomerate(np.ones((4, 4), "u4"), "out.zarr", **{"threshold": 0.5} | options)
 
 
+@repairs
 def test_ome_axes_and_a_damaged_table():
     rng = np.random.default_rng(3)
     labels, weights = fragments(rng, (6, 7, 8)), rng.integers(0, 256, (3, 6, 7, 8), "u1")

@@ -10,7 +10,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
-from tests.support import assert_same, boxes, counting, files, fresh, noise, read_by_all, shapes, sizes, storage, stored
+from tests.support import (
+    assert_same,
+    boxes,
+    counting,
+    files,
+    fresh,
+    noise,
+    read_by_all,
+    repairs,
+    shapes,
+    sizes,
+    storage,
+    stored,
+)
 
 
 @given(st.data(), shapes(1, 4), st.sampled_from(["uint8", "int64", "float32"]))
@@ -87,6 +100,7 @@ def test_old_data_does_not_show_under_an_all_fill_result():
     assert read_by_all(target.url).tolist() == [0, 0, 1, 1, 2, 2]
 
 
+@repairs
 def test_a_cut_off_shard_is_replaced_without_being_read():
     """Case 19."""
     source = stored(counting(6, dtype="uint16"), 2, shards=4)

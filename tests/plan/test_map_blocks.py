@@ -11,7 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrayflow as af
-from tests.support import assert_same, boxes, counting, fresh, noise, read_by_all, shapes, sizes, storage, stored
+from tests.support import (
+    assert_same,
+    boxes,
+    counting,
+    fresh,
+    noise,
+    read_by_all,
+    repairs,
+    shapes,
+    sizes,
+    storage,
+    stored,
+)
 
 PADS = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "constant": "constant"}
 
@@ -202,6 +214,7 @@ def test_a_plan_that_wrote_nothing_does_not_undo_a_finished_one(in_place):
     assert_same(array.read(), counting(4) + 1)
 
 
+@repairs
 def test_a_script_that_copies_and_then_works_in_place_can_be_run_again_after_a_failure():
     def script():
         af.plan.copy(source, "b.zarr").run()

@@ -151,6 +151,8 @@ def test_several_channels_have_the_columns_of_each_alone(form):
     assert "mean" not in plan.output.column_names
 
 
-def test_channels_on_no_clear_axis_are_refused():
+def test_channels_on_no_clear_axis_or_of_one_name_are_refused():
+    with pytest.raises(af.PlanError, match="share columns"):
+        af.plan.measure(np.ones(3, int), "all.parquet", intensity={1: np.ones(3), "1": np.ones(3)})
     with pytest.raises(af.PlanError, match="name that axis 'c'"):
         af.plan.measure(np.ones((3, 3), int), "all.parquet", intensity=np.ones((3, 3, 3)))

@@ -15,7 +15,7 @@ from scipy.spatial import cKDTree
 import arrayflow as af
 from arrayflow.formats.precomputed import meshes
 from arrayflow.ops.meshing import surfaces
-from tests.support import fresh, shapes, sizes, stored
+from tests.support import fresh, python, shapes, sizes, stored
 
 
 def blobs(shape, count=5, seed=0, sigma=3):
@@ -192,7 +192,8 @@ def test_a_rerun_restores_lost_files_even_after_cleaning():
     os.remove("meshes/0.shard")
     os.remove("meshes/info")
     assert len(plan.verify().problems) == 2
-    plan.run()
+    with pytest.warns(UserWarning, match="overwrote 1"):
+        plan.run()
     assert shards("meshes") == expected
     assert plan.verify().ok
 
@@ -238,6 +239,12 @@ def test_refusals(labels, options, message):
 def test_negative_labels_fail_with_the_way_out():
     with pytest.raises(af.TaskError, match="holds -3; relabel it"):
         af.plan.mesh(np.full((2, 2, 2), -3), "meshes").run()
+
+
+def test_the_command_needs_no_target_for_a_precomputed_volume():
+    af.plan.copy(np.ones((4, 4, 4), "uint32"), "volume", format="precomputed", dims="xyz").run()
+    assert "1 objects" in python("-m", "arrayflow", "mesh", "volume").stdout
+    assert list(shards("volume/mesh")) == ["0.shard"]
 
 
 def test_other_meshes_are_not_replaced():

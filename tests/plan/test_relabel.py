@@ -208,3 +208,23 @@ def test_what_min_size_and_a_step_refuse(keywords, message):
     with pytest.raises(af.PlanError, match=message):
         af.plan.relabel("a.zarr", **{"target": "b.zarr", **keywords})
     assert files() == before
+
+
+def test_the_table_of_sizes_replaces_no_other():
+    source = stored(np.repeat([1, 2, 3], 2), 2)
+    af.plan.agglomerate(source, "a.zarr", boundaries=np.zeros(6), threshold=0.5).run()
+    af.plan.measure(source, "b.zarr.parquet").run()
+    before = files()
+    with pytest.raises(af.PlanError, match="would replace the mapping"):
+        af.plan.relabel(source, "a.zarr", mapping="a.zarr.parquet", min_size=2, overwrite=True)
+    with pytest.raises(af.ExistsError, match="another step's table"):
+        af.plan.relabel(source, "b.zarr", min_size=2)
+    with pytest.raises(af.ExistsError, match="another step's table"):
+        af.plan.agglomerate(source, "b.zarr", boundaries=np.zeros(6), threshold=0.5)
+    assert files() == before
+
+
+def test_unsigned_labels_may_get_negative_ids():
+    plan = af.plan.relabel(np.array([1, 2**32 - 1], "uint32"), "a.zarr", mapping={1: -1})
+    plan.run()
+    assert plan.output.read().tolist() == [-1, 2**32 - 1]

@@ -23,7 +23,7 @@ def test_a_run_says_that_it_overwrites_an_edit_and_keeps_a_copy(engine):
     af.open("out.zarr", "r+")[5] = 99
     plan = relabelled({15: 2})
     assert "a run will overwrite any edit" in str(plan.status())
-    with pytest.warns(UserWarning, match="overwrote 1 stored object that had been edited"):
+    with pytest.warns(UserWarning, match="overwrote 1 stored object that had been changed"):
         report = plan.run(**engine)
     ((folder, count),) = report.overwritten.items()
     assert (count, plan.output[5].read()) == (1, counting(16)[5])
@@ -62,3 +62,10 @@ def test_the_writes_of_plans_and_a_move_are_no_edits():
     shutil.move(shutil.copytree("out.zarr", "copy.zarr", copy_function=shutil.copy), "moved.zarr")
     assert not af.plan.relabel("labels.zarr", "moved.zarr", mapping={1: 5}, block=4).run().overwritten
     assert not [path for path in Path("moved.zarr/_arrayflow").glob("overwritten/**/*") if path.is_file()]
+
+
+def test_a_correction_in_place_is_an_edit():
+    relabelled({}).run()
+    af.plan.relabel("out.zarr", "out.zarr", mapping={2: 3}, block=16).run()
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        relabelled({}).run()

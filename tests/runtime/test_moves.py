@@ -15,7 +15,7 @@ import xarray as xr
 import arrayflow as af
 from arrayflow.runtime import renewal
 from arrayflow.stores import open_store
-from tests.support import assert_same, noise, read_by_all, stored
+from tests.support import assert_same, noise, read_by_all, repairs, stored
 
 VALUES = noise((8, 12))
 
@@ -229,6 +229,7 @@ def test_the_same_bytes_under_other_codec_settings_are_no_move():
         assert read_by_all("out").tolist() == [offset + 5] * 4
 
 
+@repairs
 def test_a_copy_that_lost_or_damaged_an_output_repairs_it():
     write_inputs("old")
     plan_in("old", "map").run()

@@ -20,6 +20,7 @@ from tests.support import (
     noise,
     python,
     read_by_all,
+    repairs,
     stored,
     tensorstore_open,
 )
@@ -95,6 +96,7 @@ def test_a_rerun_with_no_change_moves_no_chunk_and_an_edit_moves_few(place):
     assert plan.verify().ok
 
 
+@repairs
 @pytest.mark.on("gcs", "moto")
 def test_verify_finds_damage_in_a_bucket(place):
     plan = af.plan.copy(stored(counting(6), 2), place.url, compression=None, block=6)
@@ -131,6 +133,7 @@ def test_how_often_a_task_is_tried_depends_on_its_error(brief_retries, error, ca
     assert len(made) == calls
 
 
+@repairs
 def test_other_parameters_or_another_source_run_again():
     a, b = stored(counting(4), 2), stored(-counting(4), 2)
     for source, kwargs in [(a, {"k": 1}), (a, {"k": 2}), (b, {"k": 2}), (b[::-1], {"k": 2}), (a, {"k": 1})]:
@@ -183,6 +186,7 @@ def test_a_target_grows_with_its_source_and_keeps_its_blocks(operation):
     assert_same(read_by_all(f"grown.zarr{level}"), read_by_all(f"new.zarr{level}"))
 
 
+@repairs
 def test_verify_names_each_object_and_the_next_run_repairs_just_those():
     source = stored(counting(12), 2, compression=None)
     plan = af.plan.copy(source, "b.zarr")

@@ -79,7 +79,7 @@ def test_changed_inputs_and_outputs_are_named(source):
     assert plan.status().reasons == {
         f"{os.getcwd()}/model.txt, which depends_on names, changed": 2,
         f"the input {source.url} changed": 1,
-        f"the output {plan.output.url} was changed or removed": 1,
+        f"the output {plan.output.url} was changed or removed, and a run will overwrite any edit there": 1,
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -49,6 +50,21 @@ class PrecomputedLayout(Layout):
         return "_".join(
             [f"{first + n * chunk}-{first + min(n * chunk + chunk, size)}" for n, chunk, first, size in axes]
         )
+
+    def cell(self, key: str) -> Index | None:
+        spec = self.spec
+        if self.sharding and spec.shards and (shard := re.fullmatch(r"([0-9a-f]+)\.shard", key)):
+            hashing, bits = self.sharding.hashing, self.sharding.morton.bits
+            number = int(shard[1], 16) << (hashing.preshift_bits + hashing.minishard_bits)
+            cells = [
+                sum((number >> at & 1) << bit for at, (a, bit) in enumerate(bits) if a == axis) for axis in range(3)
+            ]
+            firsts = map(int.__mul__, cells, spec.chunks)
+        elif not self.sharding and (ends := re.match("_".join([r"(-?[0-9]+)--?[0-9]+"] * 3), key)):
+            firsts = map(int.__sub__, map(int, ends.groups()), spec.origin)  # A suffix such as .gz may follow.
+        else:
+            return None
+        return 0, *reversed(list(map(int.__floordiv__, firsts, spec.object_shape)))
 
     def reshape(self, document: Document, shape: Index) -> None:
         if shape != self.spec.shape:

@@ -11,7 +11,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +19,11 @@ from numpy.typing import NDArray
 from arrayflow.array.view import View
 from arrayflow.expr.mask import Mask, masked
 from arrayflow.geometry import Box, Grid, Index
-from arrayflow.geometry.grid import round_up
+from arrayflow.geometry.grid import SparseGrid, round_up
 from arrayflow.ops.blocks import Sizing, grid_stage, halved, keep_or_choose
 from arrayflow.ops.labelling.merging import SCRATCH_FORMAT, scratch_name
-from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
+from arrayflow.runtime.occupancy import Occupancy
+from arrayflow.runtime.operation import Cost, Operation, Part, Reading, Stage, Task, TaskIO
 
 _MOST_ELEMENTS = 2**30  # in a part, since the kernels count its runs in 32 bits
 _LARGE_CHUNK = 2**18  # A smaller chunk is never split: merging its parts would take more memory than it saves.
@@ -44,6 +45,7 @@ class BlockwiseLabelling(Operation):
     halo: Index
     dropped: Index = ()  # the axes of the first input that the target lacks
     uncut: Index = ()  # the axes along which the region is not cut into parts
+    busy: tuple[Box, ...] = ()  # If set, the blocks that may hold an object, or have held one. No other has tasks.
 
     @abstractmethod
     def _part_memory(self, part: Index) -> int:
@@ -78,7 +80,18 @@ class BlockwiseLabelling(Operation):
 
     @cached_property
     def parts(self) -> Grid:
-        return Grid(self.region, self.tiling["part"], self._sizing().grid(self.tiling["block"]).corner)
+        return self._thin(Grid(self.region, self.tiling["part"], self._sizing().grid(self.tiling["block"]).corner))
+
+    def _thin(self, grid: Grid) -> Grid:
+        return SparseGrid.around(grid, self.busy) if self.busy else grid
+
+    def _thinned(self, occupancy: Occupancy, is_background: Callable[[Box], bool]) -> Self | None:
+        def is_idle(box: Box) -> bool:
+            is_blank = occupancy.is_masked(self.mask, box) or (is_background(box) and not self.main.fill_value)
+            return is_blank and occupancy.is_unwritten(self.main, box)
+
+        busy = occupancy.busy_blocks(self._sizing().grid(self.tiling["block"]), is_idle)
+        return self.without_caches(busy=busy) if busy else None
 
     def _around(self, box: Box) -> Box:
         return box.grow(self.halo).intersect(self.region)
@@ -110,10 +123,24 @@ class BlockwiseLabelling(Operation):
             return Task(box, partial(work, parts.position(index)), saves=saves, detail=self._detail(box))
 
         cost = Cost(parts.cell, self._peak, scratch=scratch, requests=len(kinds) * parts.count)
-        return Stage(name, parts.count, task, self._reading(parts, cost) if reads else cost)
+        if not reads:
+            return Stage(name, parts.count, task, cost)
+        return Stage(name, parts.count, task, self._reading(parts, cost), readings=partial(self._readings, parts))
+
+    def _readings(self, parts: Grid) -> tuple[Reading, ...]:
+        first, whole = self.inputs[0], self._under(self.region)
+
+        def spread(values: Index, others: Index) -> Index:
+            own = dict(zip(self._kept, values, strict=True))
+            return tuple(own.get(axis, other) for axis, other in enumerate(others))
+
+        grid = Grid(whole, spread(parts.cell, whole.shape), spread(parts.anchor, whole.start))
+        halo = spread(self.halo, (0,) * whole.ndim)
+        others = (Reading(view, parts, self.halo, lambda task: self._around(task.box)) for view in self.inputs[1:])
+        return Reading(first, grid, halo, lambda task: self._under(self._around(task.box))), *others
 
     def _writing(self, region: Box, paint: Paint, reads: bool = False) -> Stage:
-        parts, blocks = self.parts, self._sizing().grid(self.tiling["block"])
+        parts, blocks = self.parts, self._thin(self._sizing().grid(self.tiling["block"]))
         requests = self.main.objects.restrict(region).count + 3 * parts.restrict(region).count
         cost = Cost(blocks.cell, self._peak, written=region.size * self.main.dtype.itemsize, requests=requests)
         cost = self._reading(parts.restrict(region), cost) if reads else cost

@@ -15,6 +15,7 @@ from arrayflow.ops.labelling import faces
 from arrayflow.ops.labelling.global_ids import OBJECT_BYTES, Found, GlobalIds
 from arrayflow.ops.labelling.merging import scratch_name
 from arrayflow.ops.labelling.tables import SourceChangedError, Table
+from arrayflow.runtime.occupancy import Occupancy
 from arrayflow.runtime.operation import Stage, TaskIO
 
 if TYPE_CHECKING:
@@ -30,6 +31,15 @@ class Segment(GlobalIds):
 
     def stages(self, region: Box) -> list[Stage]:
         return self._labelling(region, (True, self.multilabel), 0 if self.multilabel else self.region.size // 8)
+
+    def thinned(self, occupancy: Occupancy) -> Segment | None:
+        return self._thinned(occupancy, lambda box: self._is_fill_outside and occupancy.is_absent(self.sources[0], box))
+
+    @property
+    def _is_fill_outside(self) -> bool:
+        """Whether the source's fill value is background."""
+        fill = self.sources[0].fill_value
+        return not (fill != 0 if self.threshold is None else fill >= self.threshold)
 
     @property
     def _kinds(self) -> tuple[str, ...]:
@@ -80,8 +90,7 @@ class Segment(GlobalIds):
         nothing = np.broadcast_to(np.zeros((), source.dtype if self.multilabel else bool), box.shape)
         if self.mask and keep is None:
             return nothing
-        fill = source.fill_value
-        if not (fill != 0 if self.threshold is None else fill >= self.threshold) and source.is_absent(box, io.ctx):
+        if self._is_fill_outside and source.is_absent(box, io.ctx):
             return nothing
         data = source.read(box, io.ctx)
         if self.multilabel and self.threshold is None and keep is None and not source.meaning:

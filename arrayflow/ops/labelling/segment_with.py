@@ -18,6 +18,7 @@ from arrayflow.ops.labelling.global_ids import OBJECT_BYTES, Found, GlobalIds
 from arrayflow.ops.labelling.merging import Merging, scratch_name
 from arrayflow.ops.labelling.rims import from_rims, rims
 from arrayflow.ops.labelling.tables import Column, Numbering, Table
+from arrayflow.runtime.occupancy import Occupancy
 from arrayflow.runtime.operation import Stage, TaskIO, UserFunctionOp
 
 if TYPE_CHECKING:
@@ -38,6 +39,9 @@ class SegmentWith(UserFunctionOp, GlobalIds):
 
     def stages(self, region: Box) -> list[Stage]:
         return self._labelling(region, (True, False), 4 * self.region.size)
+
+    def thinned(self, occupancy: Occupancy) -> SegmentWith | None:
+        return self._thinned(occupancy, lambda _: False)  # Only the function knows what it makes of fill.
 
     def isolating(self, block: Box) -> Box:
         return self._around(block)  # A region is treated as the whole array, so it would cut the halo off.

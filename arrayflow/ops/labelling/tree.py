@@ -12,6 +12,7 @@ import math
 from dataclasses import dataclass, replace
 
 from arrayflow.geometry import Grid, Index
+from arrayflow.geometry.grid import SparseGrid
 
 FAN_IN = 32
 _ROW_BYTES = 160  # the memory that a merge takes for each row of its children's tables
@@ -27,7 +28,7 @@ class Shaping:
 
     def tree(self, parts: Grid) -> list[Grid]:
         """The grid of boxes at each level, from the parts at the bottom to a single box at the top."""
-        tree = [parts]
+        tree = [Grid(parts.bounds, parts.cell, parts.anchor)]
         while len(tree) == 1 or tree[-1].count > 1:
             grid, fan = tree[-1], 1
             most = min(max(self.budget // (_ROW_BYTES * self._rows(grid.cell)), 2), FAN_IN)
@@ -35,6 +36,9 @@ class Shaping:
                 larger = [_doubled(grid.cell, axis) for axis, end in enumerate(grid.cells.stop) if end > 1]
                 grid, fan = replace(grid, cell=min(reversed(larger), key=self._cost)), 2 * fan
             tree.append(grid)
+        if isinstance(parts, SparseGrid):
+            for level in range(len(tree)):
+                tree[level] = SparseGrid.around(tree[level], tree[level - 1]) if level else parts
         return tree
 
     def _cost(self, cell: Index) -> tuple[int, int]:

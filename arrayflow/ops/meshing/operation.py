@@ -36,6 +36,7 @@ from arrayflow.ops.meshing.target import MeshTarget
 from arrayflow.ops.tables import pages
 from arrayflow.ops.tables.records import Records
 from arrayflow.ops.tables.sorting import SortedTable
+from arrayflow.runtime.occupancy import Occupancy
 from arrayflow.runtime.operation import Arrays, Cost, Part, Shard, Stage, Task, TaskIO
 from arrayflow.stores.concurrency import each_result
 
@@ -71,6 +72,9 @@ class Meshing(SortedTable):
             Stage("index", -(-count // _SHARDS_TO_A_TASK), self._indexing, merges[-1].cost, is_light=True),
             Stage("write", count, self._writing, cost, is_light=True, holds_gil=True),
         ]
+
+    def thinned(self, occupancy: Occupancy) -> Meshing | None:
+        return self._without_empty_blocks(occupancy, halo=1)
 
     def finish(self) -> None:
         self.table.publish()
@@ -139,7 +143,8 @@ class Meshing(SortedTable):
         for shard, each in zip(locate(self.table.hashing, [each.id for each in found])[0].tolist(), found, strict=True):
             by_shard[shard].append(each)
         packed = {shard: _packed(shard, by_shard[shard]) for shard in sorted(by_shard)}
-        io.save(_fragments_name(corner), {name: each for arrays in packed.values() for name, each in arrays.items()})
+        arrays = {name: each for own in packed.values() for name, each in own.items()}
+        io.save(_fragments_name(corner), arrays, is_ranged=True)
         yield self._listing([(n, _checksum(each), each[f"{n} data"].size) for n, each in packed.items()], corner)
 
     def _fragments(self, block: Box, known: dict[str, bytes], io: TaskIO) -> Iterator[Fragment]:

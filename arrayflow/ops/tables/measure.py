@@ -19,6 +19,7 @@ from arrayflow.ops.blocks import Sizing
 from arrayflow.ops.labelling.merging import SCRATCH_FORMAT
 from arrayflow.ops.tables.columns import Columns
 from arrayflow.ops.tables.sorting import PASS_PAGES, SortedTable
+from arrayflow.runtime.occupancy import Occupancy
 from arrayflow.runtime.operation import Part, TaskIO
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class Measure(SortedTable):
 
     def needs(self, region: Box) -> list[Part]:
         return [*((view, region) for view in self.inputs), *([self.mask.needs(region)] if self.mask else [])]
+
+    def thinned(self, occupancy: Occupancy) -> Measure | None:
+        return self._without_empty_blocks(occupancy) if self._writes_rows else None
 
     @property
     def _first_stage(self) -> str:

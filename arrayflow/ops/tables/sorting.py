@@ -6,16 +6,18 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from arrayflow.array.view import View
 from arrayflow.expr.mask import Mask
 from arrayflow.geometry import Box, Grid, Index
+from arrayflow.geometry.grid import SparseGrid
 from arrayflow.ops.blocks import Sizing, halved, keep_or_choose
 from arrayflow.ops.labelling.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.ops.labelling.tree import Shaping
 from arrayflow.ops.tables import pages
-from arrayflow.runtime.operation import Cost, Operation, Stage, Task, TaskIO
+from arrayflow.runtime.occupancy import Occupancy
+from arrayflow.runtime.operation import Cost, Operation, Reading, Stage, Task, TaskIO
 from arrayflow.runtime.table import ParquetTarget, TableTarget
 
 _PAGES = 256  # that fit the budget. A merge holds a few for each of up to 32 children.
@@ -30,6 +32,7 @@ class SortedTable(Operation):
     table: TableTarget
     inputs: tuple[View, ...]
     mask: Mask | None
+    busy: tuple[Box, ...] = ()  # If set, the blocks that may have rows. No other has a task.
     counted: ClassVar[str] = "rows"
     """What the report's result calls them."""
 
@@ -65,7 +68,17 @@ class SortedTable(Operation):
 
     def stages(self, region: Box) -> list[Stage]:
         tree = self._tree
-        stages = [Stage(self._first_stage, tree[0].count, lambda index: self._first(tree[0][index]), self._cost)]
+        halo, views = (0,) * region.ndim, [view for view in self.inputs if view.box == self.inputs[0].box]
+        readings = tuple(Reading(view, tree[0], halo, lambda task: task.box) for view in views)
+        stages = [
+            Stage(
+                self._first_stage,
+                tree[0].count,
+                lambda n: self._first(tree[0][n]),
+                self._cost,
+                readings=lambda: readings,
+            )
+        ]
         for level, grid in enumerate(tree[1:], 1):
             shape = tuple(map(min, grid.cell, self.region.shape))
             cost = Cost(shape, _PAGES * self._page * self._row_bytes, requests=tree[level - 1].count)
@@ -92,9 +105,23 @@ class SortedTable(Operation):
 
     @cached_property
     def _tree(self) -> list[Grid]:
-        block = self.tiling["block"]
-        blocks = Grid(self.region, block, self._sizing().grid(block).corner)
-        return Shaping(self.region.shape, (False,) * len(block), True, 2**30).tree(blocks)
+        blocks = SparseGrid.around(self._blocks, self.busy) if self.busy else self._blocks
+        return Shaping(self.region.shape, (False,) * self.region.ndim, True, 2**30).tree(blocks)
+
+    @property
+    def _blocks(self) -> Grid:
+        return Grid(self.region, self.tiling["block"], self._sizing().grid(self.tiling["block"]).corner)
+
+    def _without_empty_blocks(self, occupancy: Occupancy, halo: int = 0) -> Self | None:
+        """For a table of labels, which has no rows where the first input is 0, that far around."""
+        labels = self.inputs[0]
+
+        def is_idle(block: Box) -> bool:
+            box = block.grow((halo,) * block.ndim).intersect(self.region)
+            return occupancy.is_masked(self.mask, box) or (not labels.fill_value and occupancy.is_absent(labels, box))
+
+        busy = occupancy.busy_blocks(self._blocks, is_idle)
+        return self.without_caches(busy=busy) if busy else None
 
     @property
     def _writes_rows(self) -> bool:
