@@ -16,4 +16,10 @@ RUN pip install --no-cache-dir --constraint /tmp/wheel/constraints.txt \
     "apache-beam[gcp]==${BEAM}" "$(ls /tmp/wheel/*.whl)[beam,gcs,xarray,files]" \
     && rm -r /tmp/wheel
 
+# Otherwise each new worker compiles the kernels again. Numba keeps them for one kind of processor, so name a kind that
+# all the workers are, and not the builder's own. For ARM workers, pass --build-arg CPU=generic.
+ARG CPU=x86-64-v3
+ENV NUMBA_CACHE_DIR=/opt/numba NUMBA_CPU_NAME=${CPU} NUMBA_CPU_FEATURES=""
+RUN arrayflow warm
+
 # The base image's entry point starts the worker, so it stays.

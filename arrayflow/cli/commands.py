@@ -7,13 +7,17 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from arrayflow.cli import jobs, looking
+from arrayflow.cli import jobs, looking, warming
 from arrayflow.cli.exits import reported
 from arrayflow.cli.flags import grouped
 
 _FIXED = {
     name: getattr(module, name)
-    for module, names in ((jobs, "run plan status runs verify clean schema"), (looking, "info preview view"))
+    for module, names in (
+        (jobs, "run plan status runs verify clean schema"),
+        (looking, "info preview view"),
+        (warming, "warm"),
+    )
     for name in names.split()
 }
 

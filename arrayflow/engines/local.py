@@ -12,6 +12,7 @@ from arrayflow.buffers import reusing
 from arrayflow.engines.processes import Processes
 from arrayflow.engines.progress import showing
 from arrayflow.engines.threads import Queue, work_through
+from arrayflow.engines.warming import ahead
 from arrayflow.errors import ConfigError
 from arrayflow.runtime.engine import Placement
 from arrayflow.runtime.schedule import Phase, R, Schedule
@@ -32,7 +33,11 @@ def execute(schedule: Schedule[R], placement: Placement) -> R:
         raise ConfigError(f"{SETTING}={setting!r} is not known; set it to 0 or 1, or leave it out")
     state, processes = Tally(), Processes(schedule, min(placement.workers or cores(), cores()))
     is_movable = functools.cache(lambda: all(workload.is_movable for workload in schedule.workloads))
-    with closing(processes), showing(schedule, placement.progress) as progress:
+    with (
+        closing(processes),
+        ahead(schedule.workloads) as compile_ahead,
+        showing(schedule, placement.progress) as progress,
+    ):
         for number, phase in enumerate(schedule.phases):
             if size := phase.size(state):
                 progress.advance(number, 0)
@@ -44,12 +49,18 @@ def execute(schedule: Schedule[R], placement: Placement) -> R:
                     helpers.are_ready(wait=True)
                 advance = functools.partial(progress.advance, number)
                 with reusing():
-                    state.add(_run_phase(number, phase, state, min(workers, size), advance, helpers))
+                    state.add(_run_phase(number, phase, state, min(workers, size), advance, helpers, compile_ahead))
     return schedule.conclude(state)
 
 
 def _run_phase(
-    number: int, phase: Phase, state: Tally, workers: int, advance: Callable[..., None], helpers: Processes | None
+    number: int,
+    phase: Phase,
+    state: Tally,
+    workers: int,
+    advance: Callable[..., None],
+    helpers: Processes | None,
+    compile_ahead: Callable[[], None],
 ) -> Tally:
     """The threads begin at once. When the processes are ready, one thread feeds each, and any others end."""
     queue, started = Queue(range(phase.count)), time.monotonic()
@@ -75,6 +86,7 @@ def _run_phase(
             size = max(min(size, (phase.count - queue.taken) // (2 * helpers.count)), threads)
 
     def watch() -> None:
+        compile_ahead()
         seconds, done = time.monotonic() - started, max(queue.taken - workers, 0.5)
         if helpers and seconds > _PATIENCE_SECONDS and (phase.count - queue.taken) * seconds / done > _WORTH_SECONDS:
             helpers.start()

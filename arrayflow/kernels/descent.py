@@ -47,7 +47,7 @@ def descend(heights: Values, weights: Values, steps: Values) -> Values:
     If `weights` has rows, they are those of the edges to the earlier neighbours. An element's height is then the least
     of its edges', and it uses only those.
     """
-    count, reach = len(steps), steps.max()
+    count, reach = len(steps), steps[-1]
     links = np.zeros(len(heights), np.uint32)
     for start in range(reach, len(heights) - reach, _BATCH):
         stop = min(start + _BATCH, len(heights) - reach)

@@ -32,11 +32,14 @@ def spanning(
     count = len(parents)
     numbers, costs, found = np.empty(count, np.int64), np.empty(count), 0
     best, cheapest = np.empty(count, np.int64), np.empty(count)
-    active, remaining = np.flatnonzero(pieces).astype(np.uint32), int(np.count_nonzero(pieces))
+    active, remaining = np.empty(len(pieces), np.uint32), 0
+    for at in range(len(pieces)):
+        active[remaining] = at
+        remaining += pieces[at] != 0
     while remaining:
         for piece in range(count):
-            parents[piece] = parents[parents[piece]]
-        best[:], kept = -1, 0
+            parents[piece], best[piece] = parents[parents[piece]], -1
+        kept = 0
         for at in active[:remaining]:
             own, is_border = parents[pieces[at]], False
             for k in range(len(steps) // 2, len(steps)):
@@ -68,7 +71,10 @@ def leaving(
 ) -> tuple[Values, Values, Values, Values, Values]:
     """The edges from those elements to any of no piece: both ends, number, weight, and whether a link follows it."""
     count = len(steps)
-    most = sum([pieces[at + step] == 0 for at in border for step in steps])
+    most = 0
+    for at in border:
+        for step in steps:
+            most += pieces[at + step] == 0
     near, far, numbers = np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most, np.int64)
     costs, linked, found = np.empty(most), np.empty(most, np.bool_), 0
     for at in border:
@@ -113,8 +119,10 @@ def contract(
     for node in range(count):
         root = root_of(groups, node)
         anchors[node], found[node], levels[node] = anchors[root], found[root], levels[root]
-    own = anchors[:count]
-    return np.where((own == count) | (own == _FREE), GROUND, own), found[:count], levels[:count], undecided
+    for node in range(count):
+        if anchors[node] == count or anchors[node] == _FREE:
+            anchors[node] = GROUND
+    return anchors[:count], found[:count], levels[:count], undecided
 
 
 @inline

@@ -99,8 +99,10 @@ def _measured(
         np.zeros((count, START + 2 * ndim), np.int64),
         np.zeros((count, COORDINATES + 2 * ndim + 2 * has_gaps)),
     )
-    integers[:, START : START + ndim], integers[:, START + ndim :] = 2**62, -(2**62)
-    floats[:, LEAST], floats[:, GREATEST] = np.inf, -np.inf
+    for row in range(count):
+        floats[row, LEAST], floats[row, GREATEST] = np.inf, -np.inf
+        for axis in range(ndim):
+            integers[row, START + axis], integers[row, START + ndim + axis] = 2**62, -(2**62)
     position = np.zeros(len(shape), np.int64)
     for y in range(len(places)):
         stop = 0
@@ -138,7 +140,10 @@ def _merged(order: Values, integers: Values, floats: Values) -> tuple[Values, Va
     for at in order:
         if row < 0 or whole[row, LABEL] != integers[at, LABEL] or whole[row, INDEX] != integers[at, INDEX]:
             row += 1
-            whole[row], real[row] = integers[at], floats[at]
+            for column in range(integers.shape[1]):  # Assigning whole rows takes Numba seconds to compile.
+                whole[row, column] = integers[at, column]
+            for column in range(floats.shape[1]):
+                real[row, column] = floats[at, column]
             continue
         whole[row, SIZE] += integers[at, SIZE]
         for column in range(START, START + ndim):

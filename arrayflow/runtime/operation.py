@@ -304,7 +304,13 @@ class Operation(Producer):
 
     def reach(self, region: Box) -> list[Part]:
         """`needs`, of the bases."""
-        return [part for view, box in self.needs(region) for part in view.reach(box)]
+        if region not in self._reached:  # Each later step of a chain asks again.
+            self._reached[region] = [part for view, box in self.needs(region) for part in view.reach(box)]
+        return self._reached[region]
+
+    @cached_property
+    def _reached(self) -> dict[Box, list[Part]]:
+        return {}
 
     @property
     def label(self) -> str:
@@ -349,6 +355,12 @@ class Operation(Producer):
     def fingerprint(self) -> str:
         """Equal for two operations if they make the same values from the same objects."""
         return self.hashed()
+
+    @cached_property
+    def work_key(self) -> object:
+        """Equal for two operations that do the same thing, which then runs once."""
+        read = tuple(view.volume.identity for view in self.bases if view.volume.is_intermediate)
+        return self.fingerprint, self.outputs[0].identity, self.region, read, *self.contents
 
     @cached_property
     def portable(self) -> str:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import Generic, TypeVar
 
 from arrayflow.array.attributes import writable
+from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import PlanError
 from arrayflow.geometry import Box
@@ -12,8 +17,11 @@ from arrayflow.runtime.operation import Operation, producer_of
 from arrayflow.runtime.output import Output
 from arrayflow.runtime.target import Target
 from arrayflow.runtime.workload import Workload
+from arrayflow.stores import Store
 
 MOST_STEPS = 200
+
+T = TypeVar("T")
 
 
 def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
@@ -21,13 +29,13 @@ def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
     ordered: dict[object, Operation] = {}
 
     def visit(operation: Operation) -> None:
-        if _identity(operation) not in ordered:
+        if operation.work_key not in ordered:
             members = operation.bundle.operations if operation.bundle else [operation]
             for producer in (producer for member in members for producer in _producers(member)):
                 if producer.whole_step is not operation.whole_step:
                     visit(producer)
             for member in members:
-                if ordered.setdefault(_identity(member), member) is not member:
+                if ordered.setdefault(member.work_key, member) is not member:
                     raise PlanError(f"two steps write to {member.outputs[0].url}; give them different targets")
 
     for root in roots:
@@ -39,10 +47,10 @@ def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
     ) > MOST_STEPS:
         raise PlanError(f"a plan has at most {MOST_STEPS} steps, not {count}; run them in several plans")
 
-    ordered |= {_identity(follower): follower for follower in followers}
+    ordered |= {follower.work_key: follower for follower in followers}
 
     # None stands for a step's whole region, which is what it runs unless all its readers are cut down.
-    wanted: dict[object, Box | None] = {_identity(root): None for root in (*roots, *followers)}
+    wanted: dict[object, Box | None] = {root.work_key: None for root in (*roots, *followers)}
     workloads = []
     for identity, operation in reversed(ordered.items()):
         demand = None if operation.in_place or operation.bundle else wanted[identity]
@@ -51,10 +59,12 @@ def order_workloads(roots: tuple[Operation, ...]) -> list[Workload]:
         captured = [(base, base.box) for view in operation.captured for base in view.bases]
         for view, box in (*operation.reach(region), *captured):
             if (producer := producer_of(view)) and producer.bundle is None:
-                key = _identity(producer)
+                key = producer.work_key
+                if region == operation.outputs[0].box or (key in wanted and wanted[key] is None):
+                    wanted[key] = None
+                    continue
                 need = producer.region if producer.table else producer.main.map.from_stored(view.stored_box(box))
-                before = wanted.get(key, need)
-                wanted[key] = None if before is None or region == operation.outputs[0].box else before.hull(need)
+                wanted[key] = need.hull(wanted.get(key) or need)
     workloads.reverse()
     _check_interference(workloads)
     _check_whole_objects(workloads)
@@ -80,12 +90,6 @@ def _clashes(follower: Operation, written: list[tuple[Output, Box]]) -> bool:
     return any(overlap((each, each.box), part) for each in used for part in written)
 
 
-def _identity(operation: Operation) -> object:
-    """Equal for two operations that do the same thing, which then runs once."""
-    read = tuple(view.volume.identity for view in operation.bases if view.volume.is_intermediate)
-    return operation.fingerprint, operation.outputs[0].identity, operation.region, read, *operation.contents
-
-
 def _producers(operation: Operation) -> list[Operation]:
     bases = [*operation.bases, *(base for view in operation.captured for base in view.bases)]
     return list(filter(None, map(producer_of, bases)))
@@ -96,11 +100,38 @@ def _written(workload: Workload) -> Iterable[tuple[Output, Box]]:
     return [(first, workload.region), *((each, each.box) for each in others)]
 
 
+class _ByFolder(Generic[T]):
+    """Items by their folders, so that each step of a long chain is compared with few others."""
+
+    def __init__(self, items: Iterable[tuple[Store, T]]) -> None:
+        self.items: list[T] = []
+        self._at, self._within = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
+        for number, (store, item) in enumerate(items):
+            self.items.append(item)
+            self._at[_upwards(store.url)[0]].append(number)
+            for url in _upwards(store.url):
+                self._within[url].append(number)
+
+    def near(self, stores: Iterable[Store | None]) -> list[T]:
+        """Those whose folder holds one of these stores, or lies in one."""
+        found = set[int]()
+        for urls in (_upwards(store.url) for store in stores if store and self.items):
+            found.update(self._within.get(urls[0], ()), *(self._at[url] for url in urls if url in self._at))
+        return [self.items[number] for number in sorted(found)]
+
+
+@functools.lru_cache(4096)
+def _upwards(url: str) -> list[str]:
+    """A folder, and all that hold it."""
+    return list(itertools.accumulate(url.rstrip("/").split("/"), "{}/{}".format))[::-1]
+
+
 def _check_interference(workloads: list[Workload]) -> None:
-    written = [(workload, part) for workload in workloads for part in _written(workload)]
+    written = _ByFolder((part[0].store, (workload, part)) for workload in workloads for part in _written(workload))
     for workload in workloads:
         reads = workload.operation.reach(workload.region)
-        for other, part in written:
+        used = [*(output.store for output in workload.operation.outputs), *(view.volume.store for view, _ in reads)]
+        for other, part in written.near(used):
             if other.operation.whole_step is workload.operation.whole_step:
                 continue
             url = part[0].url
@@ -109,7 +140,7 @@ def _check_interference(workloads: list[Workload]) -> None:
                     f"{workload.operation.label} and {other.operation.label} both write to {url}, so each would undo "
                     "the other; give them different targets, or regions that do not overlap"
                 )
-            if any(overlap(read, part) and not _made_by(read[0], other.operation) for read in reads):
+            if any(not _made_by(read[0], other.operation) and overlap(read, part) for read in reads):
                 raise PlanError(
                     f"{workload.operation.label} reads {url}, which {other.operation.label} writes; pass that plan "
                     "(in a job file, 'step:NAME') as the source, or write to a different target"
@@ -128,9 +159,11 @@ def _check_whole_objects(workloads: list[Workload]) -> None:
 
 def _check_folders(operations: list[Operation]) -> None:
     """Nothing that the plan uses may lie where one of its steps deletes, and no scratch inside a source."""
-    replaceable = [(owner, folder) for owner in operations for folder in owner.replaceable]
+    replaceable = _ByFolder((folder, (owner, folder)) for owner in operations for folder in owner.replaceable)
     for user in operations:
-        for owner, folder in replaceable:
+        places = [*user.files, *(each.folder for each in user.outputs), *(view.volume.store for view in user.bases)]
+        is_exact = all(isinstance(view.volume, StoredVolume) for view in user.bases)  # A pattern has no one folder.
+        for owner, folder in replaceable.near(places) if is_exact else replaceable.items:
             stores = [
                 *user.files,
                 *(
@@ -153,7 +186,7 @@ def _check_folders(operations: list[Operation]) -> None:
 def _made_by(view: View, operation: Operation) -> bool:
     producer = producer_of(view)
     return producer is not None and (
-        _identity(_first(producer)) == _identity(_first(operation))
+        _first(producer).work_key == _first(operation).work_key
         or any(_made_by(source, operation) for source in producer.bases if source.volume.url == view.volume.url)
     )
 
