@@ -77,7 +77,7 @@ bench-samples: .venv/has-bench .venv/has-frameworks
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-deps litdata lightning-utilities obstore
 	$(BIN)/python -m benchmarks.samples $(ARGS)
 
-bench-scale: .venv/has-dev
+bench-scale: .venv/has-bench
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 $(BIN)/pip:

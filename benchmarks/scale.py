@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 
-PARTS = ("plans", "files", "memory", "xarray", "sparse", "buckets")
+PARTS = ("plans", "files", "memory", "xarray", "sparse", "empty", "slices", "cores", "first_run", "chains", "buckets")
 
 
 def main() -> None:

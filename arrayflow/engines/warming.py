@@ -97,7 +97,7 @@ def ahead(workloads: Iterable[Workload]) -> Iterator[Callable[[], None]]:
     Numba compiles one kernel at a time in a process. So once this one has had to compile, others start on the spare
     cores. They take the kernels of the plan's last steps, and work backwards.
     """
-    helpers = list[subprocess.Popen[bytes]]()
+    helpers: list[subprocess.Popen[bytes]] = []
 
     def look() -> None:
         if not helpers and _is_compiling() and not getattr(sys, "frozen", False):
