@@ -8,7 +8,7 @@ import scipy.ndimage as ndi
 import arrayflow as af
 from arrayflow import samples
 
-NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "crops", "objects", "expression")
+NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "crops", "objects", "expression", "meshes")
 OUTPUTS = {"chain": ["smooth", "slices", "half"], "pyramid": ["image/0", "image/1", "image/2"], "segment": ["labels"]}
 OUTPUTS["formats"] = ["blocks.n5", "hashed", "scales", "scales/2_2_2"]
 OUTPUTS["expression"] = ["scaled", "projection", "spots"]
@@ -52,6 +52,10 @@ class Pipeline:
             basins = af.plan.watershed(blended, at("basins"), min_size=40, block=16, **common)
             grown = af.plan.watershed(source, at("grown"), seeds=basins, block=16, **common)
             return af.plan.measure(grown, at("table"), block=16, **common)
+        if self.name == "meshes":
+            levels = af.plan.copy(af.lazy(af.open(source, **common)) // 16, at("levels"), block=16, **common)
+            large = af.plan.relabel(levels, at("large"), mapping={5: 6}, min_size=30, block=16, **common)
+            return af.plan.mesh(large, at("meshes"), chunks=16, shard_bits=1, **common)
         if self.name == "crops":
             labels = af.plan.segment(source, at("labels"), threshold=130, block=16, **common)
             return af.plan.crops(labels, at("crops"), image=source, margin=1, block=(8, 8, 16), **common)
@@ -71,6 +75,8 @@ class Pipeline:
         return af.plan.downsample(slices, at("half"), factors=2, chunks=2, shards=4, **common)
 
     def results(self):
+        if self.name == "meshes":
+            return [array for _, mesh in sorted(self.plan().output.items()) for array in mesh]
         if self.name == "crops":
             table = samples.open(f"{self.folder}/crops", storage_options=self.options)
             return [np.asarray(row[name]) for row in table.stream() for name in table.columns]
