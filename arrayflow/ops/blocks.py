@@ -12,7 +12,8 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.grid import round_up
 from arrayflow.geometry.sizes import format_bytes
 from arrayflow.runtime.claims import stored_tiling
-from arrayflow.runtime.operation import Cost, Operation, Stage, Task
+from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.stage import Cost, Stage, Task
 from arrayflow.runtime.staging import MOST_REREADS, SLAB_COPIES
 
 BLOCK_BYTES = 32 * 2**20

@@ -26,7 +26,7 @@ from arrayflow.expr.mask import Mask, masked
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.ops.blocks import Sizing
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Cost, Idleness, Reading, Stage, Task, TaskIO
+from arrayflow.runtime.stage import Cost, Idleness, Reading, Stage, Task, TaskIO
 
 _TILE_BYTES = 4 * 2**20
 

@@ -23,8 +23,9 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.identity.encoding import Named
 from arrayflow.ops.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.ops.write import Write, stored_in
-from arrayflow.runtime.operation import Cost, Operation, Part, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Operation, Part
 from arrayflow.runtime.receipts import box_key
+from arrayflow.runtime.stage import Cost, Stage, Task, TaskIO
 from arrayflow.runtime.staging import MOST_REREADS
 
 # A task that would cut its block into more pieces than this, of under this size, gets a stage between.

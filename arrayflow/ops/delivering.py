@@ -15,7 +15,8 @@ from arrayflow.geometry import Box, Frame, Index
 from arrayflow.geometry.grid import round_up
 from arrayflow.ops.barriers import Barriers, chunks_for
 from arrayflow.ops.write import Sink, Write
-from arrayflow.runtime.operation import Operation, TaskIO
+from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.stage import TaskIO
 from arrayflow.runtime.staging import MOST_REREADS
 from arrayflow.runtime.target import new_target
 from arrayflow.stores import Store
@@ -70,6 +71,7 @@ class Deliver(Write):
     """Its target only lays out the blocks, and gets no chunk."""
 
     put: Callable[[Box, Values], None]
+    needs_this_process = True
 
     def sink(self, box: Box, io: TaskIO) -> Sink:
         return _Handing(self, io)

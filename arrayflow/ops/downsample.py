@@ -13,7 +13,8 @@ from arrayflow.expr.volume import node_of_view
 from arrayflow.geometry import Box
 from arrayflow.ops.cascade import Cascade
 from arrayflow.ops.write import stored_in
-from arrayflow.runtime.operation import Operation, Part, Stage
+from arrayflow.runtime.operation import Operation, Part
+from arrayflow.runtime.stage import Stage
 
 
 @dataclass(eq=False, kw_only=True)

@@ -14,7 +14,7 @@ from arrayflow.expr.node import Node, Values
 from arrayflow.expr.reducing import Reduce
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.ops.write import Sink, Write
-from arrayflow.runtime.operation import TaskIO
+from arrayflow.runtime.stage import TaskIO
 
 
 @dataclass(eq=False, kw_only=True)

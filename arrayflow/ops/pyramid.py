@@ -15,7 +15,8 @@ from arrayflow.ops.blocks import BLOCK_BYTES, FEWEST_TASKS, keep_or_choose
 from arrayflow.ops.cascade import Cascade
 from arrayflow.ops.image import Image
 from arrayflow.runtime.claims import stored_tiling
-from arrayflow.runtime.operation import Operation, Part, Stage
+from arrayflow.runtime.operation import Operation, Part
+from arrayflow.runtime.stage import Stage
 
 
 @dataclass(eq=False, kw_only=True)

@@ -23,7 +23,8 @@ from arrayflow.geometry.grid import round_up
 from arrayflow.ops.blocks import Sizing, grid_stage, keep_or_choose
 from arrayflow.runtime.claims import stored_tiling
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Cost, Idleness, Operation, Reading, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.stage import Cost, Idleness, Reading, Stage, Task, TaskIO
 
 _TILE_BYTES = 2**22
 

@@ -4,33 +4,28 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.attributes import writable
 from arrayflow.array.commit import commit
 from arrayflow.array.io_context import IOContext
-from arrayflow.array.stored import StoredVolume
 from arrayflow.array.view import View
 from arrayflow.errors import CorruptDataError, NotFoundError
 from arrayflow.geometry import Box
 from arrayflow.runtime import claims, receipts, renewal, scratch
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.edits import Edits, were_rewritten
-from arrayflow.runtime.operation import Arrays, Part, Stage, Task
+from arrayflow.runtime.edits import Edits, keep_edits
+from arrayflow.runtime.operation import Part
 from arrayflow.runtime.receipts import Receipt
-from arrayflow.runtime.staging import Staging
+from arrayflow.runtime.stage import Arrays, Stage, Task
+from arrayflow.runtime.staged_reads import StagedReads
 from arrayflow.runtime.table import TableTarget
-from arrayflow.runtime.target import Target
 from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 from arrayflow.stores import ABSENT, Version
-from arrayflow.stores.concurrency import for_each
-
-_MOST_IN_FLIGHT = 8
 
 
 class MissingScratchError(NotFoundError):
@@ -54,13 +49,10 @@ class Attempt:
                 self._pin(output.identity, output.versions(keys), earlier)
             self._pin(SCRATCH, workload.scratch.versions(task.saves), earlier)
         record = claims.check(workload.home, self._claim)
-        # A run that leaves out empty blocks has no receipt to say that they were empty.
-        was_empty = workload.kept is not None and self._claim.resumed
-        if (earlier or was_empty) and not workload.operation.in_place and not workload.operation.is_intermediate:
-            self._keep_edits(task, earlier, record)
+        self._edits = keep_edits(workload, task, earlier, self._claim, record, ctx.pinned)
         ctx.needs_latest = True
         if staged := [each for each in workload.stagings if each.reader == stage.name]:
-            ctx.staged = functools.partial(self._staged, staged)
+            ctx.staged = StagedReads(workload, staged, ctx).read
         ctx.held = [] if task.shard else None
 
     def end(self, task: Task) -> Receipt:
@@ -127,7 +119,7 @@ class Attempt:
             ) from error
         if arrays.carried is None:
             self.ctx.saw(SCRATCH, {name: entry.version}, {name: scratch.checksum_in(entry.data)})
-        self._take_carried(arrays.carried or {}, arrays.checksums)
+        self._workload.note_carried(arrays.carried or {}, arrays.checksums, self.ctx)
         return arrays
 
     def peek(self, name: str, only: Sequence[str] | None = None) -> Arrays:
@@ -139,60 +131,6 @@ class Attempt:
             return dict(scratch.Ranged(store, name).arrays(only))
         except ValueError:
             return {}
-
-    def _take_carried(
-        self, carried: scratch.Carried, checksums: scratch.Carried, keys: Container[str] | None = None
-    ) -> None:
-        for known_as, versions in carried.items():
-            if known_as in self._workload.identities:
-                own = {key: version for key, version in versions.items() if keys is None or key in keys}
-                self.ctx.saw(self._workload.identities[known_as], own, checksums.get(known_as))
-
-    def _staged(self, staged: list[Staging], view: View, box: Box, out: NDArray[Any] | None) -> NDArray[Any] | None:
-        """The values of a source from scratch, or None if it is not one that is there."""
-        known_as = view.volume.identity, view.placement
-        staging = next(
-            (e for e in staged if (e.reading.view.volume.identity, e.reading.view.placement) == known_as), None
-        )
-        if staging is None or not staging.slabs.bounds.contains(box):
-            return None
-        values, store = np.empty(box.shape, view.dtype) if out is None else out, self._workload.scratch
-        lacking = list[Box]()
-
-        def fill(slab: Box) -> None:
-            self.ctx.check()
-            cells, part = dict(staging.cells(slab, box)), slab.intersect(box)
-            try:
-                found = scratch.Ranged(store, staging.key(slab))
-                for name, data in found.arrays(list(cells)):
-                    shared = cells[name].intersect(box)
-                    values[shared.within(box)] = data[shared.within(cells[name])]
-            except ValueError:
-                return lacking.append(part)
-            keys = set(view.keys(part)) if isinstance(view.volume, StoredVolume) else None
-            return self._take_carried(found.carried, found.checksums, keys)
-
-        slabs = list(map(staging.slabs.box, staging.slabs.restrict(box).positions()))
-        for_each(fill, slabs, min(store.read_concurrency, len(slabs), _MOST_IN_FLIGHT))
-        own, self.ctx.staged = self.ctx.staged, None
-        for part in lacking:
-            view.read(part, self.ctx, values[part.within(box)])
-        self.ctx.staged = own
-        return values
-
-    def _keep_edits(self, task: Task, earlier: Receipt | None, record: list[Claim]) -> None:
-        operation, boxes = self._workload.operation, task.written_boxes
-        if boxes and not were_rewritten(
-            record, self._claim, earlier.epoch if earlier else 0, operation.claimed(boxes[0])
-        ):
-            for output in (each for each in operation.outputs if each.identity in self.ctx.pinned):
-                present = {key: stamp.version for key, stamp in self.ctx.pinned[output.identity].items()}
-                is_ours = isinstance(output, Target) and output.documents is not None
-                written = dict.fromkeys(present, Stamp(ABSENT)) if is_ours and not earlier else {}
-                self._edits.append(Edits(output, self._claim))
-                self._edits[-1].keep(
-                    earlier.outputs.get(self._workload.names[output.identity], {}) if earlier else written, present
-                )
 
     def _files(self) -> Mapping[str, str]:
         # Looked up once, before the first use, so a later change leaves the task stale.

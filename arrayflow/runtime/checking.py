@@ -12,12 +12,12 @@ from arrayflow.identity.encoding import checksum
 from arrayflow.runtime import claims, in_place, receipts
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.reasons import Reasons
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.renewal import Comparison
 from arrayflow.runtime.reports import Status, Verification, step_status, total_status
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks
+from arrayflow.runtime.stage import Stage, Task
 from arrayflow.runtime.tally import Tally
 from arrayflow.runtime.task_runner import Settings, first_current
 from arrayflow.runtime.workload import Workload

@@ -12,7 +12,11 @@ from arrayflow.geometry import Box
 from arrayflow.identity.encoding import checksum
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.output import Output
-from arrayflow.stores import Version
+from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.stage import Task
+from arrayflow.runtime.target import Target
+from arrayflow.runtime.workload import Workload
+from arrayflow.stores import ABSENT, Version
 
 FOLDER = f"{PRIVATE}/overwritten"
 _COUNTED_AS = "overwritten"
@@ -44,7 +48,32 @@ class Edits:
                 self._copies.clear(key)
 
 
-def were_rewritten(claims: Iterable[Claim], mine: Claim, since: int, box: Box) -> bool:
+def keep_edits(
+    workload: Workload,
+    task: Task,
+    earlier: Receipt | None,
+    claim: Claim,
+    record: Iterable[Claim],
+    pinned: Mapping[str, Mapping[str, Stamp]],
+) -> list[Edits]:
+    """Copy the edited objects among those that a task is about to write, which `pinned` has for each output."""
+    operation, boxes, found = workload.operation, task.written_boxes, list[Edits]()
+    was_empty = workload.kept is not None and claim.resumed  # A run leaves no receipt for a task that it leaves out.
+    if not (earlier or was_empty) or not boxes or operation.in_place or operation.is_intermediate:
+        return found
+    if _were_rewritten(record, claim, earlier.epoch if earlier else 0, operation.claimed(boxes[0])):
+        return found
+    for output in (each for each in operation.outputs if each.identity in pinned):
+        present = {key: stamp.version for key, stamp in pinned[output.identity].items()}
+        found.append(Edits(output, claim))
+        if earlier:
+            found[-1].keep(earlier.outputs.get(workload.names[output.identity], {}), present)
+        elif isinstance(output, Target) and output.documents is not None:  # An array that the user opened had data.
+            found[-1].keep(dict.fromkeys(present, Stamp(ABSENT)), present)
+    return found
+
+
+def _were_rewritten(claims: Iterable[Claim], mine: Claim, since: int, box: Box) -> bool:
     """Whether a run with other tasks, and not in place, has had this box since that epoch. Its writes are no edits."""
     others = (each for each in claims if since < each.epoch < mine.epoch and each.box.overlaps(box) and not each.nonce)
     return any(each.box != mine.box or _blocks(each) != _blocks(mine) for each in others)

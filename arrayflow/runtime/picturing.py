@@ -10,8 +10,8 @@ from arrayflow import markup
 from arrayflow.errors import ArrayflowError
 from arrayflow.runtime import explain
 from arrayflow.runtime.checking import application, state_of
-from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import candidates
+from arrayflow.runtime.stage import Stage, Task
 from arrayflow.runtime.task_runner import Settings
 from arrayflow.runtime.workload import Workload
 from arrayflow.stores.concurrency import each_result

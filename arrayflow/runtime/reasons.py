@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from arrayflow.formats.documents import Document
 from arrayflow.runtime import descriptions, receipts
 from arrayflow.runtime.context import MEANING, hidden
-from arrayflow.runtime.operation import Task
 from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.stage import Task
 from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 
 _MOST_NAMED = 5

@@ -13,7 +13,7 @@ from arrayflow.array.io_context import IOContext
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import digest
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.operation import Stage, Task
+from arrayflow.runtime.stage import Stage, Task
 from arrayflow.runtime.workload import SCRATCH, Workload
 from arrayflow.stores import ABSENT, Version
 

@@ -14,7 +14,7 @@ from arrayflow.errors import PlanError
 from arrayflow.formats.precomputed.morton import Morton, locate
 from arrayflow.geometry import Box, Grid
 from arrayflow.identity.encoding import digest
-from arrayflow.runtime.operation import Shard, Stage, Task, TaskIO
+from arrayflow.runtime.stage import Shard, Stage, Task, TaskIO
 
 MOST_BLOCKS = 2**24
 

@@ -16,8 +16,8 @@ from arrayflow.array.io_context import IOContext
 from arrayflow.identity.encoding import checksum, checksum_of_parts, digest
 from arrayflow.runtime import receipts, scratch
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.operation import Task
 from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.stage import Task
 from arrayflow.runtime.workload import FILES, SCRATCH, Workload
 from arrayflow.stores import ABSENT, Store, Version
 from arrayflow.stores.concurrency import for_each

@@ -15,12 +15,12 @@ from arrayflow.geometry import Box
 from arrayflow.runtime import claims, descriptions, edits, in_place, receipts, summary, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.recorder import Recorder
 from arrayflow.runtime.records import RunRecord
 from arrayflow.runtime.reports import COUNTERS, Report, overwriting
 from arrayflow.runtime.schedule import Phase, Schedule, Stop, over_tasks, title
+from arrayflow.runtime.stage import Stage, Task
 from arrayflow.runtime.staging import FOLDER as STAGED
 from arrayflow.runtime.staging import Staging
 from arrayflow.runtime.tally import Tally, total

@@ -18,8 +18,8 @@ from arrayflow.array.volume import Volume
 from arrayflow.errors import ArrayflowError, TaskError
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.failures import Failure, Place
-from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.records import Region, RunRecord
+from arrayflow.runtime.stage import Stage, Task
 from arrayflow.runtime.tally import MOST_FAILURES, Tally
 from arrayflow.runtime.task_runner import Settings
 from arrayflow.runtime.workload import Workload

@@ -17,7 +17,8 @@ from functools import cached_property
 from arrayflow.expr.functions import functions_of
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.geometry.sizes import format_bytes
-from arrayflow.runtime.operation import Cost, Operation, Reading, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.stage import Cost, Reading, Stage, Task, TaskIO
 
 MOST_REREADS = 3
 """Going through scratch reads the data twice and writes it once more."""

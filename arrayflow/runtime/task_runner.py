@@ -16,8 +16,8 @@ from arrayflow.errors import ArrayflowError, ConflictError, TransientError
 from arrayflow.runtime import receipts, renewal
 from arrayflow.runtime.attempt import Attempt, MissingScratchError
 from arrayflow.runtime.claims import Claim
-from arrayflow.runtime.operation import Stage, Task
 from arrayflow.runtime.receipts import Receipt
+from arrayflow.runtime.stage import Stage, Task
 from arrayflow.runtime.workload import Workload
 from arrayflow.stores import retry
 

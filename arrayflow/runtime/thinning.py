@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from arrayflow.runtime import receipts
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Stage
+from arrayflow.runtime.stage import Stage
 from arrayflow.runtime.workload import Workload
 
 FEWEST_TASKS = 2048

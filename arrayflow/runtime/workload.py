@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from arrayflow.array.io_context import IOContext
 from arrayflow.formats.layout import PRIVATE
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import digest
 from arrayflow.runtime.context import context_of, hidden
-from arrayflow.runtime.operation import Operation, Stage
+from arrayflow.runtime.operation import Operation
 from arrayflow.runtime.regrouping import by_shard
+from arrayflow.runtime.scratch import Carried
+from arrayflow.runtime.stage import Stage
 from arrayflow.runtime.staging import Staging, stagings
 from arrayflow.stores import Store, Version
 
@@ -115,6 +118,15 @@ class Workload:
         holder = self.scratch if identity == SCRATCH else self.operation.versioned.get(identity)
         return holder.versions(keys) if holder else {}
 
+    def note_carried(
+        self, versions: Carried, checksums: Carried, ctx: IOContext, keys: Container[str] | None = None
+    ) -> None:
+        """Count the reads that some scratch was made from, or those of `keys` among them, as the reads of `ctx`."""
+        for known_as, table in versions.items():
+            if known_as in self.identities:
+                own = {key: version for key, version in table.items() if keys is None or key in keys}
+                ctx.saw(self.identities[known_as], own, checksums.get(known_as))
+
     @cached_property
     def context(self) -> dict[str, str]:
         """What else the results depend on, by name: see `runtime.context`."""
@@ -147,7 +159,7 @@ class Workload:
             all(store.is_shared for store in stores if store)
             and all(function.is_movable for function in operation.functions)
             and all(volume.is_movable for volume in operation.volumes.values())
-            and not operation.resources
+            and not (operation.resources or operation.needs_this_process)
         )
 
     def tasks_per_core(self, stage: Stage | None = None) -> int:

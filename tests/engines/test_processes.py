@@ -102,6 +102,12 @@ def test_whatever_could_tell_stays_in_this_process():
     assert ran_in(process_id, target="memory://processes/out.zarr", overwrite=True) == here
 
 
+def test_a_read_of_an_expression_stays_in_this_process(monkeypatch):
+    monkeypatch.setattr(local.Processes, "start", lambda _: pytest.fail("processes were started"))
+    values = af.lazy(stored(counting(64, 64), 4))
+    assert (values - values.max()).read().tolist() == (counting(64, 64) - 64 * 64).tolist()
+
+
 def test_a_setting_of_a_package_keeps_the_run_here(monkeypatch):
     monkeypatch.setattr(np, "euler_gamma", 1.0)
     assert ran_in(lambda block: process_id(block) * int(np.euler_gamma)) == {os.getpid()}

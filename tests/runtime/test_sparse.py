@@ -55,6 +55,9 @@ PLANS = {
     "a halo": lambda source, out, **options: af.plan.median(source, out, size=3, block=8, **options),
     "downsample": lambda source, out, **options: af.plan.downsample(source, out, factors=2, block=4, **options),
     "a chain": chain,
+    "segment of a step": lambda source, out, **options: af.plan.segment(
+        af.plan.median(source, size=3), out, threshold=9, block=8, **options
+    ),
     "segment": lambda source, out, **options: af.plan.segment(source, out, threshold=90, block=8, **options),
     "stable ids": lambda source, out, **options: af.plan.segment(
         source, out, ids="stable", block=8, min_size=3, **options

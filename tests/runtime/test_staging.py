@@ -11,7 +11,7 @@ from PIL import Image
 
 import arrayflow as af
 from arrayflow.runtime import staging
-from arrayflow.runtime.attempt import Attempt
+from arrayflow.runtime.staged_reads import StagedReads
 from tests.support import assert_same, noise, stored
 
 VALUES = noise((16, 96, 80))
@@ -93,7 +93,7 @@ def test_on_every_engine(engine):
 
 @pytest.mark.parametrize("fault", ["removed", "cut short", "altered"])
 def test_lost_or_damaged_scratch_is_read_from_the_source(fault, monkeypatch):
-    staged, damaged = Attempt._staged, []
+    staged, damaged = StagedReads.read, []
 
     def damaging(self, *arguments):
         for path in [] if damaged else [path for path in Path("out.zarr").glob("**/staged/*/*") if path.is_file()]:
@@ -102,7 +102,7 @@ def test_lost_or_damaged_scratch_is_read_from_the_source(fault, monkeypatch):
             damaged.append(path.unlink() if fault == "removed" else None)
         return staged(self, *arguments)
 
-    monkeypatch.setattr(Attempt, "_staged", damaging)
+    monkeypatch.setattr(StagedReads, "read", damaging)
     PLANS["pyramid"](stored(VALUES, (1, 96, 80)), "out.zarr").run(workers=1)
     assert damaged
     assert_same(af.open("out.zarr").read(), VALUES)

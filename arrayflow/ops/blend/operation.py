@@ -26,8 +26,9 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.ops.blend.windows import Windows
 from arrayflow.ops.blocks import grid_stage
 from arrayflow.ops.write import Write
-from arrayflow.runtime.operation import Arrays, Cost, Part, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Part
 from arrayflow.runtime.receipts import box_key
+from arrayflow.runtime.stage import Arrays, Cost, Stage, Task, TaskIO
 
 
 @dataclass(eq=False, kw_only=True)

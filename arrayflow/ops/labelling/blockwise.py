@@ -23,7 +23,8 @@ from arrayflow.geometry.grid import SparseGrid, round_up
 from arrayflow.ops.blocks import Sizing, grid_stage, halved, keep_or_choose
 from arrayflow.ops.labelling.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Cost, Operation, Part, Reading, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Operation, Part
+from arrayflow.runtime.stage import Cost, Reading, Stage, Task, TaskIO
 
 _MOST_ELEMENTS = 2**30  # in a part, since the kernels count its runs in 32 bits
 _LARGE_CHUNK = 2**18  # A smaller chunk is never split: merging its parts would take more memory than it saves.
@@ -170,6 +171,7 @@ class BlockwiseLabelling(Operation):
 
     def _reading(self, grid: Grid, cost: Cost) -> Cost:
         source, chunks = self.inputs[0], self._source_chunks
+        grid = Grid(grid.bounds, grid.cell, grid.anchor)  # Estimates sample any cells, so they need them all.
         if not self.dropped:
             read, requests = source.cost(grid, self.halo)
             return replace(cost, read=read, requests=cost.requests + requests)

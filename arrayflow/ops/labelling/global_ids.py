@@ -22,7 +22,7 @@ from arrayflow.ops.labelling.blockwise import BlockwiseLabelling
 from arrayflow.ops.labelling.merging import Merging, scratch_name
 from arrayflow.ops.labelling.tables import Column, Numbering, SourceChangedError, Table
 from arrayflow.ops.labelling.tree import Shaping
-from arrayflow.runtime.operation import Stage, TaskIO
+from arrayflow.runtime.stage import Stage, TaskIO
 
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Components, Painted

@@ -13,8 +13,8 @@ from arrayflow.geometry import Box, Grid, Index
 from arrayflow.ops.labelling import faces
 from arrayflow.ops.labelling.stitching import LOANS, Load, Stitching
 from arrayflow.ops.labelling.tables import Column, Numbering, SourceChangedError, Table
-from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
 from arrayflow.runtime.receipts import box_key
+from arrayflow.runtime.stage import Cost, Stage, Task, TaskIO
 
 SCRATCH_FORMAT = 1
 """Part of each task's signature. Raise it when the layout of the scratch changes, so that old receipts stop matching.

@@ -16,7 +16,7 @@ from arrayflow.ops.labelling.global_ids import OBJECT_BYTES, Found, GlobalIds
 from arrayflow.ops.labelling.merging import scratch_name
 from arrayflow.ops.labelling.tables import SourceChangedError, Table
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Stage, TaskIO
+from arrayflow.runtime.stage import Stage, TaskIO
 
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Components

@@ -19,7 +19,8 @@ from arrayflow.ops.labelling.merging import Merging, scratch_name
 from arrayflow.ops.labelling.rims import from_rims, rims
 from arrayflow.ops.labelling.tables import Column, Numbering, Table
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Stage, TaskIO, UserFunctionOp
+from arrayflow.runtime.operation import UserFunctionOp
+from arrayflow.runtime.stage import Stage, TaskIO
 
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Painted

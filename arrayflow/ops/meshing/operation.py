@@ -37,7 +37,8 @@ from arrayflow.ops.tables import pages
 from arrayflow.ops.tables.records import Records
 from arrayflow.ops.tables.sorting import SortedTable
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Arrays, Cost, Part, Shard, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Part
+from arrayflow.runtime.stage import Arrays, Cost, Shard, Stage, Task, TaskIO
 from arrayflow.stores.concurrency import each_result
 
 _NODE_BYTES = 64  # for each voxel of a node: zmesh's triangles, and its tables for simplifying

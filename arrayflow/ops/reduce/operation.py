@@ -24,8 +24,9 @@ from arrayflow.geometry.grid import round_up
 from arrayflow.identity.encoding import checksum
 from arrayflow.ops.blocks import grid_stage
 from arrayflow.ops.reduce.tiling import Tiled
-from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Part
 from arrayflow.runtime.receipts import box_key
+from arrayflow.runtime.stage import Cost, Stage, Task, TaskIO
 
 FAN_IN = 256
 

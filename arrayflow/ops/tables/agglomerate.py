@@ -19,7 +19,7 @@ from arrayflow.ops.labelling.merging import scratch_name
 from arrayflow.ops.tables.columns import VERSION
 from arrayflow.ops.tables.contacts import RegionGraph, Values
 from arrayflow.ops.tables.records import Records
-from arrayflow.runtime.operation import Arrays, Cost, Stage, Task, TaskIO
+from arrayflow.runtime.stage import Arrays, Cost, Stage, Task, TaskIO
 
 _IN_PIECES = (
     "the fragment {} is in pieces that do not touch, which blocks cannot agglomerate as one; give each piece an id of "

@@ -20,7 +20,8 @@ from arrayflow.ops.blocks import Sizing
 from arrayflow.ops.tables.columns import VERSION
 from arrayflow.ops.tables.records import Records
 from arrayflow.ops.tables.sorting import SortedTable
-from arrayflow.runtime.operation import Part, TaskIO
+from arrayflow.runtime.operation import Part
+from arrayflow.runtime.stage import TaskIO
 
 _WORKING_BYTES = 16  # that the function is taken to need, for each element that it gets
 

@@ -19,7 +19,8 @@ from arrayflow.ops.blocks import Sizing
 from arrayflow.ops.tables.columns import VERSION
 from arrayflow.ops.tables.records import Records
 from arrayflow.ops.tables.sorting import SortedTable
-from arrayflow.runtime.operation import Part, TaskIO
+from arrayflow.runtime.operation import Part
+from arrayflow.runtime.stage import TaskIO
 
 Values = NDArray[Any]
 FLOAT_STEPS = 2**24

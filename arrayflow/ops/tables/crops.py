@@ -18,7 +18,8 @@ from arrayflow.geometry.sizes import format_bytes
 from arrayflow.ops.labelling.merging import scratch_name
 from arrayflow.ops.tables.measure import Measure
 from arrayflow.ops.tables.samples import SamplesTarget
-from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Part
+from arrayflow.runtime.stage import Cost, Stage, Task, TaskIO
 from arrayflow.samples.schema import Field
 
 _BATCH_ROWS = 4096

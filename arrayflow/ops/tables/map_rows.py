@@ -12,7 +12,8 @@ from arrayflow.geometry import Box, Grid
 from arrayflow.identity.encoding import checksum
 from arrayflow.ops.labelling.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.ops.tables.samples import SamplesTarget
-from arrayflow.runtime.operation import Cost, Part, Stage, Task, TaskIO, UserFunctionOp
+from arrayflow.runtime.operation import Part, UserFunctionOp
+from arrayflow.runtime.stage import Cost, Stage, Task, TaskIO
 from arrayflow.samples import Table
 from arrayflow.samples.schema import DATA, Field, flattened
 

@@ -20,7 +20,8 @@ from arrayflow.ops.labelling.merging import SCRATCH_FORMAT
 from arrayflow.ops.tables.columns import Columns
 from arrayflow.ops.tables.sorting import PASS_PAGES, SortedTable
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Part, TaskIO
+from arrayflow.runtime.operation import Part
+from arrayflow.runtime.stage import TaskIO
 
 if TYPE_CHECKING:
     from arrayflow.kernels.objects import Rows

@@ -9,7 +9,7 @@ import numpy as np
 
 from arrayflow.identity.encoding import checksum
 from arrayflow.ops.labelling.tables import SourceChangedError
-from arrayflow.runtime.operation import Arrays, TaskIO
+from arrayflow.runtime.stage import Arrays, TaskIO
 
 
 class Page(Protocol):

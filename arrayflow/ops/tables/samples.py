@@ -22,7 +22,7 @@ from arrayflow.formats.documents import read_document
 from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import checksum, digest
-from arrayflow.runtime.operation import TaskIO
+from arrayflow.runtime.stage import TaskIO
 from arrayflow.runtime.table import TableTarget
 from arrayflow.samples import Table
 from arrayflow.samples.draft import Draft

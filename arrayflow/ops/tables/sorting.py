@@ -17,7 +17,8 @@ from arrayflow.ops.labelling.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.ops.labelling.tree import Shaping
 from arrayflow.ops.tables import pages
 from arrayflow.runtime.occupancy import Occupancy
-from arrayflow.runtime.operation import Cost, Operation, Reading, Stage, Task, TaskIO
+from arrayflow.runtime.operation import Operation
+from arrayflow.runtime.stage import Cost, Reading, Stage, Task, TaskIO
 from arrayflow.runtime.table import ParquetTarget, TableTarget
 
 _PAGES = 256  # that fit the budget. A merge holds a few for each of up to 32 children.

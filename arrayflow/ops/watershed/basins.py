@@ -19,7 +19,7 @@ from arrayflow.ops.labelling.global_ids import OBJECT_BYTES, Found, GlobalIds
 from arrayflow.ops.labelling.merging import Merging, scratch_name
 from arrayflow.ops.labelling.tables import LAST, Column, Numbering, SourceChangedError, Table
 from arrayflow.ops.watershed.terrain import SteepestDescent
-from arrayflow.runtime.operation import Stage, TaskIO
+from arrayflow.runtime.stage import Stage, TaskIO
 
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Painted

@@ -19,7 +19,7 @@ from arrayflow.ops.labelling.tables import Column, Numbering, Table
 from arrayflow.ops.labelling.tree import Shaping
 from arrayflow.ops.watershed.flooding import Flooding, Graph, graph_of, settle, water
 from arrayflow.ops.watershed.terrain import SteepestDescent, Terrain
-from arrayflow.runtime.operation import Stage, TaskIO
+from arrayflow.runtime.stage import Stage, TaskIO
 
 if TYPE_CHECKING:
     from arrayflow.kernels.components import Components, Painted

@@ -16,7 +16,7 @@ import numpy as np
 from arrayflow.geometry import Box, Grid, Index
 from arrayflow.ops.labelling.merging import SCRATCH_FORMAT, scratch_name
 from arrayflow.ops.labelling.tables import Column, Numbering, SourceChangedError, Table
-from arrayflow.runtime.operation import Cost, Stage, Task, TaskIO
+from arrayflow.runtime.stage import Cost, Stage, Task, TaskIO
 
 EDGES = ("a", "b", "weight", "number", "label")
 """The columns of the edges between nodes of one box. Edges of equal weight are ordered by `number`, so the edges of

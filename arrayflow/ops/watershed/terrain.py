@@ -13,7 +13,7 @@ from arrayflow.errors import ConfigError
 from arrayflow.geometry import Box, Index
 from arrayflow.ops.labelling.blockwise import BlockwiseLabelling
 from arrayflow.ops.labelling.tables import Column
-from arrayflow.runtime.operation import TaskIO
+from arrayflow.runtime.stage import TaskIO
 
 
 class Terrain(NamedTuple):

@@ -16,7 +16,8 @@ from arrayflow.geometry import Box, Index
 from arrayflow.ops.write import Sink, Write
 from arrayflow.ops.xarray_map.blocks import Window
 from arrayflow.ops.xarray_map.node import MapDataset
-from arrayflow.runtime.operation import Part, TaskIO
+from arrayflow.runtime.operation import Part
+from arrayflow.runtime.stage import TaskIO
 from arrayflow.runtime.target import Target
 
 _ENCODING_BYTES = 28
