@@ -13,7 +13,7 @@ import numpy as np
 
 from arrayflow.api.array import Array, view_of
 from arrayflow.array.stored import StoredVolume
-from arrayflow.errors import ArrayflowError, ConfigError
+from arrayflow.errors import ArrayflowError, ConfigError, require
 from arrayflow.formats.documents import read_document
 from arrayflow.formats.precomputed.meshes import TYPE, Meshes
 from arrayflow.ops.meshing.placing import placement, xyz_axes
@@ -78,7 +78,8 @@ def _own_meshes(layer: Layer) -> Meshes | None:
     volume = view_of(layer.base).volume
     if layer.is_labels and isinstance(volume, StoredVolume) and volume.spec.format == "precomputed":
         folder = (read_document(volume.home, "info") or {}).get("mesh")
-        with suppress(ArrayflowError):  # They may be missing, or in an older format. The labels are still worth a look.
+        with suppress(ArrayflowError):  # They, or DracoPy, may be missing. The labels are still worth a look.
+            require("DracoPy", "mesh", "Showing meshes")
             xyz_axes(layer.base.shape, view_of(layer.base).frame)
             return Meshes(volume.home.child(folder)) if isinstance(folder, str) else None
     return None
@@ -86,6 +87,7 @@ def _own_meshes(layer: Layer) -> Meshes | None:
 
 def _on_three_axes(layer: Layer, meshes: Meshes) -> Layer:
     """Neuroglancer asks for the meshes of no other array."""
+    require("DracoPy", "mesh", "Showing meshes")
     axes = xyz_axes(layer.base.shape, view_of(layer.base).frame)
     key = tuple(slice(None) if axis in axes else 0 for axis in range(layer.base.ndim))
     return replace(layer, levels=[level[key] for level in layer.levels], is_labels=True, meshes=meshes)

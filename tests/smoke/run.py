@@ -24,8 +24,8 @@ S3_SERVER = ["moto[s3]", "flask", "flask-cors"]
 
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
 NEWEST_PYTHON, PREVIOUS_PYTHON = "3.15", "3.14"
-# Beam and h5py have no wheels for the newest Python, so the extras that need them run on the one before.
-LATE_EXTRAS = {"beam", "demo", "files", "geo", "notebooks", "xarray"}
+# Beam, h5py and zmesh have no wheels for the newest Python, so the extras that need them run on the one before.
+LATE_EXTRAS = {"beam", "demo", "files", "geo", "mesh", "notebooks", "xarray"}
 # gcsfs and s3fs need a later fsspec than the core's floor, and a later protobuf than Beam's floor accepts.
 BUCKET_EXTRAS = {"gcs", "s3"}
 
