@@ -83,7 +83,7 @@ def test_kernels_release_the_gil_and_are_cached():
         value
         for module in (bitruns, components, halving, windows)
         for value in vars(module).values()
-        if isinstance(value, numba.core.dispatcher.Dispatcher) and value.targetoptions.get("inline") != "always"
+        if isinstance(value, numba.core.dispatcher.Dispatcher) and not value.targetoptions.get("forceinline")
     ]
     assert len(compiled) >= 10
     assert all(kernel.targetoptions["nogil"] and kernel.stats.cache_path for kernel in compiled)
