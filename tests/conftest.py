@@ -155,7 +155,7 @@ def engine(request, monkeypatch):
         return {"engine": "dask", "client": request.getfixturevalue("dask_client")}
     if request.param == "local-processes":
         monkeypatch.setenv(local.SETTING, "1")
-        return {"workers": 2}
+        return {"engine": "local", "workers": 2}
     if request.param == "beam-processes":
         return {"engine": "beam", "options": request.getfixturevalue("beam_processes")}
     return {"engine": request.param}

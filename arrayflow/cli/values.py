@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -59,7 +60,8 @@ def parse(flag: str, text: str, kind: ValueType) -> Any:
             return None
         raise _not_json(flag)
     if is_repeated(kind):
-        return _from_items(flag, [text], kind)
+        is_named = re.match(r"\w+=", text) and not os.path.exists(text)
+        return text if kind.role and not kind.items and not is_named else _from_items(flag, [text], kind)
     if kind.role and kind.entries and "=" in text:
         with suppress(ConfigError):  # Otherwise it is a path with = in it.
             return _from_items(flag, text.split(","), kind)

@@ -84,7 +84,7 @@ def usual() -> list[tuple[str, str]]:
 
 
 def exercise(name: str, dtype: str) -> None:
-    values = (np.arange(8 * 8 * 64).reshape(8, 8, 64) // 5 % 4).astype(dtype)
+    values = (np.arange(8 * 8 * 72).reshape(8, 8, 72) // 5 % 4).astype(dtype)  # A narrow last block has other kernels.
     for each in _EXERCISES[name][1]:
         with warnings.catch_warnings(action="ignore"):
             each(values, f"memory://warming/{uuid.uuid4().hex}/out").run(workers=1, progress=False)

@@ -97,6 +97,8 @@ def _of_mapping(
         is_path = isinstance(mapping, str | os.PathLike)
         given = open_store(mapping, options=request.options_for(mapping)) if is_path else mapping
         return Relabelling(Lookup(given, columns, view.dtype, missing), version)
+    if version is not None:
+        raise ConfigError("version= stands for a mapping that you give, not for another step's; leave it out")
     step = only_step(mapping)
     producer = step.relabelling.producer if isinstance(step, Relabel) and step.name == "agglomerate" else step
     if not isinstance(producer, Operation) or not isinstance(producer.table, ParquetTarget):

@@ -8,7 +8,7 @@ import scipy.ndimage as ndi
 import arrayflow as af
 from arrayflow import samples
 
-NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "crops", "objects", "expression", "meshes")
+NAMES = ("chain", "pyramid", "segment", "formats", "in-place", "crops", "objects", "meshes", "expression")
 OUTPUTS = {"chain": ["smooth", "slices", "half"], "pyramid": ["image/0", "image/1", "image/2"], "segment": ["labels"]}
 OUTPUTS["formats"] = ["blocks.n5", "hashed", "scales", "scales/2_2_2"]
 OUTPUTS["expression"] = ["scaled", "projection", "spots"]
@@ -55,7 +55,7 @@ class Pipeline:
         if self.name == "meshes":
             levels = af.plan.copy(af.lazy(af.open(source, **common)) // 16, at("levels"), block=16, **common)
             large = af.plan.relabel(levels, at("large"), mapping={5: 6}, min_size=30, block=16, **common)
-            return af.plan.mesh(large, at("meshes"), chunks=16, shard_bits=1, **common)
+            return af.plan.mesh(large, at("meshes"), chunks=16, **common)
         if self.name == "crops":
             labels = af.plan.segment(source, at("labels"), threshold=130, block=16, **common)
             return af.plan.crops(labels, at("crops"), image=source, margin=1, block=(8, 8, 16), **common)

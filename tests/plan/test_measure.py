@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import arrayflow as af
 from arrayflow.ops.tables import measure, sorting
-from tests.support import boxes, counting, fan_in, files, fresh, noise, shapes, sizes, stored
+from tests.support import boxes, counting, fan_in, files, fresh, noise, python, shapes, sizes, stored
 
 
 def measured(labels, **options):
@@ -156,3 +156,14 @@ def test_channels_on_no_clear_axis_or_of_one_name_are_refused():
         af.plan.measure(np.ones(3, int), "all.parquet", intensity={1: np.ones(3), "1": np.ones(3)})
     with pytest.raises(af.PlanError, match="name that axis 'c'"):
         af.plan.measure(np.ones((3, 3), int), "all.parquet", intensity=np.ones((3, 3, 3)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "column"),
+    [(["a.zarr"], "mean"), (["t=1.zarr"], "mean"), (["red=a.zarr", "green=t=1.zarr"], "mean_green")],
+)
+def test_the_command_takes_one_intensity_or_several_by_name(flags, column):
+    for url in ("a.zarr", "t=1.zarr"):
+        stored(np.array([2, 2, 4], "uint8"), url=url)
+    python("-m", "arrayflow", "measure", "a.zarr", "all.parquet", *(f"--intensity={each}" for each in flags))
+    assert pd.read_parquet("all.parquet")[column].tolist() == [2, 4]

@@ -200,6 +200,7 @@ steps:
         ({"min_size": 2, "target": "a.zarr"}, "in place"),
         ({"mapping": {}, "table": "t.parquet"}, "is for min_size="),
         ({"mapping": lambda: af.plan.copy("a.zarr", "c.zarr")}, "which copy does not"),
+        ({"mapping": lambda: af.plan.measure("a.zarr", "t.parquet"), "version": 1}, "not for another step's"),
     ],
 )
 def test_what_min_size_and_a_step_refuse(keywords, message):

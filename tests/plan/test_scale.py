@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import arrayflow as af
 from arrayflow.array.stored import StoredVolume
 from arrayflow.runtime.schedule import scattered
-from tests.support import assert_same, counting, downsampled, files, fresh, noise, python, read_by_all, stored
+from tests.support import assert_same, counting, downsampled, files, fresh, noise, python, read_by_all, repairs, stored
 
 H01 = (5_000, 350_000, 500_000)
 
@@ -89,6 +89,7 @@ def few_pieces(monkeypatch):
     monkeypatch.setattr(importlib.import_module("arrayflow.ops.copy"), "MOST_PIECES", 4)
 
 
+@repairs
 @pytest.mark.long
 def test_a_rechunk_that_would_make_crumbs_takes_more_stages_and_resumes(few_pieces):
     values = counting(70, 75)
