@@ -18,6 +18,8 @@ import arrayflow as af
 from arrayflow.engines import local
 from tests.support import counting, stored
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(autouse=True)
 def _two_processes(monkeypatch):
@@ -164,7 +166,6 @@ af.plan.map_blocks(waiting, np.arange(4), "out.zarr", chunks=1).run()
 """
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_script_with_no_main_guard_takes_its_workers_with_it(sign):
     Path("script.py").write_text(SCRIPT)

@@ -162,6 +162,7 @@ def test_channels_on_no_clear_axis_or_of_one_name_are_refused():
     ("flags", "column"),
     [(["a.zarr"], "mean"), (["t=1.zarr"], "mean"), (["red=a.zarr", "green=t=1.zarr"], "mean_green")],
 )
+@pytest.mark.long
 def test_the_command_takes_one_intensity_or_several_by_name(flags, column):
     for url in ("a.zarr", "t=1.zarr"):
         stored(np.array([2, 2, 4], "uint8"), url=url)

@@ -112,6 +112,7 @@ def test_no_triangle_of_a_coarser_level_crosses_an_octant(many_levels):
         assert ((corners <= 2**15).all(1) | (corners >= 2**15).all(1)).all()
 
 
+@pytest.mark.long
 def test_the_files_depend_on_no_engine_block_or_chunk(engine):
     labels = blobs((40, 33, 50))
     af.plan.mesh(labels, "expected", chunks=16, shard_bits=1, block=64).run()
@@ -209,6 +210,7 @@ def test_labels_that_grow_keep_their_shards_and_are_closed_anew():
     assert shards("meshes") == shards("expected")
 
 
+@pytest.mark.long
 def test_a_block_with_fragments_for_many_shards_is_read_in_ranges():
     labels = np.zeros((26, 26, 26), "uint32")
     labels[::2, ::2, ::2] = np.arange(1, 13**3 + 1).reshape(13, 13, 13)
@@ -241,6 +243,7 @@ def test_negative_labels_fail_with_the_way_out():
         af.plan.mesh(np.full((2, 2, 2), -3), "meshes").run()
 
 
+@pytest.mark.long
 def test_the_command_needs_no_target_for_a_precomputed_volume():
     af.plan.copy(np.ones((4, 4, 4), "uint32"), "volume", format="precomputed", dims="xyz").run()
     assert "1 objects" in python("-m", "arrayflow", "mesh", "volume").stdout

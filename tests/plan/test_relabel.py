@@ -110,7 +110,7 @@ def strips():
     return labels.astype(int), stored(labels, 4)
 
 
-@pytest.mark.parametrize("form", ["dict", "file", "fused"])
+@pytest.mark.parametrize("form", ["dict", *(pytest.param(each, marks=pytest.mark.long) for each in ("file", "fused"))])
 def test_a_changed_mapping_reads_only_the_blocks_with_a_changed_id(form, engine):
     labels, source = strips()
 
@@ -145,6 +145,7 @@ def test_two_mappings_of_one_array_stay_apart_in_an_expression():
         assert af.open("out.zarr").read().tolist() == expected
 
 
+@pytest.mark.long
 def test_min_size_counts_after_the_mapping_and_keeps_ids(engine):
     labels = noise((20, 24), "uint16") % 40 * 1000
     source, mapping = stored(labels, 8), {1000: 2000, 3000: 0}

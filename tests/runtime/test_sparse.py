@@ -71,7 +71,7 @@ def levels(url):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (n % 2)) for n, name in enumerate(PLANS)]
+    "name", [pytest.param(name, marks=[pytest.mark.long] * bool(n)) for n, name in enumerate(PLANS)]
 )
 @settings(max_examples=2, phases=[Phase.generate])
 @given(st.sampled_from(list(FORMATS)), st.integers(0, 99))
@@ -93,6 +93,7 @@ def test_it_equals_the_run_of_every_task_as_chunks_come_and_go(name, kind, seed)
 
 
 @pytest.mark.filterwarnings("ignore:.*tiny chunks")
+@pytest.mark.long
 def test_a_huge_volume_costs_what_it_holds(engine):
     source = af.create("huge.zarr", (100_000,) * 3, dtype="uint8", chunks=16, dims="zyx")
     source[49_990:50_010, 70_000:70_004, 99_990:] = 200

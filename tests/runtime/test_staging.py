@@ -81,6 +81,7 @@ def test_a_halo_takes_only_rims_of_its_neighbours_and_an_edit_stays_local(root):
     assert_same(af.open(root).read(), ndi.median_filter(source.read(), 3))
 
 
+@pytest.mark.long
 def test_on_every_engine(engine):
     """Workers have the usual threshold, so this source must be over it."""
     values = np.broadcast_to(noise((1, 1024, 1024)), (4, 1024, 1024))
