@@ -135,7 +135,7 @@ class Plan(Summarised):
             for function in run.functions:
                 stack.enter_context(function.running())
             report = execute(run, engine, Placement(workers, progress, client, options))
-        for text in overwriting(report.overwritten):
+        for text in overwriting(report.overwritten, report.unchecked):
             warn(text)
         return report
 

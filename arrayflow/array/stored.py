@@ -77,6 +77,16 @@ class StoredVolume(Volume):
     def versions(self, keys: Iterable[str]) -> dict[str, Version]:
         return self.objects.versions(keys)
 
+    @property
+    def is_listable(self) -> bool:
+        """Whether a listing shows which parts of the array are stored."""
+        return self.store.walks_all and bool(self.spec.shape) and not self.spec.hashing
+
+    def listing(self, most: int) -> dict[str, Version] | None:
+        """The version of each stored chunk or shard by its key, or None if the folder has more than `most` objects."""
+        found = self.store.listing(most)
+        return found and {key: version for key, version in found.items() if self.layout.cell(key)}
+
     def reread(self, key: str, noted: str, ctx: IOContext) -> bool:
         entry = self.objects.get(key, span := span_of(noted))
         found = (checksum(entry.data) if span is None else part_checksum(span, entry.data)) + self.layout.settings

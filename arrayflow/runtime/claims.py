@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 
+from arrayflow.array.access_log import Stamp
 from arrayflow.array.commit import edit_document
 from arrayflow.errors import ConflictError, CorruptDataError
 from arrayflow.formats.documents import Document, read_document
@@ -38,7 +39,12 @@ class Claim:
     wrote: int = 0  # the last epoch in which this operation wrote; noted only where in-place plans have run
     finished: bool = False
     seal: str | None = None  # the sum of all receipts when the operation last finished
-    portable: str = ""  # stored beside the claims, so that the first release still reads them
+
+    # These two are stored beside the claims, so that the first release still reads them.
+    portable: str = ""
+    blocks: str = ""  # a hash of its tasks' names, once their receipts are the latest for its box
+
+    changed: Mapping[str, Mapping[str, Stamp]] | None = None  # not stored: see `runtime.other_blocks`
 
     @property
     def box(self) -> Box:
@@ -81,6 +87,9 @@ def claim(operation: Operation, region: Box, run: str, again: bool, recognise: C
         )
         rivals = [old.epoch for old in claims if new.displaces(old)] + [old.trusted_after for old in mine]
         new = replace(new, trusted_after=max(rivals, default=0))
+        before = [old.blocks for old in claims if not old.nonce and old.box.overlaps(box)]
+        if before[-1:] in ([], [blocks := blocks_of(operation, region)]):
+            new = replace(new, blocks=blocks)
         if operation.in_place:
             last = standing(claims, fingerprint)
             new = replace(new, version=last.version if last else operation.version)
@@ -93,9 +102,18 @@ def claim(operation: Operation, region: Box, run: str, again: bool, recognise: C
         lasting = [old for old in others[:-KEPT] if old.nonce and old == standing(claims, old.fingerprint)]
         kept = [asdict(each) for each in (*lasting, *others[-KEPT:], new)]
         portable = {each["fingerprint"]: each.pop("portable") for each in kept}
-        document.update(version=VERSION, claims=kept, portable=portable)
+        hashes = {str(each["epoch"]): each.pop("blocks") for each in kept}
+        for each in kept:
+            del each["changed"]
+        document.update(version=VERSION, claims=kept, portable=portable, blocks=hashes)
 
     return _claims(edit_document(store, KEY, add), store)[-1]
+
+
+def blocks_of(operation: Operation, region: Box) -> str:
+    """Equal for two runs whose tasks have the same names, so that each finds the receipts of the other."""
+    output = operation.outputs[0]
+    return digest(operation.name, operation.tiling, operation.claimed(region), region, output.placement)[:16]
 
 
 def standing(claims: list[Claim], fingerprint: str) -> Claim | None:
@@ -134,11 +152,12 @@ def check_and_begin(store: Store, mine: Claim) -> None:
         edit_document(store, KEY, note)
 
 
-def finish(store: Store, mine: Claim, seal: str | None) -> None:
+def finish(store: Store, mine: Claim, seal: str | None, blocks: str) -> None:
     def mark(document: Document) -> None:
         for stored, old in zip(document.get("claims", []), _claims(document, store), strict=True):
             if (old.fingerprint, old.box, old.nonce) == (mine.fingerprint, mine.box, mine.nonce):
                 stored.update(finished=True, seal=seal)
+        document.setdefault("blocks", {})[str(mine.epoch)] = blocks
 
     edit_document(store, KEY, mark)
 
@@ -161,7 +180,10 @@ def _claims(document: Document, store: Store) -> list[Claim]:
     if document.get("version", VERSION) != VERSION:
         raise CorruptDataError(f"a newer arrayflow has written to {store.url}; upgrade arrayflow")
     try:
-        portable = document.get("portable", {})
-        return [Claim(**each, portable=portable.get(each["fingerprint"], "")) for each in document.get("claims", [])]
+        portable, blocks = document.get("portable", {}), document.get("blocks", {})
+        return [
+            Claim(**each, portable=portable.get(each["fingerprint"], ""), blocks=blocks.get(str(each["epoch"]), ""))
+            for each in document.get("claims", [])
+        ]
     except (TypeError, KeyError, AttributeError) as error:
         raise CorruptDataError(f"{store.locate(KEY)} is damaged; restore it, or delete it") from error

@@ -1,14 +1,17 @@
-"""Notices when a task replaces an object that someone else has changed, and keeps a copy of that object."""
+"""Notices when a task replaces a chunk or file that was edited by hand, and keeps a copy of it.
+
+An object counts as edited if it differs from what the last receipt about it says was written there. That is usually
+the task's own receipt. If the last run had other blocks, `runtime.other_blocks` has searched all receipts instead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from arrayflow.array.access_log import Stamp
+from arrayflow.array.access_log import CHANGED, Stamp
 from arrayflow.array.commit import commit
 from arrayflow.array.io_context import IOContext
 from arrayflow.formats.layout import PRIVATE
-from arrayflow.geometry import Box
 from arrayflow.identity.encoding import checksum
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.output import Output
@@ -19,33 +22,54 @@ from arrayflow.runtime.workload import Workload
 from arrayflow.stores import ABSENT, Version
 
 FOLDER = f"{PRIVATE}/overwritten"
-_COUNTED_AS = "overwritten"
+OVERWRITTEN, UNCHECKED = "overwritten", "unchecked"
+"""A run's counts have these as keys, each paired with a URL."""
 
 
 class Edits:
-    """The objects of one output that differ from what the task's last receipt says that it wrote."""
+    """The edited objects that one task is about to write in one output."""
 
     def __init__(self, output: Output, claim: Claim) -> None:
         self._output, self._copies = output, output.store.child(f"{FOLDER}/{claim.epoch}")
         self._found: dict[str, Version] = {}
 
     def keep(self, written: Mapping[str, Stamp], present: Mapping[str, Version]) -> None:
-        """Copy them before the task writes, so that no edit is lost even if it is killed."""
+        """Copy the objects that differ from what was `written`. Call it before the task writes, which may be killed."""
         for key, version in present.items():
             if key in written and written[key].version != version:
                 entry = self._output.objects.get(key)
-                if (checksum(entry.data) if entry.version else None) != written[key].checksum:
-                    data = entry.data if entry.version else None
+                data = entry.data if entry.version else None
+                if (None if data is None else checksum(data)) == written[key].checksum:
+                    continue
+                # An earlier try at this task may have kept the edit and then replaced it. That copy has to stay.
+                if (copy := self._copies.get(key)).version and copy.data != data:
+                    self._found[key] = CHANGED
+                else:
                     self._found[key] = entry.version
                     commit(self._copies, key, data, IOContext(threads=1))
 
     def count(self, ctx: IOContext) -> None:
-        """Call this once the task has written. What it left as it was came from a run that stopped early."""
+        """Count the objects that the task has replaced, and delete the copies of those that it left as they were."""
         for key, version in self._found.items():
             if key in (stamps := ctx.stored[self._output.identity]) and stamps[key].version != version:
-                ctx.counts[_COUNTED_AS, self._copies.url] += 1
-            else:
+                ctx.counts[OVERWRITTEN, self._copies.url] += 1
+            elif version != CHANGED:
                 self._copies.clear(key)
+
+
+def is_guarded(workload: Workload) -> bool:
+    """Whether edits in its outputs are looked for. An in-place plan builds on them, and nobody edits scratch."""
+    return not (workload.operation.in_place or workload.operation.is_intermediate)
+
+
+def is_created(output: Output) -> bool:
+    """Whether a plan created it. If so, an object that no task wrote is an edit, and not the user's earlier data."""
+    return isinstance(output, Target) and output.documents is not None
+
+
+def is_in_place(receipt: Receipt, record: Iterable[Claim]) -> bool:
+    """Whether an in-place plan left it. What such a plan changes is a correction, which counts as an edit."""
+    return any(old.nonce and (old.epoch == receipt.epoch or old.fingerprint == receipt.plan) for old in record)
 
 
 def keep_edits(
@@ -53,36 +77,22 @@ def keep_edits(
     task: Task,
     earlier: Receipt | None,
     claim: Claim,
-    record: Iterable[Claim],
+    record: list[Claim],
     pinned: Mapping[str, Mapping[str, Stamp]],
 ) -> list[Edits]:
     """Copy the edited objects among those that a task is about to write, which `pinned` has for each output."""
-    operation, boxes, found = workload.operation, task.written_boxes, list[Edits]()
-    was_empty = workload.kept is not None and claim.resumed  # A run leaves no receipt for a task that it leaves out.
-    if not (earlier or was_empty) or not boxes or operation.in_place or operation.is_intermediate:
+    found: list[Edits] = []
+    if not task.written_boxes or not is_guarded(workload):
         return found
-    if _were_rewritten(record, claim, earlier.epoch if earlier else 0, operation.claimed(boxes[0])):
-        return found
-    for output in (each for each in operation.outputs if each.identity in pinned):
+    for output in (each for each in workload.operation.outputs if each.identity in pinned):
         present = {key: stamp.version for key, stamp in pinned[output.identity].items()}
+        name, nothing = workload.names[output.identity], dict.fromkeys(present, Stamp(ABSENT))
+        if claim.changed is not None:
+            written = claim.changed.get(name, {})
+        elif earlier:
+            written = nothing if is_in_place(earlier, record) else earlier.outputs.get(name, {})
+        else:  # In a sparse volume, a task that had no work has no receipt.
+            written = nothing if workload.kept is not None and claim.resumed and is_created(output) else {}
         found.append(Edits(output, claim))
-        if earlier:
-            found[-1].keep(earlier.outputs.get(workload.names[output.identity], {}), present)
-        elif isinstance(output, Target) and output.documents is not None:  # An array that the user opened had data.
-            found[-1].keep(dict.fromkeys(present, Stamp(ABSENT)), present)
+        found[-1].keep(written, present)
     return found
-
-
-def _were_rewritten(claims: Iterable[Claim], mine: Claim, since: int, box: Box) -> bool:
-    """Whether a run with other tasks, and not in place, has had this box since that epoch. Its writes are no edits."""
-    others = (each for each in claims if since < each.epoch < mine.epoch and each.box.overlaps(box) and not each.nonce)
-    return any(each.box != mine.box or _blocks(each) != _blocks(mine) for each in others)
-
-
-def _blocks(claim: Claim) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(shape) for name, shape in claim.tiling.items()}
-
-
-def overwritten(counts: Mapping[Hashable, int]) -> dict[str, int]:
-    """From a run's counts: how many edited objects it replaced, by the folder of their copies."""
-    return {key[1]: count for key, count in counts.items() if isinstance(key, tuple) and key[0] == _COUNTED_AS}

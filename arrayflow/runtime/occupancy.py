@@ -1,4 +1,4 @@
-"""What listings say, before a run, about where its arrays hold anything."""
+"""Finds the empty parts of a plan's arrays by listing their chunks, so that a run can leave out tasks there."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ _MOST_MASK_ELEMENTS = 2**24
 
 
 class Occupancy:
-    """Every answer is True only if it is sure, also of what the plan's earlier stages are going to write.
+    """Says whether a part of an array is empty, and will still be when the plan's earlier stages have run.
+
+    In doubt, as when a store cannot be listed, it says that the part is not empty.
 
     Args:
         most_objects: An array with more stored objects than this counts as full, so that listing it ends soon.
@@ -58,7 +60,7 @@ class Occupancy:
         return mask is not None and (held or mask).is_empty(box, self.ctx, _MOST_MASK_ELEMENTS if held else 0)
 
     def will_write(self, target: View, box: Box | None) -> None:
-        """With no box, the array may end up full."""
+        """Note that an earlier stage writes that box of the target. With no box, it may write anywhere."""
         volume = target.volume
         assert isinstance(volume, StoredVolume)
         self._written.add(volume.identity)
@@ -70,9 +72,10 @@ class Occupancy:
             cells.update(itertools.product(*map(range, own.start, own.stop)))
 
     def busy(self, cells: Box, is_idle: Callable[[Box], bool]) -> list[Index] | None:
-        """The positions among `cells` that are not idle, found by halving, or None if that is most of them.
+        """The positions of the tasks that have work, or None if most do. `cells` has a position for each task.
 
-        The first is always among them, so that a plan that has never run is not done.
+        It halves `cells` until each part is idle or a single task. The first task is always included, so that a plan
+        that has never run does not count as done.
         """
         found, pending, most = list[Index](), [cells], min(cells.size // 2, MOST_BUSY)
         while pending and len(found) <= most:
@@ -87,7 +90,7 @@ class Occupancy:
         return None if len(found) > most else sorted({*found, cells.start})
 
     def busy_blocks(self, blocks: Grid, is_idle: Callable[[Box], bool]) -> tuple[Box, ...]:
-        """Like `busy`, in elements. It gives none if most are busy."""
+        """Like `busy`, but it takes and gives boxes of elements. The result is empty if most blocks have work."""
 
         def elements(cells: Box) -> Box:
             return cells.scale(blocks.cell).shift(blocks.anchor).intersect(blocks.bounds)
@@ -96,7 +99,7 @@ class Occupancy:
         return tuple(map(blocks.box, found or ()))
 
     def may_be_sparse(self, view: View) -> bool:
-        """A quick look, which spares `busy` its search where no listing can help."""
+        """Whether any array behind the view could be listed. If none could, calling `busy` is a waste of time."""
         volumes = (base.volume for base in view.bases)
         return any(isinstance(each, StoredVolume) and self._listed(each) is not None for each in volumes)
 
@@ -127,11 +130,8 @@ class Occupancy:
         return self._cells[volume.identity]
 
     def _list(self, volume: StoredVolume) -> set[Index] | None:
-        layout = volume.layout
-        if not volume.store.walks_all or volume.spec.hashing or not volume.spec.shape:
-            return None
         try:
-            keys = [key for key, _ in itertools.islice(volume.store.walk(), self._most + 1)]
+            keys = volume.listing(self._most) if volume.is_listable else None
         except ArrayflowError:  # Reading and listing need different permissions.
             return None
-        return None if len(keys) > self._most else {layout.turned(cell) for cell in map(layout.cell, keys) if cell}
+        return None if keys is None else {volume.layout.turned(cell) for cell in map(volume.layout.cell, keys) if cell}

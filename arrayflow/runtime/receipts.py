@@ -15,7 +15,7 @@ from arrayflow.identity.encoding import digest
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.stage import Stage, Task
 from arrayflow.runtime.workload import SCRATCH, Workload
-from arrayflow.stores import ABSENT, Version
+from arrayflow.stores import ABSENT, Store, Version
 
 VERSION = 1
 RUN = "run"
@@ -126,8 +126,12 @@ def box_key(box: Box) -> str:
 
 
 def load(workload: Workload, stage: Stage, task: Task) -> Receipt | None:
-    """The task's receipt. One that is torn, or from a newer arrayflow, vouches for nothing."""
-    entry = workload.receipts.get(_key(stage, task))
+    return read(workload.receipts, _key(stage, task))
+
+
+def read(store: Store, key: str) -> Receipt | None:
+    """The receipt with that key. One that is torn, or from a newer arrayflow, counts as missing."""
+    entry = store.get(key)
     try:
         fields: dict[str, Any] = json.loads(entry.data) if entry.version else {"version": None}
         if fields["version"] != VERSION:

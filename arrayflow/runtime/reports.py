@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass, field
 
 from arrayflow import markup
@@ -32,6 +33,8 @@ class Report:
             job file, or else its target.
         overwritten: How many chunks or files the run replaced that had been changed or removed since the plan
             wrote them. The key is the folder, inside the target, that has copies of what was replaced.
+        unchecked: The targets in which the run could not look for such changes. That happens when the last run there
+            had other blocks, and the target is too large for one task to read all of its receipts.
 
     Example:
         >>> plan = af.plan.copy(np.ones((4, 4)), "copy.zarr", chunks=2, block=2)
@@ -53,6 +56,7 @@ class Report:
     seconds: float
     results: dict[str, dict[str, int]]
     overwritten: dict[str, int] = field(default_factory=dict)
+    unchecked: list[str] = field(default_factory=list)
 
     @property
     def result(self) -> dict[str, int]:
@@ -67,7 +71,7 @@ class Report:
         ]
         for step, figures in self.results.items():
             lines.append(f"{step}: {_spelled(figures)}")
-        return "\n".join([*lines, *overwriting(self.overwritten)])
+        return "\n".join([*lines, *overwriting(self.overwritten, self.unchecked)])
 
     def _repr_html_(self) -> str:
         facts = [
@@ -77,16 +81,21 @@ class Report:
             *([("scratch", format_bytes(self.scratch_bytes))] if self.scratch_bytes else []),
             *((name, f"{count:,}") for name in ("conflicts", "retries") if (count := getattr(self, name))),
             *((step, _spelled(figures)) for step, figures in self.results.items()),
-            *(("warning", text) for text in overwriting(self.overwritten)),
+            *(("warning", text) for text in overwriting(self.overwritten, self.unchecked)),
         ]
         return markup.card(f"Done in {self.seconds:.1f} s", markup.table(facts))
 
 
-def overwriting(overwritten: dict[str, int]) -> list[str]:
+def overwriting(overwritten: dict[str, int], unchecked: Iterable[str]) -> list[str]:
+    """The warnings about edits in a run's outputs."""
     return [
         f"the run overwrote {counted(count, 'stored object')} that had been changed or removed since the plan wrote "
         f"there, as by an edit by hand; what was there is kept in {folder}"
         for folder, count in overwritten.items()
+    ] + [
+        f"any edit by hand in {url} has been overwritten with no copy: the last run there had other blocks or another "
+        "region, and the target is too large to check, or cannot be listed"
+        for url in unchecked
     ]
 
 

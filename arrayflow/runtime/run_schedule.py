@@ -12,7 +12,7 @@ from typing import Self
 from arrayflow.errors import NotFoundError, warn
 from arrayflow.expr.functions import UserFunction
 from arrayflow.geometry import Box
-from arrayflow.runtime import claims, descriptions, edits, in_place, receipts, summary, upgrading
+from arrayflow.runtime import claims, descriptions, edits, in_place, other_blocks, receipts, summary, upgrading
 from arrayflow.runtime.bundle import Bundle
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.receipts import Receipt
@@ -57,7 +57,9 @@ class Run(Schedule[Report]):
             return report
         finally:
             self.recorder.finish(tally, report)
-            for text in () if report else overwriting(edits.overwritten(tally.counts)):
+            for text in (
+                () if report else overwriting(_by_url(tally, edits.OVERWRITTEN), _by_url(tally, edits.UNCHECKED))
+            ):
                 warn(text)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -128,8 +130,13 @@ class Run(Schedule[Report]):
             tasks_skipped=sum(workload.task_count for workload in self.workloads) - tally.counts["tasks_run"],
             seconds=max(time.time() - min(tally.started, self.settings.started), 0.0),
             results=results,
-            overwritten=edits.overwritten(tally.counts),
+            overwritten=_by_url(tally, edits.OVERWRITTEN),
+            unchecked=list(_by_url(tally, edits.UNCHECKED)),
         )
+
+
+def _by_url(tally: Tally, name: str) -> dict[str, int]:
+    return {key[1]: count for key, count in tally.counts.items() if isinstance(key, tuple) and key[0] == name}
 
 
 def _turn(run: _JobRun) -> int:
@@ -264,6 +271,11 @@ class _JobRun:
         claim = tally.claims[self.number] = claims.claim(
             operation, workload.region, settings.run, settings.again, recognise
         )
+        if not claim.blocks and edits.is_guarded(workload):
+            changed = other_blocks.changed_objects(workload, claim)
+            tally.claims[self.number] = replace(claim, changed=changed or {})
+            if changed is None:
+                tally.counts[edits.UNCHECKED, operation.outputs[0].url] = 1
         descriptions.save(operation, claim.fingerprint, in_place.described(workload) if operation.in_place else None)
         if self._has_summary and (inputs := summary.of_inputs(workload)):
             figures = summary.figures_if_unchanged(workload, inputs) if claim.resumed else None
@@ -315,9 +327,8 @@ class _JobRun:
         for function in workload.operation.functions:
             function.provider.release()
         source = "run" if self._has_work(state) else "survey"
-        claims.finish(
-            workload.home, claim, claim.seal if state.counts[self.number, _UNCHANGED] else self._seal(state, source)
-        )
+        seal = claim.seal if state.counts[self.number, _UNCHANGED] else self._seal(state, source)
+        claims.finish(workload.home, claim, seal, claims.blocks_of(workload.operation, workload.region))
         if inputs := state.counts[self.number, _INPUTS]:
             summary.save(workload, inputs, state.counts[self.number, f"{source} wrote"], self.figures(state))
         if record[-1].epoch == claim.epoch:  # A later twin may still be using the scratch.

@@ -6,7 +6,6 @@ the sources were the same at its start and at its end, and the targets are just 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -61,7 +60,7 @@ def is_possible(workload: Workload) -> bool:
 def _is_listable(volume: StoredVolume) -> bool:
     spec = volume.spec
     is_small = Box.of(spec.shape).coarsen(spec.object_shape).size <= MOST_OBJECTS
-    return volume.store.walks_all and is_small and bool(spec.shape) and not spec.hashing
+    return is_small and volume.is_listable
 
 
 def of_inputs(workload: Workload) -> int:
@@ -112,15 +111,15 @@ def save(workload: Workload, inputs: int, written: int, figures: Mapping[str, in
 
 def _outputs(workload: Workload) -> Outputs:
     total = sum(_total(target.volume, workload.names[target.identity]) for target in workload.operation.targets)
-    return Outputs(total, digest(sorted(_listed(workload.receipts))))
+    return Outputs(total, digest(sorted(_listed(workload.receipts).items())))
 
 
 def _total(volume: StoredVolume, name: str) -> int:
-    return sum(_hashed(name, key, version) for key, version in _listed(volume.store) if volume.layout.cell(key))
+    return sum(_hashed(name, key, version) for key, version in _listed(volume).items())
 
 
-def _listed(store: Store) -> list[tuple[str, Version]]:
-    if len(found := list(itertools.islice(store.walk(), MOST_OBJECTS + 1))) > MOST_OBJECTS:
+def _listed(holder: Store | StoredVolume) -> dict[str, Version]:
+    if (found := holder.listing(MOST_OBJECTS)) is None:
         raise _TooManyError
     return found
 

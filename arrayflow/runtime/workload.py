@@ -20,6 +20,7 @@ from arrayflow.stores import Store, Version
 
 SCRATCH = "scratch"
 FILES = "files"
+RECEIPTS = f"{PRIVATE}/receipts"
 
 _MOST_TASKS_PER_CORE = 16
 
@@ -60,7 +61,7 @@ class Workload:
         output = self.operation.outputs[0]
         # Two views of one array can have tasks with the same box.
         return self.home.child(
-            f"{PRIVATE}/receipts" + ("" if output.is_whole else f"/{digest(output.placement)[:16]}"), durable=False
+            RECEIPTS + ("" if output.is_whole else f"/{digest(output.placement)[:16]}"), durable=False
         )
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -101,6 +102,11 @@ class Store(ABC):
     @abstractmethod
     def walk(self, folder: str = "") -> Iterator[tuple[str, Version]]:
         """The key and version of every object at or under `folder`, in any order."""
+
+    def listing(self, most: int) -> dict[str, Version] | None:
+        """Every object's version by its key, or None as soon as there prove to be more than `most`."""
+        found = dict(itertools.islice(self.walk(), most + 1))
+        return found if len(found) <= most else None
 
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import arrayflow as af
+from arrayflow.runtime import other_blocks, receipts
 from tests.support import counting, stored
 
 
@@ -69,3 +70,104 @@ def test_a_correction_in_place_is_an_edit():
     af.plan.relabel("out.zarr", "out.zarr", mapping={2: 3}, block=16).run()
     with pytest.warns(UserWarning, match="overwrote 1 stored object"):
         relabelled({}).run()
+
+
+def copied(**options):
+    return af.plan.copy("labels.zarr", "out.zarr", **options)
+
+
+def doubled(**options):
+    return af.plan.map_blocks(lambda block: 2 * block, "labels.zarr", "out.zarr", **options)
+
+
+HISTORIES = {
+    "other blocks": lambda: [relabelled({}), relabelled({}, block=8)],
+    "other blocks and back": lambda: [relabelled({}), relabelled({4: 1}, block=16), relabelled({})],
+    "another builder": lambda: [copied(block=4), doubled(block=4)],
+    "a region in between": lambda: [copied(block=8), doubled(block=8, region=np.s_[4:12]), copied(block=8)],
+    "a region last": lambda: [copied(block=8), doubled(block=8, region=np.s_[4:12])],
+    "a region first": lambda: [copied(block=16, region=np.s_[:8]), doubled(block=16)],
+}
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+@pytest.mark.parametrize("value", [99, 0, None], ids=["painted", "erased", "left alone"])
+def test_an_edit_is_noticed_whatever_wrote_there_before(history, value):
+    *before, last = HISTORIES[history]()
+    for plan in before:
+        assert not plan.run().overwritten
+    if value is None:
+        assert not last.run().overwritten
+        return
+    af.open("out.zarr", "r+")[4:8] = value
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        (folder,) = last.run().overwritten
+    assert not last.run().overwritten
+    if value:
+        shutil.copytree(folder, "out.zarr", dirs_exist_ok=True)
+        assert af.open("out.zarr")[4:8].read().tolist() == [value] * 4
+
+
+def test_an_edit_under_other_blocks_is_noticed_on_every_engine(engine):
+    relabelled({}).run()
+    af.open("out.zarr", "r+")[5] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        relabelled({}, block=8).run(**engine)
+
+
+def test_an_edit_is_still_noticed_after_a_run_with_other_blocks_has_failed():
+    relabelled({}).run()
+    af.open("out.zarr", "r+")[15] = 99
+    with pytest.raises(af.TaskError):
+        relabelled({n: n for n in range(12)}, missing="error", block=8).run()
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        relabelled({}, block=8).run()
+
+
+def test_an_edit_in_the_last_block_is_noticed_when_the_source_grows():
+    copied(block=32).run()
+    af.open("out.zarr", "r+")[5] = 99
+    af.open("labels.zarr", "r+").resize((24,))
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        copied(block=32).run()
+
+
+def test_an_edit_in_a_coarse_level_is_noticed_under_other_blocks():
+    stored(counting(16, 8, dtype="uint8"), 4, "plane.zarr")
+    af.plan.pyramid("plane.zarr", "image.zarr", levels=2, chunks=4, block=8).run()
+    af.open("image.zarr/1", "r+")[1, 1] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object.*image.zarr/1"):
+        af.plan.pyramid("plane.zarr", "image.zarr", levels=2, chunks=4, block=16).run()
+
+
+def test_a_correction_in_place_is_an_edit_even_with_the_same_blocks():
+    relabelled({}).run()
+    af.plan.relabel("out.zarr", "out.zarr", mapping={2: 3}, block=4).run()
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        relabelled({}).run()
+
+
+@pytest.mark.parametrize("limit", ["MOST_RECEIPTS", "MOST_OBJECTS", "MOST_CHANGED"])
+def test_a_run_says_so_if_the_target_is_too_large_to_check(monkeypatch, limit):
+    monkeypatch.setattr(other_blocks, limit, 1)
+    relabelled({}).run()
+    af.open("out.zarr", "r+")[:8] = 99
+    with pytest.warns(UserWarning, match="any edit by hand in .*out.zarr has been overwritten"):
+        assert len(relabelled({}, block=8).run().unchecked) == 1
+    assert not relabelled({1: 2}, block=8).run().unchecked  # Its own receipts are now the latest.
+
+
+def test_a_task_that_is_retried_after_its_write_keeps_the_copy_of_the_edit(monkeypatch):
+    relabelled({}).run()
+    af.open("out.zarr", "r+")[5] = 99
+    save = receipts.save
+
+    def fail_once(*arguments):
+        monkeypatch.setattr(receipts, "save", save)
+        raise ConnectionError
+
+    monkeypatch.setattr(receipts, "save", fail_once)
+    with pytest.warns(UserWarning, match="overwrote"):
+        (folder,) = relabelled({4: 1}).run(workers=1).overwritten
+    shutil.copytree(folder, "out.zarr", dirs_exist_ok=True)
+    assert af.open("out.zarr")[5].read() == 99
