@@ -107,7 +107,9 @@ def _max(rows: Rows, table: Table, first: int, count: int, out: Rows, at: int) -
 
 
 @inline
-def _better(value: Any, votes: Any, best: Any, most: Any) -> tuple[Any, Any]:
+def _better(rows: Rows, value: Any, votes: Any, best: Any, most: Any) -> tuple[Any, Any]:
+    # Numba would count in 64 bits. In the labels' own type, a vector holds as many counts as labels.
+    votes, most = rows.dtype.type(votes), rows.dtype.type(most)
     wins = (votes > most) | ((votes == most) & (value < best))
     return (value if wins else best), (votes if wins else most)
 
@@ -122,11 +124,11 @@ def _mode(rows: Rows, table: Table, first: int, count: int, out: Rows, at: int) 
             p, q, r, s, t, u, v, w = a[i], a[j], b[i], b[j], c[i], c[j], d[i], d[j]
             # Each value counts its equals after it, so its first place has its full count. There is no
             # branch, which lets the loop vectorise.
-            best, most = _better(v, np.int64(v == w), w, 0)
-            best, most = _better(u, (u == v) + (u == w), best, most)
-            best, most = _better(t, (t == u) + (t == v) + (t == w), best, most)
-            best, most = _better(s, (s == t) + (s == u) + (s == v) + (s == w), best, most)
-            best, most = _better(r, (r == s) + (r == t) + (r == u) + (r == v) + (r == w), best, most)
-            best, most = _better(q, (q == r) + (q == s) + (q == t) + (q == u) + (q == v) + (q == w), best, most)
+            best, most = _better(rows, v, v == w, w, 0)
+            best, most = _better(rows, u, (u == v) + (u == w), best, most)
+            best, most = _better(rows, t, (t == u) + (t == v) + (t == w), best, most)
+            best, most = _better(rows, s, (s == t) + (s == u) + (s == v) + (s == w), best, most)
+            best, most = _better(rows, r, (r == s) + (r == t) + (r == u) + (r == v) + (r == w), best, most)
+            best, most = _better(rows, q, (q == r) + (q == s) + (q == t) + (q == u) + (q == v) + (q == w), best, most)
             votes = (p == q) + (p == r) + (p == s) + (p == t) + (p == u) + (p == v) + (p == w)
-            result[x] = _better(p, votes, best, most)[0]
+            result[x] = _better(rows, p, votes, best, most)[0]
