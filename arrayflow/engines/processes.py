@@ -5,6 +5,7 @@ They come from loky, which does not import the user's script again, so that need
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import signal
@@ -21,42 +22,53 @@ import fsspec.config
 from arrayflow.buffers import reusing
 from arrayflow.engines.threads import Queue, work_through
 from arrayflow.errors import TaskError
+from arrayflow.geometry.sizes import format_bytes
 from arrayflow.runtime.schedule import Schedule
 from arrayflow.runtime.tally import Tally
 
 _MOST_PLAN_BYTES = 2**26  # Each process holds a copy.
 
+_log = logging.getLogger("arrayflow")
+
 _schedule: Schedule[Any] | None = None  # in a worker
+_obstacle = ""  # in a worker that has no schedule: the reason
 _reusing = ExitStack()  # A worker keeps its buffers from one batch to the next.
 _shown: dict[Any, Any] = {}  # the workers' warnings that the parent has passed on
 
 
 class Processes:
-    """The workers of one run. If they cannot start, they never become ready, and the threads do the work."""
+    """The workers of one run. If they cannot start, that is logged, and the threads do all the work."""
 
     def __init__(self, schedule: Schedule[Any], count: int) -> None:
         self.count, self._schedule = count, schedule
         self._pool: Any = None
-        self._started: list[Future[bool]] | None = None
+        self._is_closed = False
+        self._started: list[Future[str]] | None = None
 
     def start(self) -> None:
         """It returns at once, and does nothing the second time."""
         if self._started is not None:
-            return
+            return None
         self._started = []
         try:
             import loky
 
-            if len(plan := pickle.dumps((self._schedule, warnings.filters))) <= _MOST_PLAN_BYTES:
-                self._pool = loky.ProcessPoolExecutor(
-                    self.count, initializer=_begin, initargs=(plan, fsspec.config.conf, os.getpid())
-                )
-                self._started = [self._pool.submit(_has_begun)]
-        except Exception:  # Such as a function that cannot be pickled, or a sandbox with no semaphores.
-            return
+            if len(plan := pickle.dumps((self._schedule, warnings.filters))) > _MOST_PLAN_BYTES:
+                return _log_obstacle(f"the plan takes over {format_bytes(_MOST_PLAN_BYTES)}")
+            self._pool = loky.ProcessPoolExecutor(
+                self.count, initializer=_begin, initargs=(plan, fsspec.config.conf, os.getpid())
+            )
+            self._started = [self._pool.submit(_first_obstacle)]
+        except Exception as error:  # Such as a function that cannot be pickled, or a sandbox with no semaphores.
+            return _log_obstacle(repr(error))
+        return self._started[0].add_done_callback(self._log_start)
 
     def are_ready(self, wait: bool = False) -> bool:
-        return any((wait or each.done()) and not each.exception() and each.result() for each in self._started or ())
+        return any((wait or each.done()) and not (each.exception() or each.result()) for each in self._started or ())
+
+    def _log_start(self, started: Future[str]) -> None:
+        if not self._is_closed and (obstacle := started.exception() or started.result()):
+            _log_obstacle(str(obstacle))
 
     def run(self, phase: int, indices: Sequence[int], state: Tally, threads: int) -> Tally:
         try:
@@ -73,12 +85,17 @@ class Processes:
 
     def close(self) -> None:
         """A commit is safe from a kill at any moment, so there is nothing to wait for."""
+        self._is_closed = True
         if self._pool is not None:
             self._pool.shutdown(kill_workers=True)
 
 
+def _log_obstacle(reason: str) -> None:
+    _log.warning("the run stays on threads, which may be slower, since it cannot use worker processes: %s", reason)
+
+
 def _begin(plan: bytes, storage_defaults: dict[str, Any], parent: int) -> None:
-    global _schedule
+    global _schedule, _obstacle
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all, and the parent ends us.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     fsspec.config.conf.update(storage_defaults)  # A script may have set an endpoint or credentials there.
@@ -88,13 +105,15 @@ def _begin(plan: bytes, storage_defaults: dict[str, Any], parent: int) -> None:
         warnings.filters += filters
         if all(each.is_alike_here() for workload in schedule.workloads for each in workload.operation.functions):
             _schedule = schedule
+        else:
+            _obstacle = "a package that a function uses is patched, or has other settings in a new process"
         _reusing.enter_context(reusing())
-    except Exception:  # Such as a module that only the parent has.
-        return
+    except Exception as error:  # Such as a module that only the parent has.
+        _obstacle = repr(error)
 
 
-def _has_begun() -> bool:
-    return _schedule is not None
+def _first_obstacle() -> str:
+    return _obstacle
 
 
 def _end_with(parent: int) -> None:

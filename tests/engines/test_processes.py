@@ -175,3 +175,13 @@ def test_a_script_with_no_main_guard_takes_its_workers_with_it(sign):
     assert script.pid not in {each.pid for each in workers}
     _, left = psutil.wait_procs(workers, 20)
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in left)
+
+
+def test_a_run_that_cannot_start_its_processes_logs_why(monkeypatch, caplog):
+    def refuse(*_, **__):
+        raise OSError("no semaphores")
+
+    monkeypatch.setattr("loky.ProcessPoolExecutor", refuse)
+    assert ran_in(process_id, stored(counting(16), 1)) == {os.getpid()}
+    assert "stays on threads" in caplog.text
+    assert "no semaphores" in caplog.text
