@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +22,7 @@ _LEAST, _SMALL, _MOST = 2**17, 5 * 2**20, 2**27
 _small: deque[NDArray[np.uint8]] = deque(maxlen=6)
 _large: deque[NDArray[np.uint8]] = deque()
 _users: set[object] = set()
+_releases: list[Callable[[], None]] = [_large.clear]
 
 
 def borrow(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
@@ -57,8 +58,17 @@ def reusing() -> Iterator[None]:
         yield
     finally:
         _users.discard(user)
-        if not _users:
-            _large.clear()
+        for release in () if _users else _releases:
+            release()
+
+
+def is_reusing() -> bool:
+    return bool(_users)
+
+
+def on_release(release: Callable[[], None]) -> None:
+    """Call `release` whenever the last `reusing` block ends, to free other memory that was kept for later tasks."""
+    _releases.append(release)
 
 
 def _take(idle: deque[NDArray[np.uint8]], size: int) -> NDArray[np.uint8] | None:

@@ -31,6 +31,7 @@ class IOContext(AccessLog, Limits):
         self.relay: Relay | None = None
         self.inspect: Callable[[str, Buffer | None], None] | None = None  # sees each chunk's key and bytes, or raises
         self.held: list[Edit] | None = None  # Writes to a hashed shard wait here, to be committed together.
+        self.has_halo = False  # whether neighbouring tasks read parts of the same chunks
         self.needs_latest = False  # whether a cache has to check its chunks, whatever staleness it allows
         self.shapes: dict[object, Index] = {}  # of the arrays that have been confirmed
         self.is_unlisted: Callable[[Any, Ranges], bool] | None = None

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from arrayflow.array import strips
 from arrayflow.array.commit import Content
+from arrayflow.array.halo_cache import HaloCache
 from arrayflow.array.limits import Cancelled
 from arrayflow.array.patches import Edit, as_slices
 from arrayflow.array.strips import Piece, Strip, assign
@@ -34,42 +35,53 @@ FRAMING = 256
 class Chunks:
     """The decoding and encoding of one array's chunks."""
 
-    __slots__ = ("_strict", "keeps_fill", "layout", "longest", "spec")
+    __slots__ = ("_strict", "halos", "keeps_fill", "layout", "longest", "spec")
 
     def __init__(self, layout: Layout, strict: bool, room: int = 0) -> None:
         """`room` is the memory that a strip may take."""
         self.layout, self.spec, self._strict = layout, layout.inner, strict
         self.keeps_fill = layout.keeps_fill or strict  # If an absent chunk is an error, all-fill ones are stored.
         self.longest = strips.longest(self.spec, room)
+        self.halos: HaloCache | None = None
 
     def decode(self, strip: Strip, encoded: Sequence[Encoded], out: NDArray[Any]) -> None:
         """Put a strip in its place in `out`."""
-        codec = self.layout.codec_at(strip.first.cell)
+        codec, halos, wanted = self.layout.codec_at(strip.first.cell), self.halos, strip.first.ranges
+        known: list[NDArray[Any] | None] = [None] * strip.length
+        if halos:
+            known = [halos.find(cell, wanted, data) for cell, (data, _) in zip(strip.cells, encoded, strict=True)]
         if strip.length == 1:
             ((data, url),) = encoded
-            place = out[strip.first.places]
-            if data is None:
-                place[...] = self._fill(url)
-            elif self._is_stack(place[None]):
+            chunk = place = out[strip.first.places]
+            if data is None or known[0] is not None:
+                place[...] = self._fill(url) if data is None else known[0]
+                return
+            if self._is_stack(place[None]):
                 with decoding(url):
                     codec.decode_into(data, place)
             else:
                 chunk = self._decode(strip.first.cell, data, url, strips.spare(self.spec.chunk_bytes))
-                assign(place, chunk[as_slices(strip.first.ranges)])
+                assign(place, chunk[as_slices(wanted)])
+            if halos:
+                halos.offer(strip.first.cell, chunk, data)
             return
         window = strip.window(out)
         stack = strip.stacked(window)
         if not (is_in_place := self._is_stack(stack)):
             stack = strips.stack(self.spec, strip.length)
-        done = codec.decode_stack([data for data, _ in encoded], stack)
-        for n, (data, url) in enumerate(encoded):
-            if done[n]:
-                continue
-            if data is None:
+        frames = [data if values is None else None for (data, _), values in zip(encoded, known, strict=True)]
+        done = codec.decode_stack(frames, stack)
+        for n, (frame, values, (_, url)) in enumerate(zip(frames, known, encoded, strict=True)):
+            if values is not None:
+                stack[n][as_slices(wanted)] = values
+            elif frame is None:
                 stack[n] = self._fill(url)
-                continue
-            with decoding(url):
-                codec.decode_into(data, stack[n])
+            elif not done[n]:
+                with decoding(url):
+                    codec.decode_into(frame, stack[n])
+        for cell, frame, chunk in zip(strip.cells, frames, stack, strict=True) if halos else ():
+            if halos and frame is not None:
+                halos.offer(cell, chunk, frame)
         if not is_in_place:
             assign(window, strip.inside(stack))
 

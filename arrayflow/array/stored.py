@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayflow import compiled
+from arrayflow.array import halo_cache
 from arrayflow.array.access_log import Stamp
 from arrayflow.array.batch_writer import BatchWriter
 from arrayflow.array.commit import Content, commit, require_conditions
@@ -24,7 +25,7 @@ from arrayflow.array.patches import Edit, Patch, as_slices
 from arrayflow.array.shards import RUN_BYTES, part_checksum, read_shard, span_of
 from arrayflow.array.strips import Piece, Strip, batches, pieces, strips
 from arrayflow.array.volume import Change, Order, Sink, Volume
-from arrayflow.buffers import reusing
+from arrayflow.buffers import is_reusing, reusing
 from arrayflow.errors import ConfigError, ConflictError, NotFoundError
 from arrayflow.formats.layout import Layout
 from arrayflow.formats.nodes import stored_node
@@ -167,6 +168,7 @@ class StoredVolume(Volume):
         self.confirm(ranges, ctx)
         ranges, out, spec = self.layout.turned(ranges), self.turned(out), self.layout.inner
         chunks, store, is_sharded = self._chunks(ranges, ctx), self.objects, self.layout.sharding is not None
+        chunks.halos = self._halo_cache(ranges, ctx)
         count, parts = strips(ranges, spec.object_shape, 1 if is_sharded else chunks.longest)
 
         def read_strip(strip: Strip) -> None:
@@ -310,6 +312,13 @@ class StoredVolume(Volume):
         if chunks.longest > 1 and (count := math.prod(map(len, ranges)) // math.prod(self.spec.chunks)) > 3:
             compiled.expect(count, ctx.spare)
         return chunks
+
+    def _halo_cache(self, ranges: Ranges, ctx: IOContext) -> halo_cache.HaloCache | None:
+        spec, most = self.layout.inner, min(ctx.spare // 2, halo_cache.MOST_BYTES)
+        is_worth = halo_cache.LEAST_CHUNK_BYTES <= spec.chunk_bytes <= most // 4 and spec.dtype.kind in "biufc"
+        if not (ctx.has_halo and is_worth and is_reusing()) or any(indices.step != 1 for indices in ranges):
+            return None
+        return halo_cache.HaloCache((self.identity, self.layout.encoding), ranges, spec.chunks, spec.shape, most)
 
     def _within_shard(self, ctx: IOContext, busy: int) -> Mapper:
         """How to work through the chunks of one shard: in parallel, unless `busy` shards already are."""

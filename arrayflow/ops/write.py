@@ -255,6 +255,7 @@ def _run(members: Sequence[tuple[Write, Box, TaskIO]], tile: Index) -> None:
         ctx.files = lambda: files
     elif (source := _copied(first)) and io.ctx.spare >= 2 * members[0][1].size * source.dtype.itemsize:
         ctx.relay = source.relay_to(first.main)  # Encoded chunks are passed on, since there is room to hold them.
+    ctx.has_halo = any(any(each.layout[1]) for each, _, _ in members)
     sinks = [(each.sink(box, own), each.in_domain(box)) for each, box, own in members]
     block = functools.reduce(Box.hull, (box for _, box in sinks))
     try:
