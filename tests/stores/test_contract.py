@@ -12,7 +12,7 @@ import arrayflow as af
 from arrayflow.stores import ABSENT, NOTHING, bucket, open_store
 from tests.servers import Server, Web
 
-ATOMIC = ["local", "sidecars", "memory", "gcs", "minio"]
+ATOMIC = ["local", "compiled", "sidecars", "memory", "gcs", "minio"]
 CONDITIONAL = [*ATOMIC, "moto"]
 WRITABLE = [*CONDITIONAL, "fsspec"]
 WEB = {
