@@ -87,8 +87,10 @@ def claim(operation: Operation, region: Box, run: str, again: bool, recognise: C
         )
         rivals = [old.epoch for old in claims if new.displaces(old)] + [old.trusted_after for old in mine]
         new = replace(new, trusted_after=max(rivals, default=0))
-        before = [old.blocks for old in claims if not old.nonce and old.box.overlaps(box)]
-        if before[-1:] in ([], [blocks := blocks_of(operation, region)]):
+        # A neighbouring region may have written the rest of a chunk or shard that this one has a part of.
+        before = [old for old in claims if not old.nonce and old.box.overlaps(operation.outputs[0].whole_objects(box))]
+        blocks = blocks_of(operation, region)
+        if not any(old.box.overlaps(box) for old in before) or before[-1].blocks == blocks:
             new = replace(new, blocks=blocks)
         if operation.in_place:
             last = standing(claims, fingerprint)
@@ -113,7 +115,9 @@ def claim(operation: Operation, region: Box, run: str, again: bool, recognise: C
 def blocks_of(operation: Operation, region: Box) -> str:
     """Equal for two runs whose tasks have the same names, so that each finds the receipts of the other."""
     output = operation.outputs[0]
-    return digest(operation.name, operation.tiling, operation.claimed(region), region, output.placement)[:16]
+    return digest(
+        operation.name, operation.tiling, operation.claimed(region), region, output.placement, output.is_whole
+    )[:16]
 
 
 def standing(claims: list[Claim], fingerprint: str) -> Claim | None:

@@ -91,8 +91,17 @@ def keep_edits(
             written = claim.changed.get(name, {})
         elif earlier:
             written = nothing if is_in_place(earlier, record) else earlier.outputs.get(name, {})
-        else:  # In a sparse volume, a task that had no work has no receipt.
-            written = nothing if workload.kept is not None and claim.resumed and is_created(output) else {}
+        else:
+            written = nothing if is_created(output) and _was_left_empty(workload, task, output, claim, record) else {}
         found.append(Edits(output, claim))
         found[-1].keep(written, present)
     return found
+
+
+def _was_left_empty(workload: Workload, task: Task, output: Output, claim: Claim, record: list[Claim]) -> bool:
+    """For a task with no receipt: whether it is certain that no earlier run wrote there, not even a killed one."""
+    if workload.kept is not None and claim.resumed:  # In a sparse volume, a task that had no work has no receipt.
+        return True
+    others, objects = [old for old in record if old.epoch != claim.epoch], output.whole_objects(claim.box)
+    is_own = output is workload.operation.outputs[0] and task.whole is None
+    return is_own and bool(others) and not any(old.box.overlaps(objects) for old in others)

@@ -11,7 +11,6 @@ import itertools
 from arrayflow.array.access_log import Stamp
 from arrayflow.errors import ArrayflowError
 from arrayflow.runtime import claims, receipts
-from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.edits import is_created, is_in_place
 from arrayflow.runtime.output import Output
 from arrayflow.runtime.receipts import Receipt
@@ -32,19 +31,16 @@ class _TooManyError(ArrayflowError):
     pass
 
 
-def changed_objects(workload: Workload, claim: Claim) -> dict[str, dict[str, Stamp]] | None:
+def changed_objects(workload: Workload) -> dict[str, dict[str, Stamp]] | None:
     """The objects whose versions are in no receipt, each with what was last written there, by their output's name.
 
     It is None if there are too many to check, or if the store does not allow a listing.
     """
     record = claims.read_claims(workload.home)
-    before = [old for old in record if old.epoch < claim.epoch and not old.nonce and old.box.overlaps(claim.box)]
-    # A run that was stopped leaves objects that have no receipt yet.
-    is_complete = bool(before) and before[-1].finished
     try:
         found = sorted((each for each in _receipts(workload) if not is_in_place(each, record)), key=lambda r: r.epoch)
         names = {workload.names[output.identity]: output for output in workload.operation.outputs}
-        changed = {name: _changed(output, name, found, is_complete) for name, output in names.items()}
+        changed = {name: _changed(output, name, found) for name, output in names.items()}
     except ArrayflowError:
         return None
     return changed if sum(map(len, changed.values())) <= MOST_CHANGED else None
@@ -65,10 +61,10 @@ def _receipts(workload: Workload) -> list[Receipt]:
     return found
 
 
-def _changed(output: Output, name: str, oldest_first: list[Receipt], is_complete: bool) -> dict[str, Stamp]:
+def _changed(output: Output, name: str, oldest_first: list[Receipt]) -> dict[str, Stamp]:
     tables = [receipt.outputs.get(name, {}) for receipt in oldest_first]
     last = {key: stamp for table in tables for key, stamp in table.items()}
-    if is_complete and is_created(output):
+    if is_created(output):
         last = dict.fromkeys(_stored_keys(output), Stamp(ABSENT)) | last
     present = output.versions(last)
     # Runs that overlap in time may write in any order, so any receipt can vouch for a version.
@@ -77,7 +73,7 @@ def _changed(output: Output, name: str, oldest_first: list[Receipt], is_complete
 
 
 def _stored_keys(output: Output) -> list[str]:
-    """In a sparse volume, someone may have painted where no task had work, and so where no receipt is."""
+    """Someone may have painted where no receipt is: outside a region, or in the empty part of a sparse volume."""
     if not isinstance(output, Target) or not output.volume.is_listable:
         return []
     if (listing := output.volume.listing(MOST_OBJECTS + MOST_RECEIPTS)) is None:

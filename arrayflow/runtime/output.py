@@ -75,6 +75,10 @@ class Output(ABC):
     def stored_box(self, region: Box) -> Box:
         """That part of `box`, in indices that mean the same to every operation that writes here."""
 
+    def whole_objects(self, stored: Box) -> Box:
+        """A `stored_box`, grown to all that the objects which hold it may hold."""
+        return stored
+
     def lost_metadata(self) -> str | None:
         """The URL of its metadata, if a plan created that and it is gone."""
         return None

@@ -90,7 +90,7 @@ def overwriting(overwritten: dict[str, int], unchecked: Iterable[str]) -> list[s
     """The warnings about edits in a run's outputs."""
     return [
         f"the run overwrote {counted(count, 'stored object')} that had been changed or removed since the plan wrote "
-        f"there, as by an edit by hand; what was there is kept in {folder}"
+        f"there, as by an edit by hand; what was there is kept in {folder}, and no later run warns of it again"
         for folder, count in overwritten.items()
     ] + [
         f"any edit by hand in {url} has been overwritten with no copy: the last run there had other blocks or another "

@@ -272,7 +272,7 @@ class _JobRun:
             operation, workload.region, settings.run, settings.again, recognise
         )
         if not claim.blocks and edits.is_guarded(workload):
-            changed = other_blocks.changed_objects(workload, claim)
+            changed = other_blocks.changed_objects(workload)
             tally.claims[self.number] = replace(claim, changed=changed or {})
             if changed is None:
                 tally.counts[edits.UNCHECKED, operation.outputs[0].url] = 1

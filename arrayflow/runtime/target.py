@@ -97,6 +97,10 @@ class Target(Output):
     def stored_box(self, region: Box) -> Box:
         return self.view.stored_box(region)
 
+    def whole_objects(self, stored: Box) -> Box:
+        spec = self.volume.spec
+        return Box.of(spec.shape) if spec.hashing else stored.coarsen(spec.object_shape).scale(spec.object_shape)
+
     @property
     def description(self) -> str:
         view = self.view

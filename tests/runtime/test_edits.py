@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import arrayflow as af
 from arrayflow.runtime import other_blocks, receipts
@@ -86,6 +87,8 @@ HISTORIES = {
     "another builder": lambda: [copied(block=4), doubled(block=4)],
     "a region in between": lambda: [copied(block=8), doubled(block=8, region=np.s_[4:12]), copied(block=8)],
     "a region last": lambda: [copied(block=8), doubled(block=8, region=np.s_[4:12])],
+    "a trial elsewhere": lambda: [copied(region=np.s_[:2]), copied()],
+    "a region elsewhere": lambda: [copied(block=4, region=np.s_[12:]), copied(block=4, region=np.s_[:8])],
     "a region first": lambda: [copied(block=16, region=np.s_[:8]), doubled(block=16)],
 }
 
@@ -97,6 +100,10 @@ def test_an_edit_is_noticed_whatever_wrote_there_before(history, value):
     for plan in before:
         assert not plan.run().overwritten
     if value is None:
+        assert not last.run().overwritten
+        return
+    if not value and "elsewhere" in history:
+        af.open("out.zarr", "r+")[4:8] = value  # Nothing is there to erase.
         assert not last.run().overwritten
         return
     af.open("out.zarr", "r+")[4:8] = value
@@ -171,3 +178,42 @@ def test_a_task_that_is_retried_after_its_write_keeps_the_copy_of_the_edit(monke
         (folder,) = relabelled({4: 1}).run(workers=1).overwritten
     shutil.copytree(folder, "out.zarr", dirs_exist_ok=True)
     assert af.open("out.zarr")[5].read() == 99
+
+
+@pytest.mark.parametrize("storage", [{"chunks": 4}, {"chunks": 2, "shards": 16}], ids=["chunk", "shard"])
+def test_regions_that_share_an_object_do_not_take_each_others_writes_for_edits(storage):
+    def both(gain):
+        for region in (np.s_[:6], np.s_[6:]):
+            yield af.plan.copy(af.lazy("labels.zarr") * gain, "out.zarr", region=region, **storage).run().overwritten
+
+    assert not any([*both(2), *both(3), *both(4)])
+    af.open("out.zarr", "r+")[5] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        list(both(4))
+
+
+def test_plans_for_the_slices_of_one_chunk_do_not_take_each_others_writes_for_edits():
+    out = af.create("out.zarr", (3, 16), dtype="uint8", chunks=(3, 4))
+    for gain in (2, 3):
+        for row in range(3):
+            assert not af.plan.copy(af.lazy("labels.zarr") * gain, out[row]).run().overwritten
+
+
+@pytest.mark.parametrize("cut", [4, 3])
+def test_appending_an_earlier_piece_again_notices_an_edit(cut):
+    whole = xr.Dataset({"v": ("t", np.ones(8))}, {"t": np.arange(8)})
+    first, second = (whole.isel(t=part) for part in (slice(cut), slice(cut, None)))
+    for piece in (first, second, first, second):
+        assert not af.plan.append(piece, "out.zarr", dim="t", chunks={"t": 4}).run().overwritten
+    af.open("out.zarr/v", "r+")[1] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        af.plan.append(first, "out.zarr", dim="t", chunks={"t": 4}).run()
+
+
+def test_appending_the_piece_that_created_a_dataset_again_notices_an_edit():
+    whole = xr.Dataset({"v": ("t", np.ones(8))}, {"t": np.arange(8)})
+    for part in (slice(4), slice(4, None)):
+        af.plan.append(whole.isel(t=part), "out.zarr", dim="t", chunks={"t": 4}).run()
+    af.open("out.zarr/v", "r+")[1] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        af.plan.append(whole.isel(t=slice(4)), "out.zarr", dim="t", chunks={"t": 4}).run()
