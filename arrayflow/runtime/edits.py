@@ -102,6 +102,7 @@ def _was_left_empty(workload: Workload, task: Task, output: Output, claim: Claim
     """For a task with no receipt: whether it is certain that no earlier run wrote there, not even a killed one."""
     if workload.kept is not None and claim.resumed:  # In a sparse volume, a task that had no work has no receipt.
         return True
-    others, objects = [old for old in record if old.epoch != claim.epoch], output.whole_objects(claim.box)
-    is_own = output is workload.operation.outputs[0] and task.whole is None
-    return is_own and bool(others) and not any(old.box.overlaps(objects) for old in others)
+    others = [old for old in record if old.epoch != claim.epoch]
+    if not others or output is not workload.operation.outputs[0] or task.whole is not None:
+        return False  # Claims have boxes only of the first output, and a cut block may share its objects.
+    return not any(old.box.overlaps(output.whole_objects(claim.box)) for old in others)
