@@ -28,20 +28,21 @@ with tempfile.TemporaryDirectory() as folder:
 
 def line(row: Row) -> str:
     def figures(tool: str) -> str:
-        # On a cluster the work is in other processes.
-        memory = "" if "cluster" in row.job.name else f", {row.tools[tool].peak / MIB:,.0f} MiB"
+        is_elsewhere = "cluster" in tool or "cluster" in row.job.name or row.job.name == "mesh"  # in other processes
+        memory = "" if is_elsewhere else f", {row.tools[tool].peak / MIB:,.0f} MiB"
         return f"{row.seconds(tool):.2f} s{memory}"
 
     ((peer, ratio, goal),) = row.verdicts
     ratios = list(map(float.__truediv__, row.tools[peer].seconds, row.tools[OURS].seconds))
     memory = f", {row.job.most_memory // MIB} MiB" if row.job.most_memory else ""
+    verdict = ", **missed**" if not row.is_met else ", met by the floor" if ratio < goal else ""
     cells = [
         row.job.name,
         "" if row.floor is None else f"{row.floor:.2f} s",
         figures(OURS),
         "; ".join(f"{tool} {figures(tool)}" for tool in row.tools if tool != OURS),
         f"**{ratio:.2f}** ({min(ratios):.2f}-{max(ratios):.2f})",
-        f"{goal:g}{memory}{'' if row.is_met else ', **missed**'}",
+        f"{goal:g}{memory}{verdict}",
     ]
     return f"| {' | '.join(cells)} |"
 
