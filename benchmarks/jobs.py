@@ -140,7 +140,7 @@ JOBS = [
             "xarray with Dask, untuned": "dask:dataset_untuned",
             "xarray-beam": "beam:dataset",
         },
-        {"xarray": 2},
+        {"xarray": 1},
         "dataset",
     ),
     Job(

@@ -65,7 +65,7 @@ def start_up(rows: list[Row]) -> str:
         figures["a tiny pyramid, compiling its kernel"] = _seconds(
             "-c", _FIRST_PYRAMID, repeats=1, NUMBA_CACHE_DIR=empty
         )
-    for tool in dict.fromkeys(name.split()[0] for row in rows for name in row.tools):
+    for tool in dict.fromkeys(name.split()[0] for row in rows for name in row.tools if name != "one copy"):
         found = [each.start_up for row in rows for name, each in row.tools.items() if name.split()[0] == tool]
         figures[f"a job on 128^3: {tool}"] = statistics.median(found)
     lines = [f"| {name} | {seconds:.2f} s |" for name, seconds in figures.items()]
