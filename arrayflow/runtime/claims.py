@@ -42,7 +42,7 @@ class Claim:
 
     # These two are stored beside the claims, so that the first release still reads them.
     portable: str = ""
-    blocks: str = ""  # a hash of its tasks' names, once their receipts are the latest for its box
+    blocks: str = ""  # from `blocks_of`; if the run before had other blocks, it stays empty until this one finishes
 
     changed: Mapping[str, Mapping[str, Stamp]] | None = None  # not stored: see `runtime.other_blocks`
 

@@ -32,9 +32,10 @@ class _TooManyError(ArrayflowError):
 
 
 def changed_objects(workload: Workload) -> dict[str, dict[str, Stamp]] | None:
-    """The objects whose versions are in no receipt, each with what was last written there, by their output's name.
+    """Find the objects whose present version is in no receipt.
 
-    It is None if there are too many to check, or if the store does not allow a listing.
+    For each output's name, the result maps such an object's key to what a task last wrote there. It is None
+    if there are too many to check, or if the store does not allow a listing.
     """
     record = claims.read_claims(workload.home)
     try:
@@ -47,7 +48,7 @@ def changed_objects(workload: Workload) -> dict[str, dict[str, Stamp]] | None:
 
 
 def _receipts(workload: Workload) -> list[Receipt]:
-    """Those of every plan that has written to the workload's target, with only what they say of outputs."""
+    """Read the receipts of every plan that wrote to the target. Their inputs are dropped, to save memory."""
     store, found, objects = workload.home.child(RECEIPTS), list[Receipt](), 0
     if (listing := store.listing(MOST_RECEIPTS)) is None:
         raise _TooManyError

@@ -76,7 +76,7 @@ class Output(ABC):
         """That part of `box`, in indices that mean the same to every operation that writes here."""
 
     def whole_objects(self, stored: Box) -> Box:
-        """A `stored_box`, grown to all that the objects which hold it may hold."""
+        """Grow a box from `stored_box` to the edges of the chunks or shards that it touches."""
         return stored
 
     def lost_metadata(self) -> str | None:
