@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from arrayflow.syntax import despite_threads
+
 ENTRY_POINT_GROUP = "arrayflow.operations"
 NOT_OPERATIONS = frozenset({"job_schema", "load", "store", "together"})
 """The functions of `af.plan` that are neither steps of a job file nor commands."""
@@ -75,6 +77,7 @@ def _exports() -> Iterator[tuple[str, str]]:
 def _statements(module: str) -> list[ast.stmt]:
     path = _PACKAGE.joinpath(*module.split(".")[1:])
     try:
-        return ast.parse((path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_bytes()).body
+        source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_bytes()
     except OSError:  # Installed without its source. The commands still work, but are not listed.
         return []
+    return despite_threads(lambda: ast.parse(source)).body

@@ -13,6 +13,7 @@ import numpy as np
 from arrayflow.api.functions import FUNCTIONS
 from arrayflow.api.lazy import Lazy, otsu
 from arrayflow.errors import PlanError, suggest
+from arrayflow.syntax import despite_threads
 
 MOST_CHARACTERS, MOST_DEPTH = 10_000, 100
 
@@ -69,7 +70,7 @@ def parsed(text: str, inputs: Mapping[str, Lazy]) -> Lazy:
     if not isinstance(text, str) or len(text) > MOST_CHARACTERS:
         raise PlanError(f"an expression is text of at most {MOST_CHARACTERS:,} characters; split it into several steps")
     try:
-        tree = ast.parse(f"({text}\n)", mode="eval")  # In brackets, it may have several lines.
+        tree = despite_threads(lambda: ast.parse(f"({text}\n)", mode="eval"))  # Brackets allow several lines.
     except (SyntaxError, ValueError) as error:
         cause = str(getattr(error, "msg", error))
         cause = "its brackets do not match" if "parenthesis" in cause or "never closed" in cause else cause

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from arrayflow.identity.bytecode import nested_codes
 from arrayflow.identity.encoding import digest
+from arrayflow.syntax import despite_threads
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
@@ -110,7 +111,7 @@ def _text(filename: str) -> str:
 def _parse(text: str) -> _Parsed | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # Python gave them when it loaded the module.
-            tree = ast.parse(text)
+            tree = despite_threads(lambda: ast.parse(text))
             return _Parsed(tree, list(nested_codes(compile(tree, "<source>", "exec", dont_inherit=True))))
     except (SyntaxError, ValueError, RecursionError):
         return None

@@ -12,6 +12,7 @@ from arrayflow.errors import UnsupportedError
 from arrayflow.formats.files.reader import FileReader, RawReader
 from arrayflow.geometry import Frame
 from arrayflow.stores.reading import ObjectFile
+from arrayflow.syntax import despite_threads
 
 _MOST_HEADER = 2**20
 
@@ -25,7 +26,8 @@ def open_npy(file: ObjectFile) -> FileReader:
         # NumPy has no public reader for version 3, whose header differs only in being UTF-8.
         header = stream.read(length).decode("utf-8" if major == 3 else "latin-1").encode("ascii", "backslashreplace")
         offset = stream.tell()
-    shape, fortran, dtype = np.lib.format.read_array_header_2_0(io.BytesIO(struct.pack("<I", len(header)) + header))
+    sized = struct.pack("<I", len(header)) + header
+    shape, fortran, dtype = despite_threads(lambda: np.lib.format.read_array_header_2_0(io.BytesIO(sized)))
     if dtype.hasobject:
         raise UnsupportedError("it holds Python objects; save numbers or text of a fixed width")
     if offset + math.prod(shape) * dtype.itemsize > file.size:
