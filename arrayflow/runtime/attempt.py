@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -39,7 +40,7 @@ class Attempt:
         self.ctx = ctx
         ctx.aliases, ctx.files = workload.operation.aliases, self._files
         self.figures: dict[str, int] = {}
-        self._workload, self._claim, self._edits = workload, claim, list[Edits]()
+        self._workload, self._claim, self._edits = workload, claim, dict[str, Edits]()
 
     def begin(self, stage: Stage, task: Task, earlier: Receipt | None) -> None:
         """The order matters: a commit is conditional on a version from before the epoch check and the reads."""
@@ -61,11 +62,13 @@ class Attempt:
             token = self._claim.token if workload.operation.in_place else None
             complete = task.shard.is_whole and not token
             writable(task.writes[0][0].volume).apply(ctx.held, ctx, token=token, complete=complete)
-        for edits in self._edits:
+        for edits in self._edits.values():
             edits.count(ctx)
         outputs = {workload.names[volume]: stamps for volume, stamps in ctx.stored.items()}
-        return receipts.made(
-            workload, task, self._claim, ctx, outputs, self.figures, receipts.context(workload, self._claim.run)
+        context = receipts.context(workload, self._claim.run)
+        built_on = {name: edits.built_on for name, edits in self._edits.items() if edits.built_on}
+        return replace(
+            receipts.made(workload, task, self._claim, ctx, outputs, self.figures, context), built_on=built_on
         )
 
     def write(self, view: View, box: Box, data: NDArray[Any]) -> None:

@@ -2,6 +2,7 @@
 
 An object counts as edited if it differs from what the last receipt about it says was written there. That is usually
 the task's own receipt. If the last run had other blocks, `runtime.other_blocks` has searched all receipts instead.
+Where no task has written yet, any value but the fill value is an edit.
 """
 
 from __future__ import annotations
@@ -11,7 +12,10 @@ from collections.abc import Iterable, Mapping
 from arrayflow.array.access_log import CHANGED, Stamp
 from arrayflow.array.commit import commit
 from arrayflow.array.io_context import IOContext
+from arrayflow.array.view import View
+from arrayflow.errors import CorruptDataError
 from arrayflow.formats.layout import PRIVATE
+from arrayflow.geometry import Box
 from arrayflow.identity.encoding import checksum
 from arrayflow.runtime.claims import Claim
 from arrayflow.runtime.output import Output
@@ -32,6 +36,7 @@ class Edits:
     def __init__(self, output: Output, claim: Claim) -> None:
         self._output, self._copies = output, output.store.child(f"{FOLDER}/{claim.epoch}")
         self._found: dict[str, Version] = {}
+        self.built_on: dict[str, Version] = {}  # for `Receipt.built_on`
 
     def keep(self, written: Mapping[str, Stamp], present: Mapping[str, Version]) -> None:
         """Copy the objects that differ from what was `written`. Call it before the task writes, which may be killed."""
@@ -79,30 +84,53 @@ def keep_edits(
     claim: Claim,
     record: list[Claim],
     pinned: Mapping[str, Mapping[str, Stamp]],
-) -> list[Edits]:
-    """Copy the edited objects among those that a task is about to write, which `pinned` has for each output."""
-    found: list[Edits] = []
+) -> dict[str, Edits]:
+    """Copy the edited objects among those that a task is about to write, which `pinned` has for each output.
+
+    The result is by the workload's names for the outputs.
+    """
+    found: dict[str, Edits] = {}
     if not task.written_boxes or not is_guarded(workload):
         return found
     for output in (each for each in workload.operation.outputs if each.identity in pinned):
         present = {key: stamp.version for key, stamp in pinned[output.identity].items()}
-        name, nothing = workload.names[output.identity], dict.fromkeys(present, Stamp(ABSENT))
+        name, edits = workload.names[output.identity], Edits(output, claim)
         if claim.changed is not None:
-            written = claim.changed.get(name, {})
+            edits.keep(claim.changed.get(name, {}), present)
+        elif earlier and is_in_place(earlier, record):
+            edits.keep(dict.fromkeys(present, Stamp(ABSENT)), present)
         elif earlier:
-            written = nothing if is_in_place(earlier, record) else earlier.outputs.get(name, {})
-        else:
-            written = nothing if is_created(output) and _was_left_empty(workload, task, output, claim, record) else {}
-        found.append(Edits(output, claim))
-        found[-1].keep(written, present)
+            edits.keep(earlier.outputs.get(name, {}), present)
+            edits.built_on.update(earlier.built_on.get(name, {}))
+        elif claim.epoch > 1 and isinstance(output, Target) and any(present.values()):
+            painted, shared = _before_first_write(task, output, present)
+            edits.keep(dict.fromkeys(painted, Stamp(ABSENT)), present)
+            edits.built_on.update((key, present[key]) for key in shared - painted)
+        found[name] = edits
     return found
 
 
-def _was_left_empty(workload: Workload, task: Task, output: Output, claim: Claim, record: list[Claim]) -> bool:
-    """For a task with no receipt: whether it is certain that no earlier run wrote there, not even a killed one."""
-    if workload.kept is not None and claim.resumed:  # In a sparse volume, a task that had no work has no receipt.
-        return True
-    others = [old for old in record if old.epoch != claim.epoch]
-    if not others or output is not workload.operation.outputs[0] or task.whole is not None:
-        return False  # Claims have boxes only of the first output, and a cut block may share its objects.
-    return not any(old.box.overlaps(output.whole_objects(claim.box)) for old in others)
+def _before_first_write(task: Task, target: Target, present: Mapping[str, Version]) -> tuple[set[str], set[str]]:
+    """Look at the stored objects that a task with no receipt is about to write.
+
+    Returns the keys of those in which someone has painted the task's part, and of those that it writes only a part of.
+    """
+    painted, shared = set[str](), set[str]()
+    for view, box in (each for each in task.writes if each[0].volume.identity == target.identity):
+        for part in view.objects.restrict(box):
+            if keys := {key for key in view.keys(part) if present[key]}:
+                if is_created(target) and not _is_fill(view, part):
+                    painted |= keys
+                if (
+                    part.size
+                    < (target.whole_objects(view.stored_box(part)).intersect(Box.of(target.volume.spec.shape))).size
+                ):
+                    shared |= keys
+    return painted, shared
+
+
+def _is_fill(view: View, box: Box) -> bool:
+    try:
+        return view.spec.is_fill(view.read(box, IOContext(threads=1)))
+    except CorruptDataError:
+        return False

@@ -7,6 +7,7 @@ receipts once, as it opens the target, and tells its tasks which objects have ch
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 
 from arrayflow.array.access_log import Stamp
 from arrayflow.errors import ArrayflowError
@@ -16,7 +17,7 @@ from arrayflow.runtime.output import Output
 from arrayflow.runtime.receipts import Receipt
 from arrayflow.runtime.target import Target
 from arrayflow.runtime.workload import RECEIPTS, Workload
-from arrayflow.stores import ABSENT
+from arrayflow.stores import ABSENT, Version
 from arrayflow.stores.concurrency import each_result
 
 MOST_RECEIPTS, MOST_OBJECTS = 100_000, 1_000_000
@@ -55,7 +56,7 @@ def _receipts(workload: Workload) -> list[Receipt]:
     keys = iter(listing)
     while batch := list(itertools.islice(keys, _BATCH)):
         for receipt in filter(None, each_result(lambda key: receipts.read(store, key), batch, store.read_concurrency)):
-            found.append(Receipt("", receipt.epoch, {}, receipt.outputs, {}, receipt.plan))
+            found.append(Receipt("", receipt.epoch, {}, receipt.outputs, {}, receipt.plan, built_on=receipt.built_on))
             objects += sum(map(len, receipt.outputs.values()))
         if objects > MOST_OBJECTS:
             raise _TooManyError
@@ -63,14 +64,39 @@ def _receipts(workload: Workload) -> list[Receipt]:
 
 
 def _changed(output: Output, name: str, oldest_first: list[Receipt]) -> dict[str, Stamp]:
-    tables = [receipt.outputs.get(name, {}) for receipt in oldest_first]
-    last = {key: stamp for table in tables for key, stamp in table.items()}
+    writes = _free_of_edits(output, name, oldest_first)
+    last = dict(writes)
     if is_created(output):
         last = dict.fromkeys(_stored_keys(output), Stamp(ABSENT)) | last
     present = output.versions(last)
     # Runs that overlap in time may write in any order, so any receipt can vouch for a version.
-    known = {key for table in tables for key, stamp in table.items() if stamp.version == present[key] != ABSENT}
+    known = {key for key, stamp in writes if stamp.version == present[key] != ABSENT}
     return {key: stamp for key, stamp in last.items() if key not in known and stamp.version != present[key]}
+
+
+def _free_of_edits(output: Output, name: str, oldest_first: list[Receipt]) -> list[tuple[str, Stamp]]:
+    """What tasks wrote, oldest first, without the writes that may have carried an edit along.
+
+    A task that writes part of an object keeps the rest as it finds it. So its write counts only if the version that it
+    built on does. In the user's own array, the first task to write an object built on the user's data.
+    """
+    writes = [
+        (key, stamp, receipt.built_on.get(name, {}).get(key, ABSENT))
+        for receipt in oldest_first
+        for key, stamp in receipt.outputs.get(name, {}).items()
+    ]
+    successors: defaultdict[tuple[str, Version], list[Version]] = defaultdict(list)
+    for key, stamp, base in writes:
+        if base:
+            successors[key, base].append(stamp.version)
+    shared = {key for key, _ in successors}
+    trusted = [(key, stamp.version) for key, stamp, base in writes if key in shared and not base]
+    if not is_created(output):
+        trusted += {key: base for key, _, base in reversed(writes) if key in shared}.items()
+    while trusted:
+        key, version = trusted.pop()
+        trusted += [(key, later) for later in successors.pop((key, version), ())]
+    return [(key, stamp) for key, stamp, base in writes if (key, base) not in successors]
 
 
 def _stored_keys(output: Output) -> list[str]:

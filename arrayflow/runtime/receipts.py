@@ -40,6 +40,7 @@ class Receipt:
     checksums: dict[str, dict[str, str]] = field(default_factory=dict)  # by position
     first_seal: str = ""
     general: str = ""
+    built_on: dict[str, dict[str, Version]] = field(default_factory=dict)
 
     @property
     def seal(self) -> str:
@@ -149,6 +150,7 @@ def read(store: Store, key: str) -> Receipt | None:
             {name: dict(table) for name, table in fields.get("checksums", {}).items()},
             fields.get("first_seal", ""),
             fields.get("general", ""),
+            {name: dict(table) for name, table in fields.get("built_on", {}).items()},
         )
     except (ValueError, LookupError, TypeError, AttributeError):
         return None

@@ -172,7 +172,7 @@ def renewed(
     made = receipts.made(workload, task, claim, ctx, outputs, receipt.figures, receipt.context)
     if made.general and not receipt.general:  # It lists no ids, so it is good for this very mapping alone.
         made = replace(made, general="", portable="")
-    return replace(made, first_seal=receipt.seal)
+    return replace(made, first_seal=receipt.seal, built_on=receipt.built_on)
 
 
 def files_checksum(workload: Workload, versions: Mapping[str, Version]) -> str:

@@ -273,6 +273,7 @@ class _JobRun:
         )
         if not claim.blocks and edits.is_guarded(workload):
             changed = other_blocks.changed_objects(workload)
+            # Even if the search gave up, tasks must not judge by their own receipts, which are out of date.
             tally.claims[self.number] = replace(claim, changed=changed or {})
             if changed is None:
                 tally.counts[edits.UNCHECKED, operation.outputs[0].url] = 1

@@ -217,3 +217,76 @@ def test_appending_the_piece_that_created_a_dataset_again_notices_an_edit():
     af.open("out.zarr/v", "r+")[1] = 99
     with pytest.warns(UserWarning, match="overwrote 1 stored object"):
         af.plan.append(whole.isel(t=slice(4)), "out.zarr", dim="t", chunks={"t": 4}).run()
+
+
+STORAGES = {"chunks": {"chunks": 4}, "shards": {"chunks": 2, "shards": 8}, "n5": {"chunks": 4, "format": "n5"}}
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("first", [12, 6], ids=["apart", "adjacent"])
+@pytest.mark.parametrize("index", [1, 5, None])
+def test_a_new_region_notices_what_was_painted_in_a_block_that_it_cuts(storage, first, index):
+    copied(block=16, region=np.s_[first:], **STORAGES[storage]).run()
+    plan = copied(block=16, region=np.s_[:6], **STORAGES[storage])
+    if index is None:
+        assert not plan.run().overwritten
+        return
+    af.open("out.zarr", "r+")[index] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        (folder,) = plan.run().overwritten
+    shutil.copytree(folder, "out.zarr", dirs_exist_ok=True)
+    assert af.open("out.zarr")[index].read() == 99
+
+
+def test_a_new_region_notices_what_was_painted_in_a_coarse_level():
+    stored(counting(16, 8, dtype="uint8"), 4, "plane.zarr")
+    af.plan.pyramid("plane.zarr", "image.zarr", levels=2, chunks=4, region=np.s_[12:]).run()
+    af.open("image.zarr/1", "r+")[1, 1] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object.*image.zarr/1"):
+        af.plan.pyramid("plane.zarr", "image.zarr", levels=2, chunks=4, region=np.s_[:4]).run()
+
+
+def test_a_fill_value_of_nan_is_no_edit():
+    for region in (np.s_[:2], np.s_[2:]):
+        plan = af.plan.copy(np.ones(4), "out.zarr", chunks=4, fill_value=np.nan, region=region)
+        assert not plan.run().overwritten
+
+
+def test_what_was_painted_in_a_block_that_had_failed_is_an_edit():
+    with pytest.raises(af.TaskError):
+        relabelled({n: n for n in range(12)}, missing="error").run()
+    af.open("out.zarr", "r+")[15] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        relabelled({}).run()
+
+
+def written_in_pieces(way):
+    """A function that gives the plan for one element of a chunk of four, and the array that it writes to."""
+    values = np.arange(1.0, 5)
+    if way == "append":
+        whole = xr.Dataset({"v": ("t", values)}, {"t": np.arange(4)})
+        return lambda n, gain: af.plan.append(
+            gain * whole.isel(t=[n]), "out.zarr", dim="t", chunks={"t": 4}
+        ), "out.zarr/v"
+    if way == "region":
+        return lambda n, gain: af.plan.copy(gain * values, "out.zarr", chunks=4, region=np.s_[n : n + 1]), "out.zarr"
+    out = stored(-values, 4, "out.zarr")
+    return lambda n, gain: af.plan.copy(gain * values[n : n + 1], out[n : n + 1]), "out.zarr"
+
+
+@pytest.mark.parametrize("way", ["append", "region", "own array"])
+@pytest.mark.parametrize("is_edited", [True, False])
+def test_an_edit_is_still_noticed_after_neighbours_have_written_the_rest_of_its_chunk(way, is_edited):
+    piece, url = written_in_pieces(way)
+    piece(0, 1).run()
+    piece(1, 1).run()
+    if is_edited:
+        af.open(url, "r+")[1] = 99
+    assert not any(piece(n, gain).run().overwritten for n, gain in [(2, 1), (3, 1), (3, 2)])
+    if not is_edited:
+        assert not any(piece(n, 3).run().overwritten for n in range(4))
+        return
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        (folder,) = piece(1, 1).run().overwritten
+    shutil.copytree(folder, url, dirs_exist_ok=True)
+    assert af.open(url)[1].read() == 99
