@@ -40,6 +40,27 @@ class Pyramid(Operation):
     def claimed(self, region: Box) -> Box:
         return self.targets[0].view.stored_box(self._regions(region)[0 if self.image.base else 1])
 
+    def affected(self, region: Box) -> Box:
+        factors = self._factors[-1]
+        return self.claimed(region.coarsen(factors).scale(factors).intersect(self.main.box))
+
+    def neighbourhood(self, region: Box) -> Box:
+        levels = list(zip(self._regions(region), self._factors, strict=True))[-len(self.targets) :]
+        for target, (box, factors) in zip(self.targets, levels, strict=True):
+            if target.volume.spec.hashing:
+                return self.claimed(self.main.box)
+            objects = target.view.objects
+            region = region.hull(objects.restrict(box).cells.scale(objects.cell).shift(objects.anchor).scale(factors))
+        return self.affected(region)
+
+    @property
+    def _factors(self) -> list[Index]:
+        """How much smaller each level is than level 0."""
+        return [
+            tuple(map(math.prod, zip((1,) * self.main.box.ndim, *self.steps[:n], strict=True)))
+            for n in range(len(self.steps) + 1)
+        ]
+
     def prepare(self) -> None:
         self.image.prepare()
         super().prepare()

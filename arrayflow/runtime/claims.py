@@ -64,6 +64,7 @@ class Claim:
 def claim(operation: Operation, region: Box, run: str, again: bool, recognise: Callable[[list[Claim]], str]) -> Claim:
     """Take the next epoch of the operation's target. `recognise` gives the fingerprint to claim it under."""
     store, box = operation.outputs[0].store, operation.claimed(region)
+    affected, neighbourhood = operation.affected(region), operation.neighbourhood(region)
 
     def add(document: Document) -> None:
         claims = _claims(document, store)
@@ -88,9 +89,9 @@ def claim(operation: Operation, region: Box, run: str, again: bool, recognise: C
         rivals = [old.epoch for old in claims if new.displaces(old)] + [old.trusted_after for old in mine]
         new = replace(new, trusted_after=max(rivals, default=0))
         # A neighbouring region may have written the rest of a chunk or shard that this one has a part of.
-        before = [old for old in claims if not old.nonce and old.box.overlaps(operation.outputs[0].whole_objects(box))]
+        before = [old for old in claims if not old.nonce and old.box.overlaps(neighbourhood)]
         blocks = blocks_of(operation, region)
-        if not any(old.box.overlaps(box) for old in before) or before[-1].blocks == blocks:
+        if not any(old.box.overlaps(affected) for old in before) or before[-1].blocks == blocks:
             new = replace(new, blocks=blocks)
         if operation.in_place:
             last = standing(claims, fingerprint)

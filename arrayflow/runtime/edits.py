@@ -7,14 +7,14 @@ Where no task has written yet, any value but the fill value is an edit.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from arrayflow.array.access_log import CHANGED, Stamp
 from arrayflow.array.commit import commit
 from arrayflow.array.io_context import IOContext
-from arrayflow.array.view import View
+from arrayflow.array.view import Part, View
 from arrayflow.errors import CorruptDataError
-from arrayflow.formats.layout import PRIVATE
+from arrayflow.formats.layout import MARK, PRIVATE
 from arrayflow.geometry import Box
 from arrayflow.identity.encoding import checksum
 from arrayflow.runtime.claims import Claim
@@ -33,8 +33,8 @@ OVERWRITTEN, UNCHECKED = "overwritten", "unchecked"
 class Edits:
     """The edited objects that one task is about to write in one output."""
 
-    def __init__(self, output: Output, claim: Claim) -> None:
-        self._output, self._copies = output, output.store.child(f"{FOLDER}/{claim.epoch}")
+    def __init__(self, task: Task, output: Output, claim: Claim) -> None:
+        self._task, self._output, self._copies = task, output, output.store.child(f"{FOLDER}/{claim.epoch}")
         self._found: dict[str, Version] = {}
         self.built_on: dict[str, Version] = {}  # for `Receipt.built_on`
 
@@ -55,11 +55,15 @@ class Edits:
 
     def count(self, ctx: IOContext) -> None:
         """Count the objects that the task has replaced, and delete the copies of those that it left as they were."""
+        shared = _shared(self._task, self._output) if self._found else set()
         for key, version in self._found.items():
             if key in (stamps := ctx.stored[self._output.identity]) and stamps[key].version != version:
                 ctx.counts[OVERWRITTEN, self._copies.url] += 1
+                self.built_on.pop(key, None)
             elif version != CHANGED:
                 self._copies.clear(key)
+                if key in shared:  # The edit may be in the part that the task left.
+                    self.built_on[key] = version
 
 
 def is_guarded(workload: Workload) -> bool:
@@ -69,7 +73,7 @@ def is_guarded(workload: Workload) -> bool:
 
 def is_created(output: Output) -> bool:
     """Whether a plan created it. If so, an object that no task wrote is an edit, and not the user's earlier data."""
-    return isinstance(output, Target) and output.documents is not None
+    return isinstance(output, Target) and (output.documents is not None or bool(output.store.head(MARK).version))
 
 
 def is_in_place(receipt: Receipt, record: Iterable[Claim]) -> bool:
@@ -94,7 +98,7 @@ def keep_edits(
         return found
     for output in (each for each in workload.operation.outputs if each.identity in pinned):
         present = {key: stamp.version for key, stamp in pinned[output.identity].items()}
-        name, edits = workload.names[output.identity], Edits(output, claim)
+        name, edits = workload.names[output.identity], Edits(task, output, claim)
         if claim.changed is not None:
             edits.keep(claim.changed.get(name, {}), present)
         elif earlier and is_in_place(earlier, record):
@@ -102,31 +106,42 @@ def keep_edits(
         elif earlier:
             edits.keep(earlier.outputs.get(name, {}), present)
             edits.built_on.update(earlier.built_on.get(name, {}))
-        elif claim.epoch > 1 and isinstance(output, Target) and any(present.values()):
-            painted, shared = _before_first_write(task, output, present)
+        elif claim.epoch > 1:
+            painted = _painted(task, output, present)
             edits.keep(dict.fromkeys(painted, Stamp(ABSENT)), present)
-            edits.built_on.update((key, present[key]) for key in shared - painted)
+            # While another run is under way, an absent object may be one that it is about to write.
+            is_alone = all(old.finished for old in record if old.epoch != claim.epoch)
+            edits.built_on.update((key, present[key]) for key in _shared(task, output) if present[key] or is_alone)
         found[name] = edits
     return found
 
 
-def _before_first_write(task: Task, target: Target, present: Mapping[str, Version]) -> tuple[set[str], set[str]]:
-    """Look at the stored objects that a task with no receipt is about to write.
+def _parts(task: Task, target: Target) -> Iterator[Part]:
+    """What the task writes there, cut at the edges of the stored objects."""
+    for view, box in task.writes:
+        if view.volume.identity == target.identity:
+            yield from ((view, part) for part in view.objects.restrict(box))
 
-    Returns the keys of those in which someone has painted the task's part, and of those that it writes only a part of.
-    """
-    painted, shared = set[str](), set[str]()
-    for view, box in (each for each in task.writes if each[0].volume.identity == target.identity):
-        for part in view.objects.restrict(box):
-            if keys := {key for key in view.keys(part) if present[key]}:
-                if is_created(target) and not _is_fill(view, part):
-                    painted |= keys
-                if (
-                    part.size
-                    < (target.whole_objects(view.stored_box(part)).intersect(Box.of(target.volume.spec.shape))).size
-                ):
-                    shared |= keys
-    return painted, shared
+
+def _shared(task: Task, output: Output) -> set[str]:
+    """The keys of the objects that the task writes only a part of."""
+    if not isinstance(output, Target):
+        return set()
+    bounds = Box.of(output.volume.spec.shape)
+    return {
+        key
+        for view, part in _parts(task, output)
+        if part.size < output.whole_objects(view.stored_box(part)).intersect(bounds).size
+        for key in view.keys(part)
+    }
+
+
+def _painted(task: Task, output: Output, present: Mapping[str, Version]) -> set[str]:
+    """For a task with no receipt: the keys of the objects in which its part is not the fill value."""
+    if not (isinstance(output, Target) and any(present.values()) and is_created(output)):
+        return set()
+    parts = _parts(task, output)
+    return {key for view, part in parts for key in view.keys(part) if present[key] and not _is_fill(view, part)}
 
 
 def _is_fill(view: View, box: Box) -> bool:

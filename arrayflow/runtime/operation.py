@@ -208,6 +208,14 @@ class Operation(Producer):
         """The stored indices of the first target that writing `region` may change."""
         return self.outputs[0].stored_box(region)
 
+    def affected(self, region: Box) -> Box:
+        """A run whose `claimed` box overlaps this one writes some of the same elements, in one of the outputs."""
+        return self.claimed(region)
+
+    def neighbourhood(self, region: Box) -> Box:
+        """A run whose `claimed` box overlaps this one writes to some of the same chunks or shards."""
+        return self.outputs[0].whole_objects(self.claimed(region))
+
     def prepare(self) -> None:
         for each in self.outputs:
             each.prepare()

@@ -78,21 +78,21 @@ def _free_of_edits(output: Output, name: str, oldest_first: list[Receipt]) -> li
     """What tasks wrote, oldest first, without the writes that may have carried an edit along.
 
     A task that writes part of an object keeps the rest as it finds it. So its write counts only if the version that it
-    built on does. In the user's own array, the first task to write an object built on the user's data.
+    built on does. The first task to write an object must have found it absent, unless the array is the user's own.
     """
     writes = [
-        (key, stamp, receipt.built_on.get(name, {}).get(key, ABSENT))
+        (key, stamp, receipt.built_on.get(name, {}).get(key))
         for receipt in oldest_first
         for key, stamp in receipt.outputs.get(name, {}).items()
     ]
     successors: defaultdict[tuple[str, Version], list[Version]] = defaultdict(list)
     for key, stamp, base in writes:
-        if base:
+        if base is not None:
             successors[key, base].append(stamp.version)
     shared = {key for key, _ in successors}
-    trusted = [(key, stamp.version) for key, stamp, base in writes if key in shared and not base]
-    if not is_created(output):
-        trusted += {key: base for key, _, base in reversed(writes) if key in shared}.items()
+    trusted = [(key, stamp.version) for key, stamp, base in writes if key in shared and base is None]
+    first, is_ours = {key: base for key, _, base in reversed(writes) if key in shared}, is_created(output)
+    trusted += [(key, base) for key, base in first.items() if base is not None and not (base and is_ours)]
     while trusted:
         key, version = trusted.pop()
         trusted += [(key, later) for later in successors.pop((key, version), ())]

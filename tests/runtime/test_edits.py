@@ -290,3 +290,44 @@ def test_an_edit_is_still_noticed_after_neighbours_have_written_the_rest_of_its_
         (folder,) = piece(1, 1).run().overwritten
     shutil.copytree(folder, url, dirs_exist_ok=True)
     assert af.open(url)[1].read() == 99
+
+
+@pytest.mark.parametrize("way", ["append", "region", "own array"])
+def test_an_edit_is_still_noticed_after_a_neighbour_has_left_its_chunk_as_it_was(way):
+    piece, url = written_in_pieces(way)
+    for n in range(4):
+        piece(n, 1).run()
+    af.open(url, "r+")[1] = 99
+    assert not piece(2, 1).run().overwritten
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        piece(1, 1).run()
+    assert not any(piece(n, 2).run().overwritten for n in range(4))
+
+
+def test_erasing_a_chunk_is_still_noticed_after_a_neighbour_has_written_to_it():
+    copied(region=np.s_[:2]).run()
+    af.open("out.zarr", "r+")[:2] = 0
+    assert not copied(region=np.s_[2:4]).run().overwritten
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        copied(region=np.s_[:2]).run()
+
+
+def test_an_output_that_a_plan_created_is_guarded_when_it_is_passed_as_an_array():
+    copied(region=np.s_[8:]).run()
+    (out := af.open("out.zarr", "r+"))[1] = 99
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        af.plan.copy("labels.zarr", out).run()
+
+
+@pytest.mark.parametrize("cut", [3, 4, 8])
+@pytest.mark.parametrize("levels", [2, 3])
+def test_regions_of_a_pyramid_do_not_take_each_others_writes_for_edits(cut, levels):
+    def regions(gain):
+        for region in (np.s_[:cut], np.s_[cut:]):
+            plan = af.plan.pyramid(gain * counting(16, 8), "image.zarr", levels=levels, chunks=4, region=region)
+            yield plan.run().overwritten
+
+    assert not any([*regions(1), *regions(2), *regions(3)])
+    af.open(f"image.zarr/{levels - 1}", "r+")[0, 0] = -1
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        list(regions(3))
