@@ -87,6 +87,13 @@ def test_the_viewer_serves_stored_levels_on_loopback():
     np.testing.assert_array_equal(found, downsampled(values, (2, 2, 2), "max")[0][:, :, 1:])
 
 
+@pytest.mark.usefixtures("_own_server")
+def test_the_viewer_starts_in_the_middle_of_the_first_array():
+    first = stored(np.zeros((8, 16, 32)), dims="zyx", origin=(0, 100, -40), voxel_size=(2, 4, 4))
+    state = af.view(first, stored(np.zeros((2, 2, 2)), dims="zyx")).state
+    assert dict(zip(state.dimensions.names, state.position, strict=True)) == {"z": 4.5, "y": 108.5, "x": -23.5}
+
+
 def screenshot(viewer, tmp_path):
     browser = shutil.which("chromium") or missing("chromium is not on PATH")
     flags = "--headless --disable-quic --no-first-run --disable-background-networking --disable-component-update"

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from arrayflow.api.array import Array, view_of
 from arrayflow.errors import ConfigError, require
@@ -30,6 +31,7 @@ def view(*sources: Array | Location, port: int = 0, storage_options: Mapping[str
 
     Args:
         *sources: Arrays, paths or URLs. Each becomes a layer: an image, or a segmentation if it holds labels.
+            The view starts in the middle of the first.
             A folder that `af.plan.mesh` wrote gives its meshes to the labels before it. A precomputed volume shows its
             own. The largest objects are selected at the start, and a double click selects another.
         port: The port to listen on, or 0 for any free one.
@@ -62,7 +64,10 @@ def view(*sources: Array | Location, port: int = 0, storage_options: Mapping[str
         first = layers[0]
         # The first three dimensions are the ones on the screen.
         others = [axis for axis, name in enumerate(_names(first)) if axis not in first.space and "'" not in name]
-        state.dimensions = _space(neuroglancer, first, [*reversed(first.space), *others])
+        axes = [*reversed(first.space), *others]
+        state.dimensions = _space(neuroglancer, first, axes)
+        # Left to itself, Neuroglancer starts in the middle of whichever layer happens to load first.
+        state.position = (_placement(first) @ [*(n // 2 + 0.5 for n in first.base.shape), 1])[axes]
         state.display_dimensions = state.dimensions.names[: len(first.space)]
         state.layout, state.show_axis_lines = "4panel" if len(first.space) == 3 else "xy", False
         sizes = [abs(first.base.voxel_size[axis]) for axis in first.space]
@@ -73,10 +78,8 @@ def view(*sources: Array | Location, port: int = 0, storage_options: Mapping[str
 
 
 def _layer(neuroglancer: Any, layer: Layer) -> Any:
-    base, space = layer.base, _space(neuroglancer, layer, range(layer.base.ndim))
-    shifts = [shift / (size or 1) for shift, size in zip(base.translation, base.voxel_size, strict=True)]
-    matrix = np.column_stack([np.diag(np.sign(base.voxel_size)), shifts * np.sign(base.voxel_size)])
-    place = neuroglancer.CoordinateSpaceTransform(output_dimensions=space, matrix=matrix)
+    space = _space(neuroglancer, layer, range(layer.base.ndim))
+    place = neuroglancer.CoordinateSpaceTransform(output_dimensions=space, matrix=_placement(layer))
     source = neuroglancer.LayerDataSource(url=_volume(neuroglancer, layer, space), transform=place)
     if layer.meshes is not None:
         return neuroglancer.SegmentationLayer(source=source, segments=largest(layer.meshes), not_selected_alpha=0.2)
@@ -90,6 +93,13 @@ def _layer(neuroglancer: Any, layer: Layer) -> Any:
     low, high = contrast([coarsest[tuple(middle)].read()])
     limits = [low, high] if _dtype(layer) == "float32" else [math.floor(low), math.ceil(high)]
     return neuroglancer.ImageLayer(source=source, shader_controls={"normalized": {"range": limits}})
+
+
+def _placement(layer: Layer) -> NDArray[np.float64]:
+    """The affine matrix that takes the layer's indices to Neuroglancer's coordinates."""
+    base = layer.base
+    shifts = [shift / (size or 1) for shift, size in zip(base.translation, base.voxel_size, strict=True)]
+    return np.column_stack([np.diag(np.sign(base.voxel_size)), shifts * np.sign(base.voxel_size)])
 
 
 def _space(neuroglancer: Any, layer: Layer, axes: Sequence[int]) -> Any:
