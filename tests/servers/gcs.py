@@ -27,6 +27,8 @@ class Blob(NamedTuple):
     generation: int
     data: bytes
     fields: dict
+    md5: str  # The hashes are taken once, at the upload, so that reading a range costs only that range.
+    crc32c: str
 
 
 class Gcs:
@@ -107,7 +109,7 @@ class Gcs:
         if name not in self.blobs:
             bisect.insort(self._names, name)
         self._generation = max(self._generation + 1, time.time_ns() // 1000)
-        self.blobs[name] = Blob(self._generation, data, fields or {})
+        self.blobs[name] = Blob(self._generation, data, fields or {}, _md5(data), _crc32c(data))
         return self.blobs[name]
 
     def _download(self, request, blob):
@@ -118,7 +120,7 @@ class Gcs:
             "x-goog-stored-content-encoding": encoding,
             "x-goog-stored-content-length": len(blob.data),
             # These are of the whole object as it is stored, also in a ranged or inflated reply.
-            "x-goog-hash": [f"md5={_md5(blob.data)}", f"crc32c={_crc32c(blob.data)}"],
+            "x-goog-hash": [f"md5={blob.md5}", f"crc32c={blob.crc32c}"],
         }
         if _is_transcoded(request, blob):
             return 200, headers, gzip.decompress(blob.data)  # Transcoding ignores a range.
@@ -183,8 +185,8 @@ def _resource(name, blob):
         "generation": str(blob.generation),
         "metageneration": "1",
         "size": str(len(blob.data)),
-        "md5Hash": _md5(blob.data),
-        "crc32c": _crc32c(blob.data),
+        "md5Hash": blob.md5,
+        "crc32c": blob.crc32c,
         "timeCreated": moment,
         "updated": moment,
     }
