@@ -80,19 +80,21 @@ def _free_of_edits(output: Output, name: str, oldest_first: list[Receipt]) -> li
     A task that writes part of an object keeps the rest as it finds it. So its write counts only if the version that it
     built on does. The first task to write an object must have found it absent, unless the array is the user's own.
     """
-    writes = [
-        (key, stamp, receipt.built_on.get(name, {}).get(key))
-        for receipt in oldest_first
-        for key, stamp in receipt.outputs.get(name, {}).items()
-    ]
+    writes: list[tuple[str, Stamp, Version | None]] = []
+    first: dict[str, tuple[Version | None, int]] = {}
     successors: defaultdict[tuple[str, Version], list[Version]] = defaultdict(list)
-    for key, stamp, base in writes:
-        if base is not None:
-            successors[key, base].append(stamp.version)
-    shared = {key for key, _ in successors}
-    trusted = [(key, stamp.version) for key, stamp, base in writes if key in shared and base is None]
-    first, is_ours = {key: base for key, _, base in reversed(writes) if key in shared}, is_created(output)
-    trusted += [(key, base) for key, base in first.items() if base is not None and not (base and is_ours)]
+    is_users = not is_created(output)
+    for receipt in oldest_first:
+        for key, stamp in receipt.outputs.get(name, {}).items():
+            base = receipt.built_on.get(name, {}).get(key)
+            first_base, first_epoch = first.setdefault(key, (base, receipt.epoch))
+            # An object that is absent again in a later run has been erased.
+            if base == first_base and (is_users if base else receipt.epoch == first_epoch):
+                base = None
+            if base is not None:
+                successors[key, base].append(stamp.version)
+            writes.append((key, stamp, base))
+    trusted = [(key, stamp.version) for key, stamp, base in writes if base is None]
     while trusted:
         key, version = trusted.pop()
         trusted += [(key, later) for later in successors.pop((key, version), ())]

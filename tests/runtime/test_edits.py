@@ -304,7 +304,10 @@ def test_an_edit_is_still_noticed_after_a_neighbour_has_left_its_chunk_as_it_was
     assert not any(piece(n, 2).run().overwritten for n in range(4))
 
 
-def test_erasing_a_chunk_is_still_noticed_after_a_neighbour_has_written_to_it():
+@pytest.mark.parametrize("is_first", [True, False])
+def test_erasing_a_chunk_is_still_noticed_after_a_neighbour_has_written_to_it(is_first):
+    if not is_first:
+        copied(region=np.s_[12:]).run()
     copied(region=np.s_[:2]).run()
     af.open("out.zarr", "r+")[:2] = 0
     assert not copied(region=np.s_[2:4]).run().overwritten
