@@ -41,25 +41,20 @@ class Pyramid(Operation):
         return self.targets[0].view.stored_box(self._regions(region)[0 if self.image.base else 1])
 
     def affected(self, region: Box) -> Box:
-        factors = self._factors[-1]
-        return self.claimed(region.coarsen(factors).scale(factors).intersect(self.main.box))
+        coarsest = functools.reduce(Box.coarsen, self.steps, region)
+        return self.claimed(self._at_level_0(coarsest, len(self.steps)).intersect(self.main.box))
 
     def neighbourhood(self, region: Box) -> Box:
-        levels = list(zip(self._regions(region), self._factors, strict=True))[-len(self.targets) :]
-        for target, (box, factors) in zip(self.targets, levels, strict=True):
-            if target.volume.spec.hashing:
+        boxes = self._regions(region)
+        for level, target in enumerate(self.targets, 0 if self.image.base else 1):
+            if target.volume.spec.hashing:  # Such a shard holds chunks from all over the volume.
                 return self.claimed(self.main.box)
-            objects = target.view.objects
-            region = region.hull(objects.restrict(box).cells.scale(objects.cell).shift(objects.anchor).scale(factors))
+            objects = target.view.objects.restrict(boxes[level])
+            region = region.hull(self._at_level_0(objects.cells.scale(objects.cell).shift(objects.anchor), level))
         return self.affected(region)
 
-    @property
-    def _factors(self) -> list[Index]:
-        """How much smaller each level is than level 0."""
-        return [
-            tuple(map(math.prod, zip((1,) * self.main.box.ndim, *self.steps[:n], strict=True)))
-            for n in range(len(self.steps) + 1)
-        ]
+    def _at_level_0(self, box: Box, level: int) -> Box:
+        return functools.reduce(Box.scale, self.steps[:level], box)
 
     def prepare(self) -> None:
         self.image.prepare()
