@@ -36,7 +36,7 @@ class Edits:
     def __init__(self, task: Task, output: Output, claim: Claim) -> None:
         self._task, self._output, self._copies = task, output, output.store.child(f"{FOLDER}/{claim.epoch}")
         self._found: dict[str, Version] = {}
-        self.built_on: dict[str, Version] = {}  # for `Receipt.built_on`
+        self.built_on: dict[str, Version] = {}  # the versions from before the task, of objects that it writes in part
 
     def keep(self, written: Mapping[str, Stamp], present: Mapping[str, Version]) -> None:
         """Copy the objects that differ from what was `written`. Call it before the task writes, which may be killed."""
@@ -106,7 +106,7 @@ def keep_edits(
         elif earlier:
             edits.keep(earlier.outputs.get(name, {}), present)
             edits.built_on.update(earlier.built_on.get(name, {}))
-        elif claim.epoch > 1:
+        elif claim.epoch > 1 or any(present.values()):  # Otherwise nothing is there, and nothing ever was.
             painted = _painted(task, output, present)
             edits.keep(dict.fromkeys(painted, Stamp(ABSENT)), present)
             # While another run is under way, an absent object may be one that it is about to write.

@@ -334,3 +334,18 @@ def test_regions_of_a_pyramid_do_not_take_each_others_writes_for_edits(cut, leve
     af.open(f"image.zarr/{levels - 1}", "r+")[0, 0] = -1
     with pytest.warns(UserWarning, match="overwrote 1 stored object"):
         list(regions(3))
+
+
+def test_the_first_run_notices_an_edit_in_a_block_that_it_has_not_reached(monkeypatch):
+    save = receipts.save
+
+    def edit_after_the_first_task(*arguments):
+        monkeypatch.setattr(receipts, "save", save)
+        save(*arguments)
+        af.open("out.zarr", "r+")[15] = 99
+
+    monkeypatch.setattr(receipts, "save", edit_after_the_first_task)
+    with pytest.warns(UserWarning, match="overwrote 1 stored object"):
+        (folder,) = relabelled({}).run(workers=1).overwritten
+    shutil.copytree(folder, "out.zarr", dirs_exist_ok=True)
+    assert af.open("out.zarr")[15].read() == 99
